@@ -58,6 +58,15 @@ inline uint32_t peek(const uint32_t* word) { return __atomic_load_n(word, __ATOM
 inline uint32_t exchange(uint32_t* word, uint32_t value) { return __atomic_exchange_n(word, value, __ATOMIC_RELAXED); }
 inline void setBits(uint32_t* word, uint32_t bits) { __atomic_fetch_or(word, bits, __ATOMIC_RELAXED); }
 inline int32_t add(int32_t* word, int32_t amount) { return __atomic_fetch_add(word, amount, __ATOMIC_RELAXED); }
+inline void tally(uint64_t* word, uint64_t amount) { __atomic_fetch_add(word, amount, __ATOMIC_RELAXED); }
+inline void postSignal(int32_t* flag, int32_t value) {
+  emulator::checkAccess(flag, sizeof(*flag), sizeof(*flag), Access::kFlag);
+  __atomic_store_n(flag, value, __ATOMIC_RELEASE);
+}
+inline int32_t loadSignal(const int32_t* flag) {
+  emulator::checkAccess(flag, sizeof(*flag), sizeof(*flag), Access::kPoll);
+  return __atomic_load_n(flag, __ATOMIC_ACQUIRE);
+}
 inline uint64_t compareExchange(uint64_t* word, uint64_t expected, uint64_t value) {
   __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
   return expected;
@@ -138,6 +147,14 @@ inline uint32_t packFp16(float low, float high) {
   return emulator::narrowFp16(low) | uint32_t{emulator::narrowFp16(high)} << 16;
 }
 using emulator::widenFp16;
+inline uint32_t largerBf16Sizes(uint32_t a, uint32_t b) {
+  const auto larger = [&](int shift) {
+    const uint32_t first = a >> shift & 0x7FFF;
+    const uint32_t second = b >> shift & 0x7FFF;
+    return (first > 0x7F80 || (second <= 0x7F80 && second > first) ? second : first) << shift;
+  };
+  return larger(0) | larger(16) | ((a ^ b) & 0x80008000);
+}
 inline uint32_t packE4m3(float low, float high) {
   return emulator::narrowE4m3(low) | uint32_t{emulator::narrowE4m3(high)} << 8;
 }

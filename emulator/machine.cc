@@ -99,6 +99,8 @@ char* useWindow(const void* window, int rank) {
   return known.peers[rank]->data();
 }
 
+uint64_t windowNumber(const void* window) { return static_cast<const Window*>(window)->number; }
+
 void bulkLoad(char* slot, const char* from, uint32_t bytes) {
   Grid& grid = Grid::current();
   checkSlot(slot, bytes);

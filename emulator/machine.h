@@ -38,6 +38,8 @@ enum class Access : uint8_t { kLoad, kStore, kFlag, kPoll };
 void checkAccess(const void* at, size_t bytes, size_t alignment, Access access);
 // Lets the kernel access a window, and returns the rank's part. Refuses a rank that has none.
 char* useWindow(const void* window, int rank);
+// Which of its communicator's windows this is.
+uint64_t windowNumber(const void* window);
 
 // A copy takes effect at any moment from its issue to the wait that covers it.
 void bulkLoad(char* slot, const char* from, uint32_t bytes);

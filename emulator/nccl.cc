@@ -64,7 +64,7 @@ struct ncclComm {
     lobby().names[rank] = own.name();
     lobby().sizes[rank] = bytes;
     meet();
-    Window window{rank, {lobby().sizes.begin(), lobby().sizes.begin() + ranks}, {}};
+    Window window{rank, meetings, {lobby().sizes.begin(), lobby().sizes.begin() + ranks}, {}};
     for (int peer = 0; peer < ranks; ++peer) window.peers.push_back(SharedMemory::open(lobby().names[peer]));
     meet();
     return window;

@@ -7,6 +7,8 @@ namespace laneway::hw {
 
 inline char* windowOn(const void* window, int rank) { return emulator::useWindow(window, rank); }
 
+inline uint64_t windowKey(const Team& /*team*/, const void* window) { return emulator::windowNumber(window); }
+
 class Barrier {
  public:
   Barrier(const DevCommBytes& devComm, int session)

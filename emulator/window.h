@@ -14,6 +14,7 @@ namespace laneway::emulator {
 // An ncclWindow_t points to one of these.
 struct Window {
   int rank;
+  uint64_t number;
   std::vector<size_t> sizes;
   std::vector<std::shared_ptr<SharedMemory>> peers;
 };

@@ -24,7 +24,7 @@ Topology usableTopology(ncclComm_t comm) {
 
 // Spinning CTAs take an SM each, and all of them must run at once.
 void requireRoom(const GroupConfig& config, int roommates) {
-  const int sms = std::max(config.sms.dispatch, config.sms.combine);
+  const int sms = config.sms.largest();
   requireUsage(roommates * sms <= config.device.sms,
                "{} ranks with {} SMs each share a GPU that has {}. Use at most {} SMs.", roommates, sms,
                config.device.sms, config.device.sms / roommates);
@@ -44,11 +44,13 @@ GroupPlan::GroupPlan(const GroupConfig& resolved) : config(resolved), spec(kerne
 Group::Local::Local(const GroupPlan& plan, int rank, const ncclEpAllocConfig_t& allocator, Settings& settings)
     : kernels(plan.spec, plan.config.device, cacheFolder(settings)),
       window(plan.windowBytes()),
-      state(allocateDevice(sizeof(RankState))),
+      state(allocateDevice(plan.stateBytes())),
       watcher(rank, plan.config.ranks, plan.config.timeoutNs),
-      handlePool(allocator) {
+      handlePool(allocator),
+      readHeader(plan.config.eager ? allocateHost(sizeof(ht::RowMapHeader)) : nullptr) {
   const Stream stream;
   stream.fill(window.local(), kCallBeforeFirst, plan.controlBytes());
+  stream.fill(state.get(), 0, plan.stateBytes());
   stream.synchronize();
 }
 
@@ -78,11 +80,7 @@ Group::Group(ncclComm_t comm, const ncclEpGroupConfig_t& given)
 
 void Group::connect() {
   local_->window.share(comm_);
-  if (plan_.barrierSessions() != 0) {
-    devComm_ = std::make_unique<DevComm>(comm_, BarrierPlan(plan_.config.sms));
-    static_assert(sizeof(ncclDevComm) <= sizeof(devCommBytes_));
-    std::memcpy(&devCommBytes_, devComm_->bytes().data(), devComm_->bytes().size());
-  }
+  if (plan_.barrierSessions() != 0) devComm_ = std::make_unique<DevComm>(comm_, BarrierPlan(plan_.config.sms));
   team_.window = local_->window.handle();
   team_.localWindow = local_->window.local();
   team_.state = reinterpret_cast<RankState*>(local_->state.get());
@@ -120,8 +118,21 @@ Group::~Group() {
   roommates_->meet();
 }
 
+DevCommBytes Group::devComm() const {
+  static_assert(sizeof(ncclDevComm) <= sizeof(DevCommBytes));
+  DevCommBytes bytes{};
+  std::memcpy(&bytes, devComm_->bytes().data(), devComm_->bytes().size());
+  return bytes;
+}
+
+ht::RowMapHeader Group::read(const ht::RowMapHeader* header, CUstream stream) const {
+  copyOn(stream, local_->readHeader.get(), header, sizeof(*header));
+  synchronize(stream);
+  return *reinterpret_cast<const ht::RowMapHeader*>(local_->readHeader.get());
+}
+
 size_t Group::bufferBytes() const {
-  return mailbox_->deviceBytes() + local_->window.bytes() + sizeof(RankState) + local_->handlePool.bytes() +
+  return mailbox_->deviceBytes() + local_->window.bytes() + plan_.stateBytes() + local_->handlePool.bytes() +
          (inboxes_ ? inboxes_->bytes() : 0);
 }
 

@@ -24,6 +24,7 @@ struct GroupPlan {
   // Of the group's window.
   uint64_t windowBytes() const { return config.lowLatency ? control.bytes : window.bytes; }
   uint64_t controlBytes() const { return config.lowLatency ? control.bytes : window.controlBytes; }
+  size_t stateBytes() const { return sizeof(RankState) + config.localExperts() * sizeof(uint64_t); }
   int barrierSessions() const { return config.lowLatency ? 0 : BarrierPlan(config.sms).sessionCount(); }
 
   GroupConfig config;
@@ -56,7 +57,7 @@ class Group {
   const GroupPlan& plan() const { return plan_; }
   const GroupConfig& config() const { return plan_.config; }
   const Team& team() const { return team_; }
-  const DevCommBytes& devComm() const { return devCommBytes_; }
+  DevCommBytes devComm() const;
   const Kernels& kernels() const { return local_->kernels; }
   const Watcher& watcher() const { return local_->watcher; }
   const Bridge& bridge() const { return local_->bridge; }
@@ -65,6 +66,9 @@ class Group {
 
   bool hasExperts() const { return topology_.rank >= config().attentionRanks; }
   bool hasTokens() const { return config().attentionRanks == 0 || !hasExperts(); }
+
+  // Eager mode: waits for the stream, and gives what a row map's header then holds.
+  ht::RowMapHeader read(const ht::RowMapHeader* header, CUstream stream) const;
 
   // The device memory that the library itself has asked for.
   size_t bufferBytes() const;
@@ -82,6 +86,7 @@ class Group {
     Watcher watcher;
     HandlePool handlePool;
     Bridge bridge;
+    HostMemory readHeader;
   };
 
   void connect();
@@ -97,7 +102,6 @@ class Group {
   std::unique_ptr<DevComm> devComm_;
   std::unique_ptr<ll::Inboxes> inboxes_;
   Team team_{};
-  DevCommBytes devCommBytes_{};
 };
 
 }  // namespace laneway

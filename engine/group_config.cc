@@ -72,9 +72,11 @@ void resolveCapacity(const ncclEpGroupConfig_t& given, GroupConfig& config) {
           "{} ranks of {} tokens at top-{} could send one rank {} rows, but the limit is {}. Lower "
           "max_dispatch_tokens_per_rank or num_topk.",
           config.ranks, config.maxTokens, config.maxTopk, mostRows, kMaxRows);
-  if (given.max_recv_tokens_per_rank == 0) failNotBuilt("eager mode (max_recv_tokens_per_rank = 0)");
-  config.capacity =
-      bounded("max_recv_tokens_per_rank", given.max_recv_tokens_per_rank, std::numeric_limits<int32_t>::max());
+  constexpr int32_t kMost = std::numeric_limits<int32_t>::max();
+  config.eager = given.max_recv_tokens_per_rank == 0;
+  requireUsage(!config.eager || !config.dropOverflow,
+               "NCCL_EP_OVERFLOW_DROP needs a max_recv_tokens_per_rank, but that is 0, which means eager mode.");
+  config.capacity = config.eager ? kMost : bounded("max_recv_tokens_per_rank", given.max_recv_tokens_per_rank, kMost);
   require(config.capacity >= config.maxTokens,
           "max_recv_tokens_per_rank is {}, but it must be at least max_dispatch_tokens_per_rank, {}.", config.capacity,
           config.maxTokens);
@@ -104,6 +106,10 @@ GroupConfig resolveGroupConfig(const ncclEpGroupConfig_t& given, int ranks, cons
                     given.combine_bwd_num_sms};
   if (config.lowLatency) request.dispatchBackward = request.combineBackward = 0;
   config.sms = resolveSmBudget(request, config.lowLatency ? device.sms : kDefaultSms, device.sms, settings);
+  if (config.lowLatency) {
+    config.sms.dispatchBackward = config.sms.dispatch;
+    config.sms.combineBackward = config.sms.combine;
+  }
   config.timeoutNs =
       resolveTimeout(given.timeout_ns, config.lowLatency ? kLowLatencyTimeoutNs : kDefaultTimeoutNs, settings);
   config.clip = settings.flag("LANEWAY_CLIP", LANEWAY_CLIP_BY_DEFAULT);
@@ -118,7 +124,7 @@ AgreedValues agreedValues(const GroupConfig& config) {
           entry("the size of the buffers (rdma_buffer_size, or the handle's layout and top-k)", config.inboxBytes),
           entry("num_experts", config.experts),
           entry("max_dispatch_tokens_per_rank", config.maxTokens),
-          entry("max_recv_tokens_per_rank", config.capacity),
+          entry("max_recv_tokens_per_rank", config.eager ? 0 : config.capacity),
           entry("max_token_bytes", config.maxRowBytes),
           entry("num_topk", config.topkGiven ? config.maxTopk : 0),
           entry("the dispatch SM count (max_num_sms, dispatch_num_sms, NCCL_EP_COMM_SMS or NCCL_EP_DISPATCH_SMS)",

@@ -30,6 +30,7 @@ struct GroupConfig {
   uint64_t timeoutNs = 0;
   uint64_t inboxBytes = 0;  // low latency: 0 lets the handles decide
   bool lowLatency = false;
+  bool eager = false;  // there is no capacity, and each call's outputs must hold its rows
   bool masks = false;
   bool topkGiven = false;
   bool clip = false;

@@ -18,12 +18,22 @@ Handle::Handle(Group& group, const HandleShape& shape, const ncclEpTensor_t* mem
   if (memory == nullptr) lease_ = group.handlePool().take(bytes);
 }
 
+int Handle::boundedBatch(const Tensor& tensor) const {
+  require(tensor.rows() <= static_cast<size_t>(group_.config().maxTokens),
+          "{} has {} rows, but max_dispatch_tokens_per_rank is {}.", tensor.name(), tensor.rows(),
+          group_.config().maxTokens);
+  return static_cast<int>(tensor.rows());
+}
+
 Routing Handle::routingOf(const Tensor& ids, const AddressSpace& space) const {
-  const GroupConfig& config = group_.config();
   ids.requireColumns(shape_.topk, "the handle's top-k");
-  require(ids.rows() <= static_cast<size_t>(config.maxTokens),
-          "topk_idx has {} rows, but max_dispatch_tokens_per_rank is {}.", ids.rows(), config.maxTokens);
-  return {.ids = ids.data(space), .wide = ids.dtype() == ncclInt64, .tokens = static_cast<int>(ids.rows())};
+  const int tokens = boundedBatch(ids);
+  return {.ids = ids.data(space), .wide = ids.dtype() == ncclInt64, .tokens = tokens};
+}
+
+int Handle::batchOf(const Tensor& tensor) const {
+  if (routing_ || callersMemory_ == nullptr) tensor.requireRows(routing().tokens, kBatchName);
+  return boundedBatch(tensor);
 }
 
 const Routing& Handle::routing() const {

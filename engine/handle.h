@@ -27,15 +27,25 @@ class Handle {
 
   // Checks the ids of an update.
   Routing routingOf(const Tensor& ids, const AddressSpace& space) const;
-  void setRouting(const Routing& routing) { routing_ = routing; }
+  void setRouting(const Routing& routing) {
+    routing_ = routing;
+    receivedRows.reset();
+  }
   // That of the latest update. Fails before the first.
   const Routing& routing() const;
+  // High throughput: the batch, which the tensor must have as rows. Without an update or import, the caller's memory
+  // may still hold a routing: then the tensor decides, and the kernel checks.
+  int batchOf(const Tensor& tensor) const;
 
+  // Eager mode: the rows that the routing was last seen to bring.
+  std::optional<int> receivedRows;
   // Low latency: the batch of the latest dispatch.
   std::optional<int> dispatchedTokens;
 
  private:
   friend class Launch;
+
+  int boundedBatch(const Tensor& tensor) const;
 
   Group& group_;
   HandleShape shape_;

@@ -10,6 +10,7 @@ namespace laneway {
 
 HandleShape resolveHandleShape(const GroupConfig& group, const ncclEpLayout_t& layout,
                                const ncclEpHandleConfig_t* config, int64_t topk) {
+  constexpr int kMostFusedTopk = 32;
   const auto options = readOptionalStruct(config, "config", NCCL_EP_HANDLE_CONFIG_V1_SIZE);
   const bool expertMajor = enumBits(layout) == NCCL_EP_LAYOUT_EXPERT_MAJOR;
   require(expertMajor || enumBits(layout) == (group.lowLatency ? NCCL_EP_LAYOUT_RANK_MAJOR : NCCL_EP_LAYOUT_FLAT),
@@ -22,6 +23,10 @@ HandleShape resolveHandleShape(const GroupConfig& group, const ncclEpLayout_t& l
          "top-k is {}, but it must be from 1 to the group's limit of {}, which its num_topk sets.", topk,
          group.maxTopk);
   }
+  requireUsage(!group.eager || !expertMajor || group.topkGiven,
+               "in eager mode the expert-major layout needs the group's num_topk.");
+  requireUsage(group.counterPolicy != NCCL_EP_META_EXCHANGE_REQUIRE_FUSED || (!group.eager && topk <= kMostFusedTopk),
+               "NCCL_EP_META_EXCHANGE_REQUIRE_FUSED allows neither eager mode nor a top-k above {}.", kMostFusedTopk);
   const bool pads = expertMajor && !group.lowLatency;
   const size_t alignment = pads ? std::max<size_t>(options.dispatch_output_per_expert_alignment, 1) : 1;
   const size_t largest = kMaxRows / group.localExperts();

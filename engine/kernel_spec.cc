@@ -12,15 +12,12 @@ using ht::Crew;
 // Each routing block reads the counts of all blocks, so more of them soon cost more than they save.
 constexpr int kMostRouteBlocks = 16;
 
-// Whole rows beat more warps, since a tile costs its warp about the same time whatever its size. Staging a token takes
-// about one and a half times as long as pulling it, and at the usual top-8 about four peers pull each.
-Crew dispatchCrewFor(const GroupConfig& config) {
+// Whole rows beat more warps, since a tile costs its warp about the same time whatever its size.
+int dispatchWorkersFor(const GroupConfig& config) {
   constexpr int kFewestWorkers = 13;
   const uint32_t slotBytes = std::min(config.maxRowBytes, kLargestTile) + 2 * kLineBytes;
-  const int slots = static_cast<int>((config.device.sharedBytes - ht::kSharedStateBytes) / slotBytes);
-  const int workers = std::clamp(slots, kFewestWorkers, kMaxWarps - ht::kFlagWarps);
-  const int stagers = (3 * workers + 2) / (3 + 2 * std::clamp(config.ranks - 1, 1, 4));
-  return {.producers = stagers, .consumers = workers - stagers};
+  const int slots = static_cast<int>((config.device.sharedBytes - ht::sharedStateBytes(config.ranks)) / slotBytes);
+  return std::clamp(slots, kFewestWorkers, kMaxWarps - ht::kFlagWarps);
 }
 
 // Chosen for each format from 512, 768 and 1024 threads; docs/performance.md has the measurements. With wide rows 1024
@@ -51,38 +48,50 @@ Program lowLatencyProgram(const KernelSpec& spec, Operation operation, int archi
   const std::string lines =
       fmt::format("constexpr bool kMasks = {};\nconstexpr bool kClip = {};\n", spec.masks, sums && spec.clip);
   return {sums ? "jit_templates/ll/combine.cu" : "jit_templates/ll/dispatch.cu",
-          header(spec, sums ? spec.combineBlocks : spec.dispatchBlocks, lines), architecture};
+          header(spec, (sums ? spec.combineBlocks : spec.dispatchBlocks)[kForward], lines), architecture};
 }
 
 }  // namespace
 
 KernelSpec kernelSpecFor(const GroupConfig& config) {
   return {.ranks = config.ranks,
-          .dispatchBlocks = config.sms.dispatch,
-          .combineBlocks = config.sms.combine,
+          .dispatchBlocks = {config.sms.dispatch, config.sms.dispatchBackward},
+          .combineBlocks = {config.sms.combine, config.sms.combineBackward},
           .clip = config.clip,
           .lowLatency = config.lowLatency,
           .masks = config.masks,
           .routeBlocks = std::min(config.sms.dispatch, kMostRouteBlocks),
           .tailSession = BarrierPlan(config.sms).tailSession(),
-          .dispatchCrew = dispatchCrewFor(config),
+          .dispatchWorkers = dispatchWorkersFor(config),
           .combineCrews = combineCrewsFor(config)};
 }
 
-Program programFor(const KernelSpec& spec, Operation operation, int architecture) {
+// Staging a token takes about one and a half times as long as pulling it, and at the usual top-8 about four peers pull
+// each. Stagers that write the final rows or quantize have more to do, and leave less to the pullers.
+Crew dispatchCrewFor(const KernelSpec& spec, bool offersWindow, bool quantizes) {
+  const int workers = spec.dispatchWorkers;
+  int stagers = (3 * workers + 2) / (3 + 2 * std::clamp(spec.ranks - 1, 1, 4));
+  if (offersWindow || quantizes) stagers = std::max(stagers, 2 * workers / 5);
+  if (const char* knob = std::getenv("STAGERS")) stagers = std::atoi(knob);  // KNOB
+  return {.producers = stagers, .consumers = workers - stagers};
+}
+
+Program programFor(const KernelSpec& spec, Operation operation, int architecture, Pass pass) {
   if (spec.lowLatency) return lowLatencyProgram(spec, operation, architecture);
   if (operation == Operation::kRoute) {
     return {"jit_templates/ht/route.cu", header(spec, spec.routeBlocks, ""), architecture};
   }
   if (operation == Operation::kDispatch) {
-    return {"jit_templates/ht/dispatch.cu",
-            header(spec, spec.dispatchBlocks, crewLine("kDispatchCrew", spec.dispatchCrew)), architecture};
+    // Gradients are never clipped, since loss scaling looks for their overflow.
+    const std::string lines = fmt::format("constexpr int kDispatchWarps = {};\nconstexpr bool kClip = false;\n",
+                                          spec.dispatchWorkers + ht::kFlagWarps);
+    return {"jit_templates/ht/dispatch.cu", header(spec, spec.dispatchBlocks[pass], lines), architecture};
   }
   const std::string lines =
       fmt::format("constexpr int kTailSession = {};\nconstexpr bool kClip = {};\n", spec.tailSession, spec.clip) +
       crewLine("kBf16Crew", spec.combineCrews[0]) + crewLine("kFp16Crew", spec.combineCrews[1]) +
       crewLine("kFp32Crew", spec.combineCrews[2]);
-  return {"jit_templates/ht/combine.cu", header(spec, spec.combineBlocks, lines), architecture};
+  return {"jit_templates/ht/combine.cu", header(spec, spec.combineBlocks[pass], lines), architecture};
 }
 
 }  // namespace laneway

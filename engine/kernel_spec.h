@@ -10,31 +10,30 @@
 
 namespace laneway {
 
-// What combine can sum. The last is BF16 that crosses the links as NVFP4, in low latency only.
-enum class Format : uint8_t { kBf16, kFp16, kFp32, kNvfp4 };
-constexpr int kPlainFormats = 3;
-
 // Longer rows move in several tiles.
 constexpr uint32_t kLargestTile = 16 << 10;
 
 // Token counts, row widths and top-k are not here, so no call ever compiles.
 struct KernelSpec {
   int ranks = 0;
-  int dispatchBlocks = 0;
-  int combineBlocks = 0;
+  PerPass<int> dispatchBlocks{};
+  PerPass<int> combineBlocks{};
   bool clip = false;
   bool lowLatency = false;
   bool masks = false;
   // The rest is for high throughput.
   int routeBlocks = 0;
   int tailSession = 0;
-  ht::Crew dispatchCrew{};
+  int dispatchWorkers = 0;
   std::array<ht::Crew, kPlainFormats> combineCrews{};  // they set the launch bounds of each format's entry
 };
 
 KernelSpec kernelSpecFor(const GroupConfig& config);
 
+// How one dispatch splits its workers. Ranks need not agree on it.
+ht::Crew dispatchCrewFor(const KernelSpec& spec, bool offersWindow, bool quantizes);
+
 // An operation's template with the part of the spec that it reads, so that groups share as many cubins as they can.
-Program programFor(const KernelSpec& spec, Operation operation, int architecture);
+Program programFor(const KernelSpec& spec, Operation operation, int architecture, Pass pass = kForward);
 
 }  // namespace laneway

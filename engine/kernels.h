@@ -15,8 +15,10 @@ class Kernels {
   Kernels(const KernelSpec& spec, const DeviceLimits& device, const std::filesystem::path& cache);
 
   const Kernel& route() const { return route_; }
-  const Kernel& dispatch() const { return dispatch_; }
-  const Kernel& combine(Format format) const { return combine_[static_cast<int>(format)]; }
+  const Kernel& dispatch(Pass pass = kForward) const { return dispatch_[pass]; }
+  const Kernel& combine(FormatId format, Pass pass = kForward) const {
+    return combine_[pass][static_cast<int>(format)];
+  }
   const Kernel& maskUpdate() const { return maskUpdate_; }
   const Kernel& maskClean() const { return maskClean_; }
 
@@ -25,8 +27,8 @@ class Kernels {
 
  private:
   Kernel route_;
-  Kernel dispatch_;
-  std::array<Kernel, kPlainFormats + 1> combine_;
+  PerPass<Kernel> dispatch_;
+  PerPass<std::array<Kernel, kPlainFormats + 1>> combine_;
   Kernel maskUpdate_;
   Kernel maskClean_;
   int compiledPrograms_ = 0;

@@ -16,14 +16,22 @@ namespace {
 
 constexpr unsigned kMaxDimensions = 64;
 
-ncclEpLayoutInfo_t readLayoutInfo(const ncclEpLayoutInfo_t* given) {
-  return readOptionalStruct(given, "layout_info", NCCL_EP_LAYOUT_INFO_V1_SIZE);
-}
-
 Tensor readRouting(const ncclEpTensor_t* given) { return {"topk_idx", given, 2, {ncclInt32, ncclInt64}}; }
 
 void updateHandle(Handle& handle, const Tensor& ids, const ncclEpLayoutInfo_t& info, CUstream stream) {
   (handle.group().config().lowLatency ? ll::update : ht::update)(handle, ids, info, stream);
+}
+
+// The row map does not depend on the ids' dtype, so that is only checked.
+Routing importedRouting(const ncclEpHandleState_t& state, const GroupConfig& config) {
+  require(state.num_tokens >= 0 && state.num_tokens <= config.maxTokens,
+          "state.num_tokens is {}, but it must be from 0 to max_dispatch_tokens_per_rank, {}.", state.num_tokens,
+          config.maxTokens);
+  require(state.num_topk >= 1, "state.num_topk is {}, but it must be at least 1.", state.num_topk);
+  const unsigned dtype = enumBits(state.topk_idx_datatype);
+  require(dtype == ncclInt32 || dtype == ncclInt64, "state.topk_idx_datatype is {}, but it must be int32 or int64.",
+          dtype);
+  return {.ids = nullptr, .wide = dtype == ncclInt64, .tokens = state.num_tokens};
 }
 
 // The ranks that may make a call.
@@ -45,11 +53,9 @@ ncclResult_t dispatchAs(const char* call, Caller caller, ncclEpHandle_t given, c
                         const ncclEpDispatchConfig_t* config, CUstream stream) {
   return guarded(call, [&] {
     Handle& handle = handleFor(given, caller);
-    const auto in = readStruct(inputs, "inputs", NCCL_EP_DISPATCH_INPUTS_V1_SIZE);
-    const auto out = readStruct(outputs, "outputs", NCCL_EP_DISPATCH_OUTPUTS_V1_SIZE);
-    const ncclEpLayoutInfo_t info = readLayoutInfo(layoutInfo);
-    const auto options = readOptionalStruct(config, "config", NCCL_EP_DISPATCH_CONFIG_V1_SIZE);
-    (handle.group().config().lowLatency ? ll::dispatch : ht::dispatch)(handle, in, out, info, options, stream);
+    const bool lowLatency = handle.group().config().lowLatency;
+    const DispatchArguments arguments(inputs, outputs, layoutInfo, config);
+    (lowLatency ? ll::dispatch : ht::dispatch)(handle, arguments, recipeOf(arguments.options, lowLatency), stream);
   });
 }
 
@@ -57,10 +63,7 @@ ncclResult_t combineAs(const char* call, Caller caller, ncclEpHandle_t given, co
                        const ncclEpCombineOutputs_t* outputs, const ncclEpCombineConfig_t* config, CUstream stream) {
   return guarded(call, [&] {
     Handle& handle = handleFor(given, caller);
-    const auto in = readStruct(inputs, "inputs", NCCL_EP_COMBINE_INPUTS_V1_SIZE);
-    const auto out = readStruct(outputs, "outputs", NCCL_EP_COMBINE_OUTPUTS_V1_SIZE);
-    const auto options = readOptionalStruct(config, "config", NCCL_EP_COMBINE_CONFIG_V1_SIZE);
-    (handle.group().config().lowLatency ? ll::combine : ht::combine)(handle, in, out, options, stream);
+    (handle.group().config().lowLatency ? ll::combine : ht::combine)(handle, {inputs, outputs, config}, stream);
   });
 }
 
@@ -123,12 +126,20 @@ ncclResult_t ncclEpInitHandle(ncclEpHandle_t* handle, ncclEpGroup_t ep_group, nc
   });
 }
 
-ncclResult_t ncclEpImportHandle(ncclEpHandle_t* /*handle*/, ncclEpGroup_t ep_group, ncclEpLayout_t /*layout*/,
-                                const ncclEpHandleConfig_t* /*config*/, const ncclEpHandleState_t* /*state*/,
-                                const ncclEpTensor_t* /*handle_mem*/) {
+ncclResult_t ncclEpImportHandle(ncclEpHandle_t* handle, ncclEpGroup_t ep_group, ncclEpLayout_t layout,
+                                const ncclEpHandleConfig_t* config, const ncclEpHandleState_t* state,
+                                const ncclEpTensor_t* handle_mem) {
   return guarded(__func__, [&] {
-    requireUsage(!required(ep_group, "ep_group").config().lowLatency, "only a high-throughput handle can be imported.");
-    failNotBuilt("importing a handle");
+    ncclEpHandle_t& made = required(handle, "handle");
+    Group& group = required(ep_group, "ep_group");
+    const auto saved = readStruct(state, "state", NCCL_EP_HANDLE_STATE_V1_SIZE);
+    required(handle_mem, "handle_mem");
+    requireUsage(!group.config().lowLatency, "only a high-throughput handle can be imported.");
+    const Routing routing = importedRouting(saved, group.config());
+    auto owned = std::make_unique<ncclEpHandle>(
+        group, resolveHandleShape(group.config(), layout, config, saved.num_topk), handle_mem);
+    owned->setRouting(routing);
+    made = owned.release();
   });
 }
 

@@ -84,6 +84,10 @@ void Tensor::requireAtLeastRows(size_t rows, const char* source) const {
           rows, rows);
 }
 
+void Tensor::requireEntries(size_t entries) const {
+  require(rows() >= entries, "{} has {} entries, but it needs {}.", name_, rows(), entries);
+}
+
 void Tensor::requireColumns(size_t columns, const char* source) const {
   require(this->columns() == columns, "{} has {} columns, but {} is {}. Pass {} columns.", name_, this->columns(),
           source, columns, columns);
@@ -113,6 +117,17 @@ char* Tensor::windowData(const AddressSpace& space) const {
   return static_cast<char*>(base) + descriptor_.win_offset;
 }
 
+bool Tensor::liesInWindow(const AddressSpace& space) const {
+  if (!isWindow()) return false;
+  const char* start = windowData(space);
+  if (descriptor_.data != nullptr && descriptor_.data != start) return false;
+  void* last = nullptr;
+  require(bytes() == 0 || nccl().ncclGetLsaDevicePointer(descriptor_.win_hdl, descriptor_.win_offset + bytes() - 1, 0,
+                                                         &last) == ncclSuccess,
+          "{} takes {} bytes at offset {}, which is beyond its window.", name_, bytes(), descriptor_.win_offset);
+  return true;
+}
+
 ncclWindow_t Tensor::window(const AddressSpace& space) const {
   windowData(space);
   return descriptor_.win_hdl;
@@ -139,9 +154,9 @@ Tensor summableTokens(const char* name, const ncclEpTensor_t* given, unsigned ra
   return {name, given, rank, {ncclBfloat16, ncclFloat16, ncclFloat32}};
 }
 
-Format formatOf(ncclDataType_t dtype) {
-  if (dtype == ncclBfloat16) return Format::kBf16;
-  return dtype == ncclFloat16 ? Format::kFp16 : Format::kFp32;
+FormatId formatOf(ncclDataType_t dtype) {
+  if (dtype == ncclBfloat16) return FormatId::kBf16;
+  return dtype == ncclFloat16 ? FormatId::kFp16 : FormatId::kFp32;
 }
 
 void requireAbsent(const void* given, const char* name, const char* when) {

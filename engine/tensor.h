@@ -33,6 +33,9 @@ class Tensor {
   // The bytes of a row of a 2D tensor. They must be a positive multiple of `unit`, and at most max_token_bytes.
   uint32_t rowBytes(uint32_t limit, uint32_t unit) const;
 
+  // Whether the storage is what the window and its offset say. Fails if it reaches beyond the window.
+  bool liesInWindow(const AddressSpace& space) const;
+
   // Of a tensor that has a window.
   ncclWindow_t window(const AddressSpace& space) const;
   uint64_t windowOffset() const { return descriptor_.win_offset; }
@@ -40,6 +43,7 @@ class Tensor {
   // `source` says where the wanted number comes from.
   void requireRows(size_t rows, const char* source) const;
   void requireAtLeastRows(size_t rows, const char* source) const;
+  void requireEntries(size_t entries) const;
   void requireColumns(size_t columns, const char* source) const;
   void requireShape(std::initializer_list<size_t> shape) const;
 
@@ -58,7 +62,7 @@ constexpr const char* kBatchName = "the batch of the handle's latest update";
 
 // Tokens in a dtype that combine can sum, and the kernel's name for it.
 Tensor summableTokens(const char* name, const ncclEpTensor_t* given, unsigned rank);
-Format formatOf(ncclDataType_t dtype);
+FormatId formatOf(ncclDataType_t dtype);
 
 // `when` completes "must be NULL".
 void requireAbsent(const void* given, const char* name, const char* when);

@@ -62,11 +62,23 @@ std::string Watcher::describe(const Incident& incident) const {
       return fmt::format(
           "{} receives {} rows, but max_recv_tokens_per_rank is {} (call {}). Raise it, or use NCCL_EP_OVERFLOW_DROP.",
           subject, incident.found, incident.limit, call);
+    case IncidentKind::kUnprepared:
+      if (incident.limit >= 0) {
+        return fmt::format("{} has {} tokens, but the routing in handle_mem has {} (call {}).", subject, incident.found,
+                           incident.limit, call);
+      }
+      return fmt::format(
+          "{} found no routing of this group, layout, top-k and alignment in handle_mem (call {}). Call "
+          "ncclEpUpdateHandle first, and keep the memory unchanged.",
+          subject, call);
+    case IncidentKind::kNoSignal:
+      return fmt::format("{} waited {:g} s for flag {} of combine_signal (call {}).", subject,
+                         static_cast<double>(timeoutNs_) * 1e-9, incident.found, call);
     case IncidentKind::kMismatch:
       if (incident.operation != Operation::kRoute) {
         return fmt::format(
-            "{} and rank {} are in different calls (call {}). They must agree on the operation, the layout, "
-            "top-k, the row sizes, send_only and which outputs are windows.",
+            "{} and rank {} are in different calls (call {}). They must agree on the operation, the handle, the row "
+            "sizes, the recipe, the weights and, in low latency, send_only and which outputs are windows.",
             subject, incident.peer, call);
       }
       return fmt::format("{} has top-k {}, but rank {} has {} (call {}). All ranks must update the same handle.",
@@ -78,8 +90,8 @@ std::string Watcher::describe(const Incident& incident) const {
     case IncidentKind::kBadExpert:
       return fmt::format("{} skipped expert id {}, since num_experts is {} (call {}). Use -1 for no expert.", subject,
                          incident.found, incident.limit, call);
-    case IncidentKind::kShortInput:
-      return fmt::format("{} received {} rows, but inputs.tokens has only {} (call {}). The rest counted as zeros.",
+    case IncidentKind::kShortTensor:
+      return fmt::format("{} received {} rows, but a tensor for them has only {} (call {}). The rest were left out.",
                          subject, incident.limit, incident.found, call);
     case IncidentKind::kRepeats:
       return fmt::format("{} named expert {} more than {} times in one batch (call {}), and skipped the rest.", subject,

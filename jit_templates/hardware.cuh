@@ -81,6 +81,20 @@ inline uint32_t peek(const uint32_t* word) { return *static_cast<const volatile 
 inline uint32_t exchange(uint32_t* word, uint32_t value) { return atomicExch(word, value); }
 inline void setBits(uint32_t* word, uint32_t bits) { atomicOr(word, bits); }
 inline int32_t add(int32_t* word, int32_t amount) { return atomicAdd(word, amount); }
+// Nothing waits for this one.
+inline void tally(uint64_t* word, uint64_t amount) {
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(word), "l"(amount));
+}
+
+// Release and acquire with another kernel on this GPU.
+inline void postSignal(int32_t* flag, int32_t value) {
+  asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+inline int32_t loadSignal(const int32_t* flag) {
+  int32_t value = 0;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+  return value;
+}
 
 // Counts one block as finished and returns how many were before it, whose work it then sees.
 inline uint32_t countFinished(uint32_t* word) {
@@ -227,7 +241,14 @@ inline float widenFp16(uint16_t half) {
   return value;
 }
 
-// The same for a pair of E4M3 values, which saturate.
+// The larger size in each half of two pairs of BF16 values. NaN is ignored, and the signs mean nothing.
+inline uint32_t largerBf16Sizes(uint32_t a, uint32_t b) {
+  uint32_t pair = 0;
+  asm("max.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  return pair;
+}
+
+// A pair of E4M3 values, which saturate.
 inline uint32_t packE4m3(float low, float high) {
   uint16_t pair = 0;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));

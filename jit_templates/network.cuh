@@ -17,6 +17,9 @@ inline char* windowOn(void* window, int rank) {
   return static_cast<char*>(ncclGetLsaPointer(static_cast<ncclWindow_t>(window), 0, rank));
 }
 
+// Equal on two ranks only if they name the same window: NCCL gives each one place in the address space of every rank.
+inline uint64_t windowKey(const Team& team, void* window) { return windowOn(window, 0) - windowOn(team.window, 0); }
+
 // One warp's use of an LSA barrier session. It orders earlier reads before the peers' later writes, and carries no
 // data. Every thread constructs it and arrives, then polls `passed` until that is true once.
 class Barrier {

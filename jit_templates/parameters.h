@@ -21,10 +21,30 @@ constexpr uint32_t kLineBytes = 128;
 // that cannot cope with the wrap fails in every test instead of after weeks of training.
 constexpr uint32_t kCallBeforeFirst = 0xFFFFFFFD;
 
+// What the kernels can sum. The last is BF16 that crosses the links as NVFP4, in low latency only.
+enum class FormatId : uint8_t { kBf16, kFp16, kFp32, kNvfp4 };
+constexpr int kPlainFormats = 3;
+
+// The ways to quantize a row to E4M3. Each has one byte of scales for this many elements.
+enum class Fp8 : uint8_t { kOff, kExactScales, kPowerOfTwoScales, kMx };
+constexpr uint32_t kElementsPerScaleByte = 32;
+// The elements that share a scale.
+constexpr uint32_t blockOf(Fp8 format) { return format == Fp8::kMx ? 32 : 128; }
+
 enum class Operation : int32_t { kRoute, kDispatch, kCombine, kMask };
 
 // What a kernel can report, gravest first. Those before kBadExpert fail the group.
-enum class IncidentKind : int32_t { kOverflow, kMismatch, kTimeout, kBadExpert, kShortInput, kRepeats, kMasked };
+enum class IncidentKind : int32_t {
+  kOverflow,
+  kUnprepared,
+  kMismatch,
+  kNoSignal,
+  kTimeout,
+  kBadExpert,
+  kShortTensor,
+  kRepeats,
+  kMasked
+};
 // There is a record for each kind, but for kMasked one for each peer.
 constexpr int kFirstMaskedRecord = static_cast<int>(IncidentKind::kMasked);
 constexpr int kRecords = kFirstMaskedRecord + kMaxRanks;
@@ -47,13 +67,17 @@ struct IncidentRecord {
   uint64_t logged;  // set by the host
 };
 
-// A rank's own device state.
+// A rank's own device state. A count of tokens for each local expert follows it.
 struct RankState {
   char* windows[kMaxRanks];   // where each rank's window lies in this rank's address space
   int32_t active[kMaxRanks];  // the mask: 1 or 0
+  uint64_t waitedNs[kMaxRanks];
+  uint64_t droppedRows;
   uint32_t failed;
-  uint32_t finishedLanes;
+  uint32_t finishedLanes[2];  // of a dispatch, and of a combine
   uint32_t reported[kFirstMaskedRecord];
+
+  uint64_t* expertTokens() { return reinterpret_cast<uint64_t*>(this + 1); }
 };
 
 // NCCL's ncclDevComm. Only the calls that need it carry it, since a launch takes longer with it.

@@ -36,6 +36,11 @@ struct Fp32 {
   static uint32_t narrow(const float* sums) { return hw::bitCast<uint32_t>(sums[0]); }
 };
 
+template <class Format>
+float elementOf(const hw::Vector& vector, int element) {
+  return Format::widen(vector.words[element / Format::kPerWord], element % Format::kPerWord);
+}
+
 // NaN in all three formats.
 constexpr hw::Vector kNotANumber{{0x7FFF7FFF, 0x7FFF7FFF, 0x7FFF7FFF, 0x7FFF7FFF}};
 
@@ -54,8 +59,7 @@ class VectorSum {
     }
   }
   void add(float weight, const hw::Vector& term) {
-    add(weight,
-        [&](int element) { return Format::widen(term.words[element / Format::kPerWord], element % Format::kPerWord); });
+    add(weight, [&](int element) { return elementOf<Format>(term, element); });
   }
 
   hw::Vector rounded() const {
@@ -73,17 +77,17 @@ class VectorSum {
 constexpr int kVectorsPerThread = 2;
 constexpr uint32_t kSliceBytes = kVectorsPerThread * kThreadsPerWarp * kVectorBytes;
 
-struct AddUnweighted {
+struct AddPlain {
   template <class Sum>
-  void operator()(Sum& sum, int /*term*/, const hw::Vector& loaded) const {
-    sum.add(1, loaded);
+  void operator()(Sum& sum, float weight, const hw::Vector& loaded) const {
+    sum.add(weight, loaded);
   }
 };
 
 // Sums bytes `begin` to `end` of `terms` rows over the warp. `load(term, offset)` gives a vector of a row, `add` adds
-// it, and `store(offset, vector)` takes a result. A thread has the loads of `kTerms` rows in flight.
-template <class Format, int kTerms, class Load, class Store, class Add = AddUnweighted>
-void reduce(int terms, uint32_t begin, uint32_t end, Load load, Store store, Add add = {}) {
+// it with `weigh(term)`, and `store(offset, vector)` takes a result. A thread has the loads of `kTerms` rows in flight.
+template <class Format, int kTerms, class Load, class Weigh, class Store, class Add = AddPlain>
+void reduce(int terms, uint32_t begin, uint32_t end, Load load, Weigh weigh, Store store, Add add = {}) {
   constexpr uint32_t kStride = hw::kWarpWidth * kVectorBytes;
   LANEWAY_ROLLED
   for (uint32_t at = begin + hw::thread() * kVectorBytes; at < end; at += kVectorsPerThread * kStride) {
@@ -93,6 +97,7 @@ void reduce(int terms, uint32_t begin, uint32_t end, Load load, Store store, Add
     LANEWAY_ROLLED
     for (int first = 0; first < terms; first += kTerms) {
       hw::Vector loaded[kTerms][kVectorsPerThread];
+      decltype(weigh(0)) weights[kTerms];
       LANEWAY_UNROLL
       for (int term = 0; term < kTerms; ++term) {
         if (first + term >= terms) break;
@@ -100,13 +105,14 @@ void reduce(int terms, uint32_t begin, uint32_t end, Load load, Store store, Add
         for (int vector = 0; vector < kVectorsPerThread; ++vector) {
           loaded[term][vector] = load(first + term, offsetOf(vector));
         }
+        weights[term] = weigh(first + term);
       }
       LANEWAY_UNROLL
       for (int term = 0; term < kTerms; ++term) {
         if (first + term >= terms) break;
         LANEWAY_UNROLL
         for (int vector = 0; vector < kVectorsPerThread; ++vector)
-          add(sums[vector], first + term, loaded[term][vector]);
+          add(sums[vector], weights[term], loaded[term][vector]);
       }
     }
     LANEWAY_UNROLL

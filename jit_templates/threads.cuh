@@ -29,6 +29,11 @@ inline bool warpAll(bool vote) { return hw::ballot(!vote) == 0; }
 
 inline uint32_t warpMax(uint32_t value) { return ~hw::warpMin(~value); }
 
+// The value of the thread whose number differs from this one's in `bit`.
+inline float partnersValue(float value, int bit) {
+  return hw::bitCast<float>(static_cast<uint32_t>(hw::shuffle(hw::bitCast<uint32_t>(value), hw::thread() ^ bit)));
+}
+
 // How many threads before this one are in `threads`.
 inline int placeAmong(uint32_t threads) { return hw::countBits(threads & ((1U << hw::thread()) - 1)); }
 

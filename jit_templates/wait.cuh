@@ -54,12 +54,26 @@ bool pollFor(const Team& team, uint64_t limitNs, Ready ready) {
   return true;
 }
 
-// Waits under the group's timeout. If that is in vain, `giveUp()` must leave the group failed.
-template <class Ready, class GiveUp>
-bool await(const Team& team, Ready ready, GiveUp giveUp) {
-  if (pollFor(team, team.timeoutNs, ready)) return true;
-  giveUp();
-  return false;
-}
+// Adds to the statistics how long one thread waits for one peer. The clock is read inside the poll, since a thread that
+// has left its loop still waits for the rest of its warp, and only by the first lane, which stands for all.
+class WaitMeter {
+ public:
+  WaitMeter(const Team& team, int peer, int peersLane)
+      : total_(&team.state->waitedNs[peer]), on_(hw::block() == 0 && peersLane == 0 && peer != team.rank) {}
+
+  // Takes the result of each poll, and passes it on.
+  bool operator()(bool came) {
+    if (!on_ || came == (since_ == 0)) return came;
+    const uint64_t now = hw::nanoseconds();
+    if (came) hw::tally(total_, now - since_);
+    since_ = came ? 0 : now;
+    return came;
+  }
+
+ private:
+  uint64_t* total_;
+  bool on_;
+  uint64_t since_ = 0;
+};
 
 }  // namespace laneway

@@ -62,7 +62,7 @@ void check(nvrtcResult result) {
 
 std::vector<std::string> optionsFor(const Program& program) {
   return {fmt::format("--gpu-architecture=sm_{}", program.architecture), "--std=c++20",
-          "--device-as-default-execution-space", "--no-source-include"};
+          "--device-as-default-execution-space", "--no-source-include", "--split-compile=4"};
 }
 
 struct DestroyProgram {

@@ -2,10 +2,16 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <cstdint>
 
 #include "runtime/settings.h"
 
 namespace laneway {
+
+enum Pass : uint8_t { kForward, kBackward };
+template <class Value>
+using PerPass = std::array<Value, 2>;
 
 // The SM fields of a group's config. 0 leaves one open.
 struct SmRequest {

@@ -15,9 +15,9 @@ SPEC = """#pragma once
 #include "jit_templates/ht/parameters.h"
 #define NBLOCKS 16
 namespace laneway::spec {
-constexpr int kRanks = 8, kTailSession = 16;
+constexpr int kRanks = 8, kTailSession = 16, kDispatchWarps = 18;
 constexpr bool kClip = true, kMasks = true;
-constexpr ht::Crew kDispatchCrew{4, 11}, kBf16Crew{7, 14}, kFp16Crew{7, 14}, kFp32Crew{7, 14};
+constexpr ht::Crew kBf16Crew{7, 14}, kFp16Crew{7, 14}, kFp32Crew{7, 14};
 }
 """
 

@@ -57,7 +57,10 @@ PerOperation<std::vector<LanewayLinkTraffic>> countTraffic(const Rank& rank, Lay
 
 RankResult measureRank(const Rank& rank, const Workload& workload, const BenchOptions& options) {
   RankResult result;
-  Layer layer(rank, workload, {.sendOnly = options.sendOnly, .tokensInWindow = options.window});
+  Layer layer(rank, workload,
+              {.sendOnly = options.sendOnly,
+               .tokensInWindow = options.window,
+               .resultsInWindow = options.window && !options.shape.lowLatency});
   ncclEpGroupConfig_t config = groupConfigFor(workload.shape());
   config.max_num_sms = options.sms;
   config.enable_mask = options.masks ? 1 : 0;

@@ -17,11 +17,11 @@ struct BenchOptions {
   int rounds = 15;
   int calls = 20;  // of one operation in a round, one behind the other
   bool graph = false;
+  bool window = false;
+  uint64_t seed = 1;
   // For low latency.
   bool sendOnly = false;
   bool masks = false;
-  bool window = false;
-  uint64_t seed = 1;
 };
 
 constexpr std::array kOperationNames{"route", "dispatch", "combine"};

@@ -23,12 +23,17 @@ const char* layoutName(const Shape& shape) {
 std::string modeName(const BenchOptions& options) {
   std::string name =
       fmt::format("{}, {}", options.shape.lowLatency ? "low latency" : "high throughput", layoutName(options.shape));
-  for (const auto& [used, words] : {std::pair(options.shape.scalesPerRow() != 0, ", FP8 dispatch"),
-                                    {options.shape.fp4Combine, ", NVFP4 combine"},
-                                    {options.sendOnly, ", send_only"},
-                                    {options.masks, ", masks"},
-                                    {options.window, ", window output"},
-                                    {options.graph, ", in a graph"}}) {
+  for (const auto& [used, words] :
+       {std::pair(options.shape.backward, ", backward"),
+        {options.shape.weighted, ", weighted"},
+        {options.shape.eager, ", eager"},
+        {options.shape.quantizes(), options.shape.mxDispatch() ? ", MXFP8 dispatch" : ", FP8 dispatch"},
+        {options.shape.mxCombine, ", MXFP8 combine"},
+        {options.shape.fp4Combine, ", NVFP4 combine"},
+        {options.sendOnly, ", send_only"},
+        {options.masks, ", masks"},
+        {options.window, options.shape.lowLatency ? ", window output" : ", windows"},
+        {options.graph, ", in a graph"}}) {
     if (used) name += words;
   }
   return options.tokens == options.shape.tokens ? name : fmt::format("{}, sized for {}", name, options.shape.tokens);
@@ -123,7 +128,12 @@ std::string asJson(const BenchResult& result) {
                               {"layout", layoutName(shape)},
                               {"alignment", shape.alignment},
                               {"algorithm", shape.lowLatency ? "ll" : "ht"},
-                              {"fp8", shape.scalesPerRow() != 0},
+                              {"backward", shape.backward},
+                              {"weighted", shape.weighted},
+                              {"eager", shape.eager},
+                              {"fp8", shape.quantization == LANEWAY_QUANT_FP8_BLOCK128},
+                              {"mxfp8", shape.mxDispatch()},
+                              {"mxfp8_combine", shape.mxCombine},
                               {"nvfp4", shape.fp4Combine},
                               {"send_only", result.options.sendOnly},
                               {"masks", result.options.masks},

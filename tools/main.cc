@@ -20,6 +20,7 @@ struct BenchCommand {
   std::string layout;
   std::string dtype = "bf16";
   bool fp8 = false;
+  bool mxfp8 = false;
   bool json = false;
 };
 
@@ -57,8 +58,14 @@ void declareCalls(CLI::App& app, BenchCommand& command) {
       ->check(CLI::IsMember({"flat", "rank-major", "expert-major"}));
   app.add_flag("--send-only", command.options.sendOnly, "ll: split each call in two with ncclEpComplete");
   app.add_flag("--masks", command.options.masks, "ll: enable masks");
-  app.add_flag("--window", command.options.window, "ll: receive into a window");
-  app.add_flag("--fp8", command.fp8, "ll: quantize in dispatch");
+  app.add_flag("--window", command.options.window, "Receive into a window; ht: also combine from one");
+  app.add_flag("--mxfp8", command.mxfp8, "Quantize to MXFP8 in dispatch")
+      ->excludes(app.add_flag("--fp8", command.fp8, "Quantize to FP8 in blocks of 128 in dispatch"));
+  app.add_flag("--backward", shape.backward, "ht: the backward pass of both calls");
+  app.add_flag("--weighted", shape.weighted,
+               "ht: apply weights in combine; with --backward, dispatch makes its gradients");
+  app.add_flag("--mxfp8-combine", shape.mxCombine, "ht: quantize in combine");
+  app.add_flag("--eager", shape.eager, "ht: size the outputs to the routing, in a group without a capacity");
   app.add_flag("--nvfp4", shape.fp4Combine, "ll: quantize in combine");
   app.add_option("--alignment", shape.alignment, "Pads each expert-major zone to a multiple of this")
       ->check(CLI::Range(1, 1 << 16));
@@ -74,6 +81,17 @@ void declareCalls(CLI::App& app, BenchCommand& command) {
   app.add_flag("--graph", command.options.graph, "Replay the calls from a CUDA graph");
   app.add_option("--seed", command.options.seed, "Of the routing and the data")->capture_default_str();
   app.add_flag("--json", command.json, "Print JSON in place of a table");
+}
+
+void checkModes(const BenchOptions& options) {
+  const Shape& shape = options.shape;
+  require(shape.lowLatency || !(options.sendOnly || options.masks || shape.fp4Combine),
+          "--send-only, --masks and --nvfp4 need --algorithm ll.");
+  require(!shape.lowLatency || !(shape.backward || shape.weighted || shape.mxCombine || shape.eager),
+          "--backward, --weighted, --mxfp8-combine and --eager need --algorithm ht.");
+  require(!shape.weighted || !shape.backward || (shape.expertMajor && !shape.quantizes()),
+          "--weighted with --backward needs --layout expert-major, and takes neither --fp8 nor --mxfp8.");
+  require(!shape.eager || !options.graph, "--eager cannot run in a --graph.");
 }
 
 // Refuses a shape before memory is spent on its data.
@@ -102,11 +120,10 @@ void bench(BenchCommand command) {
   BenchOptions& options = command.options;
   shape.lowLatency = command.algorithm == "ll";
   shape.expertMajor = command.layout == "expert-major";
-  shape.dispatchRecipe = command.fp8 ? NCCL_EP_DISP_QUANT_DS_FP8E3M4 : NCCL_EP_DISP_QUANT_NONE;
+  if (command.fp8 || command.mxfp8) shape.quantization = command.fp8 ? LANEWAY_QUANT_FP8_BLOCK128 : LANEWAY_QUANT_MXFP8;
   require(command.layout != (shape.lowLatency ? "flat" : "rank-major"), "--algorithm {} has no {} layout.",
           command.algorithm, command.layout);
-  require(shape.lowLatency || !(options.sendOnly || options.masks || options.window || command.fp8 || shape.fp4Combine),
-          "--send-only, --masks, --window, --fp8 and --nvfp4 need --algorithm ll.");
+  checkModes(options);
   const int usualTokens = shape.lowLatency ? 128 : 4096;
   if (options.tokens == 0) options.tokens = onEmulator() ? 64 : usualTokens;
   shape.tokens = std::max(shape.tokens, options.tokens);

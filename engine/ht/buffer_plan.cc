@@ -2,11 +2,14 @@
 
 #include <algorithm>
 
+#include "engine/digest.h"
 #include "engine/offsets.h"
 #include "runtime/error.h"
 
 namespace laneway::ht {
 namespace {
+
+constexpr uint64_t kBanks = 2;
 
 // Narrow rows would make a ring thousands of steps deep, for no gain.
 constexpr uint64_t kDeepestRing = 64;
@@ -25,35 +28,56 @@ uint32_t weightBytesFor(int topk) { return roundUp(static_cast<uint32_t>(topk * 
 uint32_t termsFor(const GroupConfig& config, int topk) { return std::min(config.ranks, topk); }
 int keysFor(const GroupConfig& config) { return config.experts + config.ranks; }
 
-void placeControl(PipeLayout& layout, Offsets& offsets, uint64_t lanes, uint64_t ranks) {
-  layout.calls = offsets.take<uint32_t>(lanes);
-  layout.produced = offsets.take<uint64_t>(lanes * ranks);
-  layout.consumed = offsets.take<uint64_t>(lanes * ranks);
+// Calls `place(layout, lanes)` for each pass that has a pipe of its own.
+template <class Place>
+void placePipes(PerPass<PipeLayout>& layouts, const PerPass<int>& lanes, Place place) {
+  place(layouts[kForward], lanes[kForward]);
+  if (lanes[kBackward] != lanes[kForward]) return place(layouts[kBackward], lanes[kBackward]);
+  layouts[kBackward] = layouts[kForward];
 }
 
-void placeRing(PipeLayout& layout, Offsets& offsets, RingRule rule, int lanes, uint64_t largestStep) {
-  const uint64_t share = roundUp(rule.rankBytes / lanes, kLineBytes);
-  layout.laneBytes = std::clamp(share, rule.shallowest * largestStep, kDeepestRing * largestStep);
-  layout.ring = offsets.take<char>(lanes * layout.laneBytes);
+uint32_t sharedRoom(const GroupConfig& config) { return config.device.sharedBytes - sharedStateBytes(config.ranks); }
+
+template <class Item>
+uint32_t listBytesFor(uint32_t items) {
+  return roundUp(static_cast<uint32_t>(items * sizeof(Item)), kLineBytes);
 }
 
-uint32_t columnBytesFor(int topk) { return roundUp(static_cast<uint32_t>(topk * sizeof(int32_t)), kLineBytes); }
-
-// What a slot has left beside a token's columns, if `slots` warps have one each.
-uint32_t slotRoom(const GroupConfig& config, int slots, int topk) {
-  return roundDown((config.device.sharedBytes - kSharedStateBytes) / slots, kLineBytes) - columnBytesFor(topk);
-}
-
-// Cuts a row into equal tiles whose records fit into `room`.
-Tiling cutRows(RowShape rows, uint32_t weightBytes, uint32_t room) {
-  const uint32_t largest = std::min(kLargestTile, roundDown(room - weightBytes, kLineBytes));
+// Cuts a row and its scales into equal tiles whose records fit into `room`.
+Tiling cutRows(RowShape rows, uint32_t room) {
   Tiling tiling{};
   tiling.rowBytes = rows.bytes;
-  tiling.tiles = roundUp(rows.bytes, largest) / largest;
-  tiling.tileBytes = std::min(rows.bytes, roundUp(roundUp(rows.bytes, tiling.tiles) / tiling.tiles, kLineBytes));
-  tiling.weightBytes = weightBytes;
-  tiling.recordBytes = roundUp(tiling.tileBytes + weightBytes, kLineBytes);
-  tiling.slotBytes = tiling.recordBytes + columnBytesFor(rows.topk);
+  tiling.scaleRowBytes = rows.scaleBytes;
+  tiling.weightBytes = rows.weights ? weightBytesFor(rows.topk) : 0;
+  const uint32_t fitting = std::min(kLargestTile, roundDown(room - tiling.weightBytes, kLineBytes));
+  const uint32_t bytes = rows.bytes + roundUp(rows.scaleBytes, kVectorBytes);
+  // Rounding up both parts of a cut row takes room.
+  const uint32_t largest = rows.scaleBytes == 0 || bytes <= fitting ? fitting : fitting - 2 * kLineBytes;
+  tiling.tiles = roundUp(bytes, largest) / largest;
+  const auto share = [&](uint32_t all, uint32_t unit) {
+    return std::min(all, roundUp(roundUp(all, tiling.tiles) / tiling.tiles, unit));
+  };
+  tiling.tileBytes = share(rows.bytes, kLineBytes);
+  tiling.scaleTileBytes =
+      rows.quantized ? tiling.tileBytes / kElementsPerScaleByte : share(rows.scaleBytes, kVectorBytes);
+  tiling.weightsOffset = tiling.tileBytes + roundUp(tiling.scaleTileBytes, kVectorBytes);
+  tiling.recordBytes = roundUp(tiling.weightsOffset + tiling.weightBytes, kLineBytes);
+  tiling.spareOffset = tiling.recordBytes;
+  return tiling;
+}
+
+// The least slot in which that many terms can be summed: a line of the tile, a vector of each, and their list.
+uint32_t leastSumBytes(uint32_t terms) {
+  return kLineBytes + roundUp(terms * kVectorBytes, kLineBytes) + listBytesFor<Term>(terms);
+}
+
+// Divides a slot among a tile, which gets at most one of its `shares`, room for the other terms of a sum, and the list.
+Tiling cutForSums(const GroupConfig& config, RowShape rows, int slots, uint32_t terms, uint32_t shares) {
+  const uint32_t slotBytes = roundDown(sharedRoom(config) / slots, kLineBytes);
+  const uint32_t listOffset = slotBytes - listBytesFor<Term>(terms);
+  Tiling tiling = cutRows(rows, std::min(std::max(listOffset / shares, kLineBytes), listOffset - terms * kVectorBytes));
+  tiling.listOffset = listOffset;
+  tiling.slotBytes = slotBytes;
   return tiling;
 }
 
@@ -66,7 +90,7 @@ Tiling fitRing(Tiling tiling, uint32_t recordsPerStep, const PipeLayout& layout,
 }
 
 struct RowMapOffsets {
-  uint64_t header, batches, zones, terms, arrivals, columns, end;
+  uint64_t header, batches, firstRows, zones, terms, visits, arrivals, columns, end;
 };
 
 RowMapOffsets planRowMap(const GroupConfig& config, int topk) {
@@ -74,8 +98,10 @@ RowMapOffsets planRowMap(const GroupConfig& config, int topk) {
   Offsets offsets;
   return {.header = offsets.take<RowMapHeader>(1),
           .batches = offsets.take<int32_t>(config.ranks),
+          .firstRows = offsets.take<int32_t>(config.ranks),
           .zones = offsets.take<Zone>(config.localExperts()),
           .terms = offsets.take<uint16_t>(config.maxTokens),
+          .visits = offsets.take<Visit>(static_cast<uint64_t>(config.maxTokens) * termsFor(config, topk)),
           .arrivals = offsets.take<Arrival>(pairs),
           .columns = offsets.take<int32_t>(pairs * topk),
           .end = offsets.end()};
@@ -84,41 +110,64 @@ RowMapOffsets planRowMap(const GroupConfig& config, int topk) {
 }  // namespace
 
 WindowPlan planWindow(const GroupConfig& config, const KernelSpec& spec) {
-  constexpr uint64_t kBanks = 2;
   WindowPlan plan;
   Offsets offsets;
+  offsets.take<uint64_t>(config.ranks);  // who is stalled
   plan.route.calls = offsets.take<uint32_t>(spec.routeBlocks);
   plan.route.flags = offsets.take<uint64_t>(kBanks * config.ranks * spec.routeBlocks);
-  placeControl(plan.dispatch, offsets, spec.dispatchBlocks, config.ranks);
-  placeControl(plan.combine, offsets, spec.combineBlocks, config.ranks);
+  const auto placeControl = [&](PipeLayout& layout, uint64_t lanes) {
+    layout.calls = offsets.take<uint32_t>(lanes);
+    layout.greetings = offsets.take<Greeting>(lanes * kBanks * config.ranks);
+    layout.produced = offsets.take<uint64_t>(lanes * config.ranks);
+    layout.consumed = offsets.take<uint64_t>(lanes * config.ranks);
+  };
+  placePipes(plan.dispatch, spec.dispatchBlocks, placeControl);
+  placePipes(plan.combine, spec.combineBlocks, placeControl);
   plan.controlBytes = offsets.end();
 
   plan.route.counts = offsets.take<int32_t>(kBanks * spec.routeBlocks * keysFor(config));
   plan.route.picksPerBank = static_cast<uint64_t>(config.maxTokens) * config.maxTopk;
   plan.route.picks = offsets.take<uint64_t>(kBanks * plan.route.picksPerBank);
+  plan.returns = offsets.take<float>(plan.route.picksPerBank);
+  const auto ringOf = [&](RingRule rule, uint64_t largestStep) {
+    return [&offsets, rule, largestStep](PipeLayout& layout, uint64_t lanes) {
+      const uint64_t share = roundUp(rule.rankBytes / lanes, kLineBytes);
+      layout.laneBytes = std::clamp(share, rule.shallowest * largestStep, kDeepestRing * largestStep);
+      layout.ring = offsets.take<char>(lanes * layout.laneBytes);
+    };
+  };
   const uint64_t largestTile = std::min(config.maxRowBytes, kLargestTile);
-  placeRing(plan.dispatch, offsets, kDispatchRing, spec.dispatchBlocks,
-            roundUp(largestTile + weightBytesFor(config.maxTopk), kLineBytes));
-  placeRing(plan.combine, offsets, kCombineRing, spec.combineBlocks,
-            roundUp(largestTile, kLineBytes) * termsFor(config, config.maxTopk));
+  placePipes(plan.dispatch, spec.dispatchBlocks,
+             ringOf(kDispatchRing, roundUp(largestTile + weightBytesFor(config.maxTopk), kLineBytes)));
+  placePipes(plan.combine, spec.combineBlocks,
+             ringOf(kCombineRing, roundUp(largestTile, kLineBytes) * termsFor(config, config.maxTopk)));
   plan.bytes = offsets.end();
   return plan;
 }
 
-Tiling dispatchTiling(const GroupConfig& config, const KernelSpec& spec, const WindowPlan& window, RowShape rows) {
-  const uint32_t room = slotRoom(config, spec.dispatchCrew.workers(), rows.topk);
-  return fitRing(cutRows(rows, weightBytesFor(rows.topk), room), 1, window.dispatch, kDispatchRing,
-                 spec.dispatchBlocks);
+Tiling dispatchTiling(const GroupConfig& config, const KernelSpec& spec, const WindowPlan& window, Pass pass,
+                      RowShape rows) {
+  const uint32_t listBytes = listBytesFor<int32_t>(rows.topk);
+  Tiling tiling = cutRows(rows, roundDown(sharedRoom(config) / spec.dispatchWorkers, kLineBytes) - listBytes);
+  tiling.listOffset = tiling.spareOffset;
+  tiling.slotBytes = tiling.listOffset + listBytes;
+  return fitRing(tiling, 1, window.dispatch[pass], kDispatchRing, spec.dispatchBlocks[pass]);
 }
 
-Tiling combineTiling(const GroupConfig& config, const KernelSpec& spec, const WindowPlan& window, RowShape rows,
-                     Format format) {
-  const uint32_t room = slotRoom(config, spec.combineCrews[static_cast<int>(format)].producers, rows.topk);
-  // The spare room holds a second tile, and at least one vector of each row that a token can have.
-  Tiling tiling = cutRows(rows, 0, std::min(room / 2, room - rows.topk * kVectorBytes));
-  tiling.spareBytes = room - tiling.recordBytes;
-  tiling.slotBytes += tiling.spareBytes;
-  return fitRing(tiling, termsFor(config, rows.topk), window.combine, kCombineRing, spec.combineBlocks);
+Tiling combineTiling(const GroupConfig& config, Crew crew, const WindowPlan& window, Pass pass, RowShape rows) {
+  const int lanes = pass == kForward ? config.sms.combine : config.sms.combineBackward;
+  return fitRing(cutForSums(config, rows, crew.producers, rows.topk, 2), termsFor(config, rows.topk),
+                 window.combine[pass], kCombineRing, lanes);
+}
+
+// Most of a slot is for the terms, which are all in flight at once.
+DirectPlan planDirectCombine(const GroupConfig& config, Crew crew, RowShape rows) {
+  uint32_t kShares = 3;
+  if (const char* knob = std::getenv("SHARES")) kShares = std::atoi(knob);  // KNOB
+  const uint32_t terms = termsFor(config, rows.topk);
+  int workers = std::min<int>(crew.workers(), static_cast<int>(sharedRoom(config) / leastSumBytes(terms)));
+  if (const char* knob = std::getenv("DIRECT")) workers = std::atoi(knob);  // KNOB
+  return {cutForSums(config, rows, workers, terms, kShares), workers};
 }
 
 RouteScratch planRouteScratch(const GroupConfig& config, const KernelSpec& spec) {
@@ -127,27 +176,33 @@ RouteScratch planRouteScratch(const GroupConfig& config, const KernelSpec& spec)
   constexpr int kLeastWords = 3;
   constexpr int kMostBitmapWords = 16;
   const size_t wordBytes = keysFor(config) * sizeof(uint32_t);
-  const int room = static_cast<int>((config.device.sharedBytes - kSharedStateBytes) / wordBytes);
+  const int room = static_cast<int>(sharedRoom(config) / wordBytes);
   requireUsage(room >= kLeastWords, "num_experts is {}, but the limit on this GPU is {}.", config.experts,
-               (config.device.sharedBytes - kSharedStateBytes) / sizeof(uint32_t) / kLeastWords - config.ranks);
+               sharedRoom(config) / sizeof(uint32_t) / kLeastWords - config.ranks);
   const int wordsPerChunk =
       static_cast<int>(roundUp(config.maxTokens, spec.routeBlocks * kBitsPerWord)) / (spec.routeBlocks * kBitsPerWord);
   const int words = std::min({wordsPerChunk, kMostBitmapWords, room - 1});
-  return {.bitmapWords = words, .sharedBytes = kSharedStateBytes + wordBytes * std::max(1 + words, kLeastWords)};
+  return {.bitmapWords = words,
+          .sharedBytes = sharedStateBytes(config.ranks) + wordBytes * std::max(1 + words, kLeastWords)};
 }
 
 size_t rowMapBytes(const GroupConfig& config, int topk) { return planRowMap(config, topk).end; }
 
-RowMap rowMapIn(char* memory, const GroupConfig& config, const HandleShape& shape) {
+RowMap rowMapIn(char* memory, const GroupConfig& config, int rank, const HandleShape& shape) {
   const RowMapOffsets offsets = planRowMap(config, shape.topk);
   return {.header = reinterpret_cast<RowMapHeader*>(memory + offsets.header),
           .batches = reinterpret_cast<int32_t*>(memory + offsets.batches),
+          .firstRows = reinterpret_cast<int32_t*>(memory + offsets.firstRows),
           .zones = reinterpret_cast<Zone*>(memory + offsets.zones),
           .terms = reinterpret_cast<uint16_t*>(memory + offsets.terms),
+          .visits = reinterpret_cast<Visit*>(memory + offsets.visits),
           .arrivals = reinterpret_cast<uint64_t*>(memory + offsets.arrivals),
           .columns = reinterpret_cast<int32_t*>(memory + offsets.columns),
+          .stamp = digestOf(config.ranks, rank, config.experts, config.maxTokens, config.capacity, shape.topk,
+                            shape.alignment, shape.expertMajor),
           .maxTokens = config.maxTokens,
           .topk = shape.topk,
+          .mostTerms = static_cast<int32_t>(termsFor(config, shape.topk)),
           .localExperts = config.localExperts(),
           .capacity = config.capacity,
           .alignment = shape.alignment,

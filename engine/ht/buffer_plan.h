@@ -11,8 +11,10 @@ namespace laneway::ht {
 
 struct WindowPlan {
   RouteLayout route{};
-  PipeLayout dispatch{};
-  PipeLayout combine{};
+  // The passes share a pipe if they have as many lanes.
+  PerPass<PipeLayout> dispatch{};
+  PerPass<PipeLayout> combine{};
+  uint64_t returns = 0;
   uint64_t controlBytes = 0;  // call counts and flags come first, and start as kCallBeforeFirst
   uint64_t bytes = 0;
 };
@@ -23,15 +25,26 @@ WindowPlan planWindow(const GroupConfig& config, const KernelSpec& spec);
 struct RowShape {
   uint32_t bytes;
   int topk;
+  // The rest is for dispatch.
+  uint32_t scaleBytes = 0;
+  bool weights = false;
+  bool quantized = false;  // the kernel makes the scales, so each tile needs its own
 };
 
 // Ranks with equal configs and rows get equal tilings, and every tiling fits the window and shared memory.
-Tiling dispatchTiling(const GroupConfig& config, const KernelSpec& spec, const WindowPlan& window, RowShape rows);
-Tiling combineTiling(const GroupConfig& config, const KernelSpec& spec, const WindowPlan& window, RowShape rows,
-                     Format format);
+Tiling dispatchTiling(const GroupConfig& config, const KernelSpec& spec, const WindowPlan& window, Pass pass,
+                      RowShape rows);
+Tiling combineTiling(const GroupConfig& config, Crew crew, const WindowPlan& window, Pass pass, RowShape rows);
 
-constexpr size_t pipeSharedBytes(const Tiling& tiling, int slots) {
-  return kSharedStateBytes + size_t{tiling.slotBytes} * slots;
+// The slots of a combine that sums straight from the peers' windows.
+struct DirectPlan {
+  Tiling tiling;
+  int workers;
+};
+DirectPlan planDirectCombine(const GroupConfig& config, Crew crew, RowShape rows);
+
+inline size_t pipeSharedBytes(const GroupConfig& config, const Tiling& tiling, int slots) {
+  return sharedStateBytes(config.ranks) + size_t{tiling.slotBytes} * slots;
 }
 
 struct RouteScratch {
@@ -43,6 +56,6 @@ struct RouteScratch {
 RouteScratch planRouteScratch(const GroupConfig& config, const KernelSpec& spec);
 
 size_t rowMapBytes(const GroupConfig& config, int topk);
-RowMap rowMapIn(char* memory, const GroupConfig& config, const HandleShape& shape);
+RowMap rowMapIn(char* memory, const GroupConfig& config, int rank, const HandleShape& shape);
 
 }  // namespace laneway::ht

@@ -1,15 +1,13 @@
 #include "engine/ll/call.h"
 
 #include "engine/ll/operations.h"
-#include "engine/versioned_struct.h"
 
 namespace laneway::ll {
 
 void requireAllowed(const Handle& handle, const ncclEpPassDir_t& direction, const void* signal, bool quantized) {
   requireUsage(!quantized || handle.group().config().attentionRanks == 0,
                "a group with num_attn_ranks takes no quant_recipe.");
-  requireUsage(readEnum(direction, "pass_direction", NCCL_EP_BWD_PASS) == NCCL_EP_FWD_PASS,
-               "the low-latency algorithm has no backward pass.");
+  requireUsage(passOf(direction) == kForward, "the low-latency algorithm has no backward pass.");
   require(signal == nullptr, "the low-latency algorithm takes no signal.");
   requireUsage(!handle.group().pending, "a call with send_only is still pending. Call ncclEpComplete first.");
 }
@@ -30,13 +28,6 @@ Weights weightsOf(const char* name, const ncclEpTensor_t* given, std::initialize
 }
 
 bool alignedRows(uintptr_t address, uint32_t rowBytes) { return (address | rowBytes) % kVectorBytes == 0; }
-
-uint32_t signatureOf(const Handle& handle, std::initializer_list<uint32_t> choices) {
-  uint64_t digest = 2 * handle.shape().topk + (handle.shape().expertMajor ? 1 : 0);
-  for (const uint32_t choice : choices)
-    digest = ((digest ^ digest >> 32) * 0x9E3779B97F4A7C15 + choice) * 0x9E3779B97F4A7C15;
-  return static_cast<uint32_t>(digest >> (64 - kSignatureBits));
-}
 
 Common commonOf(const Handle& handle) {
   const Group& group = handle.group();

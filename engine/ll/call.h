@@ -3,6 +3,7 @@
 
 #include <initializer_list>
 
+#include "engine/digest.h"
 #include "engine/handle.h"
 
 namespace laneway::ll {
@@ -23,7 +24,10 @@ inline bool alignedRows(const void* data, uint32_t rowBytes) {
 }
 
 // A digest of the handle's shape and of `choices`, which must be equal on all ranks.
-uint32_t signatureOf(const Handle& handle, std::initializer_list<uint32_t> choices);
+template <class... Choices>
+uint32_t signatureOf(const Handle& handle, Choices... choices) {
+  return digestOf(handle.shape().topk, handle.shape().expertMajor, choices...) >> (32 - kSignatureBits);
+}
 
 Common commonOf(const Handle& handle);
 

@@ -1,6 +1,5 @@
 #include "engine/ll/call.h"
 #include "engine/ll/operations.h"
-#include "engine/versioned_struct.h"
 
 namespace laneway::ll {
 namespace {
@@ -18,8 +17,8 @@ void addInput(CombineCall& call, const Handle& handle, const Tensor& input, cons
 
 }  // namespace
 
-void combine(Handle& handle, const ncclEpCombineInputs_t& inputs, const ncclEpCombineOutputs_t& outputs,
-             const ncclEpCombineConfig_t& options, CUstream stream) {
+void combine(Handle& handle, const CombineArguments& arguments, CUstream stream) {
+  const auto& [inputs, outputs, options] = arguments;
   const Group& group = handle.group();
   const auto recipe = readEnum(options.quant_recipe, "quant_recipe", NCCL_EP_COMB_QUANT_MXFP8);
   require(recipe != NCCL_EP_COMB_QUANT_MXFP8, "NCCL_EP_COMB_QUANT_MXFP8 needs the high-throughput algorithm.");
@@ -51,8 +50,8 @@ void combine(Handle& handle, const ncclEpCombineInputs_t& inputs, const ncclEpCo
   }
   call.inputAligned = alignedRows(call.input, call.rowBytes);
   call.outputAligned = alignedRows(call.output, call.rowBytes);
-  const Format format = fp4 ? Format::kNvfp4 : formatOf(output.dtype());
-  call.common.signature = signatureOf(handle, {call.rowBytes, static_cast<uint32_t>(format)});
+  const FormatId format = fp4 ? FormatId::kNvfp4 : formatOf(output.dtype());
+  call.common.signature = signatureOf(handle, call.rowBytes, format);
   planCombine(call, group.config(), fp4);
   start(handle, launch, group.kernels().combine(format), call, listsEnd(call.map.topk), options.send_only != 0);
 }

@@ -1,6 +1,5 @@
 #include "engine/ll/call.h"
 #include "engine/ll/operations.h"
-#include "engine/versioned_struct.h"
 
 namespace laneway::ll {
 namespace {
@@ -27,35 +26,14 @@ class DispatchBuilder {
     call.attentionRanks = config_.attentionRanks;
   }
 
-  void addPlainRows() {
-    requireAbsent(inputs_.scales, "inputs.scales", "without a quant_recipe");
-    requireAbsent(outputs_.scales, "outputs.scales", "without a quant_recipe");
-    copyPart(call.tokenPart, {"inputs.tokens", inputs_.tokens, 2, {ncclBfloat16, ncclFloat16, ncclFloat32, ncclUint8}},
-             "outputs.tokens", outputs_.tokens, 1);
-  }
-
-  void addForwardedRows() {
-    const Tensor tokens("inputs.tokens", inputs_.tokens, 2,
-                        {ncclFloat32, ncclFloat16, ncclBfloat16, ncclFloat8e4m3, ncclFloat8e5m2, ncclFloat4x2});
-    const Tensor scales("inputs.scales", inputs_.scales, 2,
-                        {ncclFloat32, ncclFloat16, ncclBfloat16, ncclFloat8e4m3, ncclFloat8e5m2, ncclUint8});
-    copyPart(call.tokenPart, tokens, "outputs.tokens", outputs_.tokens, kVectorBytes);
-    copyPart(call.scalePart, scales, "outputs.scales", outputs_.scales, kVectorBytes);
-    require(call.tokenPart.rowBytes + call.scalePart.rowBytes <= config_.maxRowBytes,
-            "a row has {} bytes and its scales {}, but max_token_bytes is {}.", call.tokenPart.rowBytes,
-            call.scalePart.rowBytes, config_.maxRowBytes);
-  }
-
-  void addFp8Rows(bool roundScales) {
-    requireAbsent(inputs_.scales, "inputs.scales", "when the library quantizes");
-    const Tensor input("inputs.tokens", inputs_.tokens, 2, {ncclBfloat16});
-    input.requireRows(tokens_, kBatchName);
-    const uint32_t elements = input.rowBytes(config_.maxRowBytes, 2 * kFp8Block) / 2;
-    call.fp8 = roundScales ? Fp8::kPowerOfTwoScales : Fp8::kExactScales;
-    call.tokenPart.input = input.data(space_, kVectorBytes);
-    call.tokenPart.inputAligned = true;
-    addOutput(call.tokenPart, {"outputs.tokens", outputs_.tokens, 3, {ncclFloat8e4m3}}, elements, kVectorBytes);
-    addOutput(call.scalePart, {"outputs.scales", outputs_.scales, 3, {ncclFloat32}}, elements / kFp8Block, 1);
+  void addRows(const Payload& payload, Recipe recipe) {
+    const uint32_t alignment = recipe.hasScales() ? kVectorBytes : 1;
+    call.fp8 = recipe.fp8;
+    addInput(call.tokenPart, payload.inputTokens, payload.tokens, alignment);
+    addOutput(call.tokenPart, "outputs.tokens", outputs_.tokens, payload.tokens, alignment);
+    if (payload.inputScales) addInput(call.scalePart, *payload.inputScales, payload.scales, alignment);
+    if (recipe.hasScales())
+      addOutput(call.scalePart, "outputs.scales", outputs_.scales, payload.scales, payload.inputScales ? alignment : 1);
   }
 
   void addMetadata(const ncclEpLayoutInfo_t& info) {
@@ -87,21 +65,21 @@ class DispatchBuilder {
   DispatchCall call{};
 
  private:
-  void copyPart(Part& part, const Tensor& input, const char* outputName, const ncclEpTensor_t* output,
-                uint32_t alignment) {
+  void addInput(Part& part, const Tensor& input, const Arriving& rows, uint32_t alignment) const {
     input.requireRows(tokens_, kBatchName);
-    part.rowBytes = input.rowBytes(config_.maxRowBytes, alignment);
     part.input = input.data(space_, alignment);
-    part.inputAligned = alignedRows(part.input, part.rowBytes);
-    if (group_.hasExperts())
-      return addOutput(part, {outputName, output, 3, {input.dtype()}}, input.columns(), alignment);
-    // An attention rank passes an output only to name the experts' window, and its own part may have any shape.
-    if (output != nullptr) addWindow(part, {outputName, output, Tensor::kAnyRank, {input.dtype()}});
+    part.inputAligned = alignedRows(part.input, rows.rowBytes);
   }
 
-  void addOutput(Part& part, const Tensor& output, size_t width, uint32_t alignment) {
-    requireReceivedShape(output, handle_, width);
-    part.rowBytes = static_cast<uint32_t>(width * output.elementBytes());
+  void addOutput(Part& part, const char* name, const ncclEpTensor_t* given, const Arriving& rows, uint32_t alignment) {
+    part.rowBytes = rows.rowBytes;
+    if (!group_.hasExperts()) {
+      // An attention rank passes an output only to name the experts' window, and its own part may have any shape.
+      if (given != nullptr) addWindow(part, {name, given, Tensor::kAnyRank, {rows.dtype}});
+      return;
+    }
+    const Tensor output(name, given, 3, {rows.dtype});
+    requireReceivedShape(output, handle_, rows.columns);
     part.output = output.data(space_, alignment);
     part.outputAligned = alignedRows(part.output, part.rowBytes);
     if (!call.map.expertMajor) addWindow(part, output);
@@ -134,21 +112,14 @@ class DispatchBuilder {
 
 }  // namespace
 
-void dispatch(Handle& handle, const ncclEpDispatchInputs_t& inputs, const ncclEpDispatchOutputs_t& outputs,
-              const ncclEpLayoutInfo_t& info, const ncclEpDispatchConfig_t& options, CUstream stream) {
+void dispatch(Handle& handle, const DispatchArguments& arguments, Recipe recipe, CUstream stream) {
   const GroupConfig& config = handle.group().config();
-  const auto recipe = readEnum(options.quant_recipe, "quant_recipe", NCCL_EP_DISP_QUANT_DS_FP8E3M4);
-  require(recipe != NCCL_EP_DISP_QUANT_FWD || options.round_scales == 0,
-          "round_scales must be 0 for scales that are forwarded.");
-  requireAllowed(handle, options.pass_direction, outputs.dispatch_signal, recipe != NCCL_EP_DISP_QUANT_NONE);
+  const auto& [inputs, outputs, info, options] = arguments;
+  requireAllowed(handle, options.pass_direction, outputs.dispatch_signal, recipe.hasScales());
 
   Launch launch(handle, stream);
   DispatchBuilder builder(handle, launch, inputs, outputs);
-  switch (recipe) {
-    case NCCL_EP_DISP_QUANT_NONE: builder.addPlainRows(); break;
-    case NCCL_EP_DISP_QUANT_FWD: builder.addForwardedRows(); break;
-    case NCCL_EP_DISP_QUANT_DS_FP8E3M4: builder.addFp8Rows(options.round_scales != 0); break;
-  }
+  builder.addRows({arguments, recipe, config.maxRowBytes, 1}, recipe);
   builder.addMetadata(info);
   DispatchCall& call = builder.call;
   const uint32_t windows = (call.tokenPart.window != nullptr ? 1 : 0) + (call.scalePart.window != nullptr ? 2 : 0);
@@ -156,7 +127,7 @@ void dispatch(Handle& handle, const ncclEpDispatchInputs_t& inputs, const ncclEp
           "zero_copy is NCCL_EP_ZERO_COPY_ON, but no output is a window in the rank-major layout.");
   call.pushes = options.send_only != 0 || config.masks;
   call.common.signature =
-      signatureOf(handle, {call.tokenPart.rowBytes, call.scalePart.rowBytes, windows, call.pushes ? 1U : 0U});
+      signatureOf(handle, call.tokenPart.rowBytes, call.scalePart.rowBytes, call.fp8, windows, call.pushes);
   planDispatch(call, config);
   start(handle, launch, handle.group().kernels().dispatch(), call, dispatchSharedBytes(config, handle.shape()),
         options.send_only != 0);

@@ -2,16 +2,15 @@
 #pragma once
 
 #include "engine/handle.h"
+#include "engine/payload.h"
 
 namespace laneway::ll {
 
 void update(Handle& handle, const Tensor& ids, const ncclEpLayoutInfo_t& info, CUstream stream);
 
-void dispatch(Handle& handle, const ncclEpDispatchInputs_t& inputs, const ncclEpDispatchOutputs_t& outputs,
-              const ncclEpLayoutInfo_t& info, const ncclEpDispatchConfig_t& options, CUstream stream);
+void dispatch(Handle& handle, const DispatchArguments& arguments, Recipe recipe, CUstream stream);
 
-void combine(Handle& handle, const ncclEpCombineInputs_t& inputs, const ncclEpCombineOutputs_t& outputs,
-             const ncclEpCombineConfig_t& options, CUstream stream);
+void combine(Handle& handle, const CombineArguments& arguments, CUstream stream);
 
 // Queues the receiving half of the handle's `send_only` call, if it has one.
 void complete(Handle& handle, CUstream stream);

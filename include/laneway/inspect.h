@@ -24,13 +24,15 @@ typedef struct {
 /* Something that a kernel found. */
 typedef enum {
   LANEWAY_INCIDENT_NONE = 0,
-  LANEWAY_INCIDENT_OVERFLOW = 1,    /* more rows than the capacity, under the TRAP policy */
-  LANEWAY_INCIDENT_MISMATCH = 2,    /* the ranks made different calls, such as with different K */
-  LANEWAY_INCIDENT_TIMEOUT = 3,     /* a peer did not come */
-  LANEWAY_INCIDENT_BAD_EXPERT = 4,  /* an expert id of E or more was skipped */
-  LANEWAY_INCIDENT_SHORT_INPUT = 5, /* a combine input lacked received rows, which counted as zeros */
-  LANEWAY_INCIDENT_REPEATS = 6,     /* LL: one batch named an expert more than M times, and the rest were skipped */
-  LANEWAY_INCIDENT_MASKED = 7       /* LL: a late peer was masked; ncclEpErrorClear forgets it */
+  LANEWAY_INCIDENT_OVERFLOW = 1,     /* more rows than the capacity, under the TRAP policy */
+  LANEWAY_INCIDENT_UNPREPARED = 2,   /* `handle_mem` held no routing, or that of another shape */
+  LANEWAY_INCIDENT_MISMATCH = 3,     /* the ranks made different calls, such as with different K */
+  LANEWAY_INCIDENT_NO_SIGNAL = 4,    /* a flag of `combine_signal` did not come */
+  LANEWAY_INCIDENT_TIMEOUT = 5,      /* a peer did not come */
+  LANEWAY_INCIDENT_BAD_EXPERT = 6,   /* an expert id of E or more was skipped */
+  LANEWAY_INCIDENT_SHORT_TENSOR = 7, /* a tensor lacked received rows, which were left out */
+  LANEWAY_INCIDENT_REPEATS = 8,      /* LL: one batch named an expert more than M times, and the rest were skipped */
+  LANEWAY_INCIDENT_MASKED = 9        /* LL: a late peer was masked; ncclEpErrorClear forgets it */
 } lanewayIncident_t;
 
 /* The gravest incident of a group so far. */

@@ -1,8 +1,7 @@
 // The walk over the tiles that come to this rank, which dispatch pulls and combine pushes back.
 #pragma once
 
-#include "jit_templates/ht/pipe.cuh"
-#include "jit_templates/ht/row_map.cuh"
+#include "jit_templates/ht/tiles.cuh"
 
 namespace laneway::ht {
 
@@ -14,21 +13,29 @@ struct Job {
   Arrival arrival;
 };
 
-// Yields one warp's share of its lane's jobs, in the order of steps. Within a step each rank starts at the home after
-// its own, so that no link is hot. Every warp scans the same candidates and takes each n-th real one, which spreads
-// the work evenly under any routing without a queue.
-//
-// A rank's own token with `several` rows is a job if `withOwnSums`. Its other own tokens never are.
+// Which of a rank's own tokens are jobs.
+enum class Own : uint8_t { kNone, kThoseWithSeveralRows, kAll };
+
+// One warp's share of its lane's jobs.
+struct Share {
+  int worker;
+  int workers;
+  Own own;
+  bool wholeRows;  // all tiles of a row go to the same warp, though that spreads the work less evenly
+};
+
+// Yields a share of the jobs, in the order of steps. Within a step each rank starts at the home after its own, so that
+// no link is hot. Every warp scans the same candidates and takes each n-th real one, which spreads the work evenly
+// under any routing without a queue.
 class Arrivals {
  public:
-  Arrivals(const RowMap& map, const Tiling& tiling, int rank, int worker, int workers, bool withOwnSums)
-      : map_(map),
-        tiling_(tiling),
-        rank_(rank),
-        workers_(workers),
-        withOwnSums_(withOwnSums),
-        steps_(stepsFor(tiling, lesser(map.header->longestBatch, map.maxTokens))),
-        turn_(worker),
+  Arrivals(const PipeCall& call, Share share)
+      : map_(call.map),
+        tiling_(call.tiling),
+        rank_(call.team.rank),
+        share_(share),
+        steps_(stepsFor(tiling_, longestBatch(map_))),
+        turn_(share.wholeRows ? 0 : share.worker),
         ahead_(fetch(hw::thread())) {}
 
   // Collective over the warp. Returns false after the last job.
@@ -43,7 +50,7 @@ class Arrivals {
     }
     // The job is with the last thread that has no more than `turn_` jobs before it.
     const int holder = hw::countBits(hw::ballot(placeAmong(found_) <= turn_)) - 1;
-    turn_ += workers_;
+    turn_ += share_.wholeRows ? 1 : share_.workers;
     job.step = stepOf(first_ + holder);
     job.home = homeOf(first_ + holder);
     job.tile = tileAt(tiling_, job.step);
@@ -70,14 +77,17 @@ class Arrivals {
   bool isJob(int64_t index, const Candidate& candidate) const {
     if (tokenOf(index) >= candidate.batch) return false;
     const auto arrival = hw::bitCast<Arrival>(candidate.arrival);
-    return arrival.row >= 0 && (homeOf(index) != rank_ || (withOwnSums_ && arrival.several));
+    const int home = homeOf(index);
+    if (share_.wholeRows && (tokenOf(index) / NBLOCKS * spec::kRanks + home) % share_.workers != share_.worker)
+      return false;
+    return arrival.row >= 0 &&
+           (home != rank_ || share_.own >= (arrival.several ? Own::kThoseWithSeveralRows : Own::kAll));
   }
 
   const RowMap& map_;
   const Tiling& tiling_;
   int rank_;
-  int workers_;
-  bool withOwnSums_;
+  Share share_;
   uint32_t steps_;
   int turn_;  // jobs in `found_` and after it that come before this warp's next
   Candidate ahead_;

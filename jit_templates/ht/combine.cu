@@ -1,76 +1,57 @@
 // Combine: pushers store each rank's row for a token into the ring at its home, and reducers there sum the rows.
+//
+// In a direct call there is no ring: every worker loads its tokens' rows from the peers' windows and sums them.
+#include "jit_templates/fp8.cuh"
 #include "jit_templates/ht/arrivals.cuh"
-#include "jit_templates/ht/slot.cuh"
-#include "jit_templates/reduce.cuh"
+#include "jit_templates/ht/pipe.cuh"
+#include "jit_templates/ht/signal.cuh"
+#include "jit_templates/ht/terms.cuh"
 
 namespace laneway::ht {
 namespace {
-
-// Lists the job's rows in the slot, in column order, and returns how many the input holds.
-int gatherRows(const CombineCall& call, const Slot& slot, const Job& job) {
-  const int32_t* columns = columnsOf(call.map, job.home, job.tile.token);
-  int rows = 0;
-  LANEWAY_ROLLED
-  for (int first = 0; first < call.map.topk; first += hw::kWarpWidth) {
-    const int column = first + hw::thread();
-    const int32_t row = column < call.map.topk ? columns[column] : kElsewhere;
-    const bool present = within(row, call.inputRows);
-    const uint32_t holders = hw::ballot(present);
-    if (present) slot.columns()[rows + placeAmong(holders)] = row;
-    rows += hw::countBits(holders);
-  }
-  hw::syncWarp();
-  return rows;
-}
-
-// Sums the tile of the rows that the slot lists. The first is loaded in place and the others into the spare room, in as
-// few pieces as that allows.
-template <class Format>
-void sumRows(const CombineCall& call, Slot& slot, const Tile& tile, int rows) {
-  const uint32_t vectors = tile.bytes / kVectorBytes;
-  const uint32_t pieces = divideUp(vectors, call.tiling.spareBytes / kVectorBytes / (rows - 1));
-  const uint32_t pieceBytes = divideUp(vectors, pieces) * kVectorBytes;
-  LANEWAY_ROLLED
-  for (uint32_t at = 0; at < tile.bytes; at += pieceBytes) {
-    const uint32_t bytes = lesser(pieceBytes, tile.bytes - at);
-    const auto source = [&](int row) { return tileIn(call.input, call.tiling, slot.columns()[row], tile) + at; };
-    const auto piece = [&](int row) { return row == 0 ? slot.tile() + at : slot.spare() + (row - 1) * pieceBytes; };
-    const auto vectorAt = [&](int row, uint32_t offset) { return reinterpret_cast<hw::Vector*>(piece(row) + offset); };
-    Slot::beginLoads(rows, source, piece, bytes, hw::Use::kOnce);
-    slot.endLoad();
-    reduce<Format, 2>(
-        rows, 0, bytes, [&](int row, uint32_t offset) { return *vectorAt(row, offset); },
-        [&](uint32_t offset, const hw::Vector& sum) { *vectorAt(0, offset) = sum; });
-  }
-  Slot::seal();
-}
 
 // Fills the slot with what this rank adds to the job's tile: its row, the sum of its rows, or zeros if they were
 // dropped.
 template <class Format>
 void loadTerm(const CombineCall& call, Slot& slot, const Job& job) {
-  int32_t row = job.arrival.dropped ? kElsewhere : job.arrival.row;
+  const auto inputRow = [&](int32_t row) { return tileIn(call.input, call.tiling, row, Tile{}); };
   if (job.arrival.several && !job.arrival.dropped) {
-    const int rows = gatherRows(call, slot, job);
-    if (rows > 1) return sumRows<Format>(call, slot, job.tile, rows);
-    row = rows == 1 ? slot.columns()[0] : kElsewhere;
+    const int rows = listRows(call, slot, job.home, job.tile.token);
+    return sumTerms<Format>(slot, job.tile, rows, [&](Term term) { return inputRow(term.row); });
   }
-  if (!within(row, call.inputRows)) return slot.clear();
-  slot.beginLoad(tileIn(call.input, call.tiling, row, job.tile), job.tile.bytes, hw::Use::kOnce);
+  if (job.arrival.dropped || !within(job.arrival.row, call.rows)) return slot.clear();
+  Slot::beginLoad(slot.tile(), inputRow(job.arrival.row) + job.tile.offset, job.tile.bytes, hw::Use::kOnce);
   slot.endLoad();
+}
+
+// An MXFP8 record has a byte for each element of the tile, and then the scales.
+uint32_t mxScalesOffset(const Tile& tile) { return tile.bytes / 2; }
+
+// Turns the slot's tile into an MXFP8 record in its spare room, and returns the record's size.
+uint32_t quantizeTerm(const Slot& slot, const Tile& tile) {
+  const uint32_t elements = tile.bytes / 2;
+  quantizeFp8<2>(
+      elements, Fp8::kMx, [&](uint32_t offset) { return *reinterpret_cast<const hw::Vector*>(slot.tile() + offset); },
+      [&](uint32_t element, const hw::Vector& packed) {
+        *reinterpret_cast<hw::Vector*>(slot.spare() + element) = packed;
+      },
+      [&](uint32_t offset, auto scale) { slot.spare()[mxScalesOffset(tile) + offset] = static_cast<char>(scale); });
+  Slot::seal();
+  return mxScalesOffset(tile) + divideUp(elements / kElementsPerScaleByte, kVectorBytes) * kVectorBytes;
 }
 
 // Sends each token's term home. The term is loaded before the wait for room, which keeps DRAM out of the ring's cycle.
 template <class Format>
-void pushTerms(const CombineCall& call, const Pipe& pipe, int pusher, int pushers) {
+void pushTerms(const CombineCall& call, const Pipe& pipe, int pusher, int pushers, bool quantizes) {
   Slot slot(call.tiling);
-  Arrivals arrivals(call.map, call.tiling, call.team.rank, pusher, pushers, /*withOwnSums=*/true);
+  Arrivals arrivals(call, {pusher, pushers, quantizes ? Own::kAll : Own::kThoseWithSeveralRows, /*wholeRows=*/false});
   for (Job job{}; arrivals.next(job);) {
     pipe.reach(job.step);
     loadTerm<Format>(call, slot, job);
+    const uint32_t bytes = quantizes ? quantizeTerm(slot, job.tile) : job.tile.bytes;
     if (!pipe.awaitRoom(job.home, job.step)) return;
     const uint32_t term = lesser<uint32_t>(job.arrival.term, call.tiling.recordsPerStep - 1);
-    slot.store(pipe.record(job.home, job.step, term), job.tile.bytes, hw::Use::kAgain);
+    Slot::store(pipe.record(job.home, job.step, term), quantizes ? slot.spare() : slot.tile(), bytes, hw::Use::kAgain);
     Slot::drain();
   }
   pipe.finish();
@@ -88,32 +69,60 @@ Sum sumAt(const CombineCall& call, uint32_t step) {
   return {arrivalWord(call.map, call.team.rank, token), call.map.terms[token]};
 }
 
-// Sums one slice of a tile in ascending rank order. A single row of this rank's own is read where it lies.
+// One warp's part of one step: bytes `begin` to `end` of the tile.
+struct Slice {
+  Tile tile;
+  uint32_t begin;
+  uint32_t end;
+  const char* records;
+  char* output;
+  int terms;
+};
+
+// Sums a slice in ascending rank order. A single row of this rank's own is read where it lies.
 template <class Format, int kTerms>
-void reduceSlice(const CombineCall& call, const Pipe& pipe, uint32_t step, uint32_t slice, const Sum& sum) {
-  const Tile tile = tileAt(call.tiling, step);
-  const auto own = hw::bitCast<Arrival>(sum.ownArrival);
+void reduceSlice(const CombineCall& call, const Slice& slice, Arrival own) {
   const int ownTerm = own.row >= 0 && !own.several ? own.term : -1;
-  const bool ownKept = within(own.row, call.inputRows) && !own.dropped;
-  const char* ownRow = tileIn(call.input, call.tiling, ownKept ? own.row : 0, tile);
-  const char* records = pipe.record(call.team.rank, step);
-  char* output = tileIn(call.output, call.tiling, tile.token, tile);
+  const bool ownKept = within(own.row, call.rows) && !own.dropped;
+  const char* ownRow = tileIn(call.input, call.tiling, ownKept ? own.row : 0, slice.tile);
   // A dropped row of this rank's own is left out, and the terms after it move up.
   const int skipped = ownTerm >= 0 && !ownKept ? 1 : 0;
+  const auto termAt = [&](int index) { return index + (index >= ownTerm ? skipped : 0); };
   reduce<Format, kTerms>(
-      static_cast<int>(lesser(sum.terms, call.tiling.recordsPerStep)) - skipped, slice * kSliceBytes,
-      lesser((slice + 1) * kSliceBytes, tile.bytes),
+      slice.terms - skipped, slice.begin, slice.end,
       [&](int index, uint32_t offset) {
-        const int term = index + (index >= ownTerm ? skipped : 0);
-        return hw::loadVector((term == ownTerm ? ownRow : records + term * call.tiling.recordBytes) + offset,
+        const int term = termAt(index);
+        return hw::loadVector((term == ownTerm ? ownRow : slice.records + term * call.tiling.recordBytes) + offset,
                               hw::Use::kOnce);
       },
-      [&](uint32_t offset, const hw::Vector& value) { hw::storeVector(output + offset, value, hw::Use::kOnce); });
+      [&](int index) { return weightOfTerm(call, slice.tile.token, termAt(index)); },
+      [&](uint32_t offset, const hw::Vector& sum) { hw::storeVector(slice.output + offset, sum, hw::Use::kOnce); });
+}
+
+// The same for MXFP8 records, which this rank's own terms have too.
+template <int kTerms>
+void reduceQuantizedSlice(const CombineCall& call, const Slice& slice) {
+  reduce<Bf16, kTerms>(
+      slice.terms, slice.begin, slice.end,
+      [&](int term, uint32_t offset) {
+        const char* record = slice.records + term * call.tiling.recordBytes;
+        const uint64_t bytes = hw::loadPeer(reinterpret_cast<const uint64_t*>(record + offset / 2));
+        const auto* scales = reinterpret_cast<const uint8_t*>(record + mxScalesOffset(slice.tile));
+        return hw::Vector{{static_cast<uint32_t>(bytes), static_cast<uint32_t>(bytes >> 32),
+                           hw::loadPeer(scales + offset / 2 / kElementsPerScaleByte), 0}};
+      },
+      [&](int term) { return weightOfTerm(call, slice.tile.token, term); },
+      [&](uint32_t offset, const hw::Vector& sum) { hw::storeVector(slice.output + offset, sum, hw::Use::kOnce); },
+      [](VectorSum<Bf16>& sum, float weight, const hw::Vector& loaded) {
+        sum.add(hw::bitCast<float>(loaded.words[2] << 23) * weight, [&](int element) {
+          return hw::widenE4m3(static_cast<uint8_t>(loaded.words[element / 4] >> element % 4 * 8));
+        });
+      });
 }
 
 // The reducers share each tile slice by slice, so that its place in the ring is free again soon.
 template <class Format, Crew kCrew>
-void reduceTokens(const CombineCall& call, const Pipe& pipe, uint32_t reducer) {
+void reduceTokens(const CombineCall& call, const Pipe& pipe, uint32_t reducer, bool quantizes) {
   // As many as the registers hold: 80 a thread up to 24 warps, and 64 beyond.
   constexpr int kTerms = kCrew.warps() <= 24 ? 3 : 2;
   const uint32_t steps = stepsFor(call.tiling, call.tokens);
@@ -125,9 +134,48 @@ void reduceTokens(const CombineCall& call, const Pipe& pipe, uint32_t reducer) {
     pipe.reach(step);
     ahead = sumAt(call, (index + kCrew.consumers) / slices);
     if (!pipe.awaitProduced(step)) return;
-    reduceSlice<Format, kTerms>(call, pipe, step, index % slices, sum);
+    const Tile tile = tileAt(call.tiling, step);
+    const Slice slice{.tile = tile,
+                      .begin = index % slices * kSliceBytes,
+                      .end = lesser((index % slices + 1) * kSliceBytes, tile.bytes),
+                      .records = pipe.record(call.team.rank, step),
+                      .output = tileIn(call.output, call.tiling, tile.token, tile),
+                      .terms = static_cast<int>(lesser(sum.terms, call.tiling.recordsPerStep))};
+    quantizes ? reduceQuantizedSlice<kTerms>(call, slice)
+              : reduceSlice<Format, kTerms>(call, slice, hw::bitCast<Arrival>(sum.ownArrival));
   }
   pipe.finish();
+}
+
+// The work of one warp in a direct call.
+template <class Format>
+void pullSums(const CombineCall& call, int worker) {
+  if (worker >= call.directWorkers) return;
+  const Tiling& tiling = call.directTiling;
+  Slot slot(tiling);
+  const uint32_t steps = stepsFor(tiling, call.tokens);
+  for (uint32_t step = worker; step < steps; step += call.directWorkers) {
+    const Tile tile = tileAt(tiling, step);
+    sumTerms<Format>(slot, tile, listVisits(call, slot, tile.token),
+                     [&](Term term) { return offeredRow(tiling, hw::bitCast<Visit>(term.row)); });
+    Slot::store(tileIn(call.output, tiling, tile.token, tile), slot.tile(), tile.bytes, hw::Use::kOnce);
+  }
+}
+
+template <class Format, Crew kCrew>
+void moveRows(const CombineCall& call, const Pipe& pipe, bool quantizes) {
+  const int warp = hw::warp();
+  if (call.weighing != Weighing::kNone) sendReturns(call, kCrew.warps());
+  if (warp >= kCrew.workers()) return pipe.passFlags(/*publishes=*/call.weighing != Weighing::kNone);
+  if (call.window != nullptr && !awaitGreetings(call)) return;
+  if (call.window != nullptr && lane().direct) {
+    pullSums<Format>(call, warp);
+    pipe.finish();
+  } else if (pipe.role() == Pipe::Role::kProducer) {
+    pushTerms<Format>(call, pipe, warp, kCrew.producers, quantizes);
+  } else {
+    reduceTokens<Format, kCrew>(call, pipe, warp - kCrew.producers, quantizes);
+  }
 }
 
 // Collective over the block. Fills this lane's tokens with NaN, so that nobody trains on a failed call unawares.
@@ -140,43 +188,29 @@ void poisonOutput(const CombineCall& call, int warps) {
   }
 }
 
-void checkInputRows(const CombineCall& call) {
-  const int32_t received = lesser(call.map.header->totalRows, call.map.capacity);
-  if (received <= call.inputRows) return;
-  report(call.team, {IncidentKind::kShortInput, Operation::kCombine, -1, 0, Pipe::call(), call.inputRows, received});
-}
-
-// The last lane to finish meets the peers. After that every ring is empty, so the next call may fill it at once.
-void leave(const CombineCall& call, const Pipe& pipe) {
-  const Team& team = call.team;
-  const bool last = !warpAll(!leadsWarp() || hw::countFinished(&team.state->finishedLanes) != NBLOCKS - 1);
-  if (!last) return;
-  if (leadsWarp()) hw::exchange(&team.state->finishedLanes, 0);
-  pipe.meet(call.devComm, spec::kTailSession);
-}
-
 template <class Format, Crew kCrew>
-void combine(const CombineCall& call) {
-  const Pipe pipe(call.team, call.layout, call.tiling, kCrew, Operation::kCombine);
-  const int warp = hw::warp();
-  if (Pipe::failedAtEntry()) return poisonOutput(call, kCrew.warps());
-  if (pipe.role() == Pipe::Role::kProducer) {
-    pushTerms<Format>(call, pipe, warp, kCrew.producers);
-  } else if (pipe.role() == Pipe::Role::kConsumer) {
-    reduceTokens<Format, kCrew>(call, pipe, warp - kCrew.producers);
-  } else {
-    if (pipe.role() == Pipe::Role::kConsumersHerald && hw::block() == 0 && leadsWarp()) checkInputRows(call);
-    pipe.passFlags();
-  }
+void combine(const CombineCall& call, bool quantizes) {
+  const Pipe pipe(call, kCrew, Operation::kCombine);
+  if (call.signal.flags != nullptr && lane().failedAtEntry == 0) awaitSignal(call, kCrew.warps());
+  if (lane().failedAtEntry == 0) moveRows<Format, kCrew>(call, pipe, quantizes);
   hw::syncBlock();
-  if (!pipe.completed()) return poisonOutput(call, kCrew.warps());
-  if (warp == 0) leave(call, pipe);
+  const bool completed = pipe.completed();
+  if (call.weighing == Weighing::kReturn) {
+    writeWeightGradients(call, kCrew.warps(), !completed);
+    hw::syncBlock();
+  }
+  if (!completed) return poisonOutput(call, kCrew.warps());
+  // The last lane to finish meets the peers. After that every ring is empty, so the next call may fill it at once, and
+  // no peer reads this rank's input.
+  if (hw::warp() == 0 && finishesLast(call.team)) pipe.meet(spec::kTailSession);
 }
 
 }  // namespace
 
-LANEWAY_KERNEL(combine_bf16, spec::kBf16Crew.warps(), CombineCall) { combine<Bf16, spec::kBf16Crew>(call); }
-LANEWAY_KERNEL(combine_fp16, spec::kFp16Crew.warps(), CombineCall) { combine<Fp16, spec::kFp16Crew>(call); }
-LANEWAY_KERNEL(combine_fp32, spec::kFp32Crew.warps(), CombineCall) { combine<Fp32, spec::kFp32Crew>(call); }
+LANEWAY_KERNEL(combine_bf16, spec::kBf16Crew.warps(), CombineCall) {
+  combine<Bf16, spec::kBf16Crew>(call, call.quantizes);
+}
+LANEWAY_KERNEL(combine_fp16, spec::kFp16Crew.warps(), CombineCall) { combine<Fp16, spec::kFp16Crew>(call, false); }
+LANEWAY_KERNEL(combine_fp32, spec::kFp32Crew.warps(), CombineCall) { combine<Fp32, spec::kFp32Crew>(call, false); }
 
 }  // namespace laneway::ht

@@ -6,7 +6,7 @@
 namespace laneway::ht {
 
 // The start of each kernel's shared memory is reserved for its fixed state.
-constexpr uint32_t kSharedStateBytes = 4608;
+constexpr uint32_t sharedStateBytes(uint32_t ranks) { return 512 + (ranks + 3) / 4 * kLineBytes; }
 
 // The warps of a CTA that fill its ring and those that empty it. The others pass flags; see pipe.cuh.
 constexpr int kFlagWarps = 3;
@@ -25,6 +25,12 @@ struct alignas(8) Arrival {
   bool dropped;  // more tokens than the capacity arrive before it
 };
 
+// One of the ranks that a token of this rank goes to, in the flat layout.
+struct Visit {
+  uint32_t rank : 32 - kTokenBits;
+  uint32_t place : kTokenBits;  // tokens of this rank that come there before it
+};
+
 // The rows that name one local expert. In the flat layout only `count` has a meaning.
 struct Zone {
   int32_t start;
@@ -32,6 +38,8 @@ struct Zone {
 };
 
 struct RowMapHeader {
+  uint32_t stamp;   // of the handle that wrote the map
+  uint32_t update;  // the call that did, which is the same on all ranks
   int32_t longestBatch;
   int32_t totalRows;  // with padding, before any are dropped
 };
@@ -40,12 +48,16 @@ struct RowMapHeader {
 struct RowMap {
   RowMapHeader* header;
   int32_t* batches;    // [home]: its token count
+  int32_t* firstRows;  // [home]: the flat row of its first token here
   Zone* zones;         // [local expert]
   uint16_t* terms;     // [own token]: how many ranks it visits
+  Visit* visits;       // [own token][term]
   uint64_t* arrivals;  // [token][home]: each an Arrival, kept as a word so that it moves in one access
   int32_t* columns;    // [home][token][column]: see row_map.cuh
+  uint32_t stamp;      // a digest of all that the map depends on but the routing
   int32_t maxTokens;
   int32_t topk;
+  int32_t mostTerms;
   int32_t localExperts;
   int32_t capacity;
   int32_t alignment;
@@ -63,6 +75,8 @@ struct Counters {
   Counter expertOffsets;
   Counter totalRows;
 };
+
+// The window starts with uint64_t[rank], which says who is stalled; see wait.cuh.
 
 // Offsets in the window. Flags, counts and picks have two banks each.
 struct RouteLayout {
@@ -85,55 +99,99 @@ struct RouteCall {
   int32_t bitmapWords;  // a block orders 32 times this many tokens at once
 };
 
+// What a lane tells the same lane of each rank at the start of a call; see greeting.cuh.
+struct Greeting {
+  uint64_t flag;
+  uint64_t windowKey;
+  uint64_t offset;  // in that window, of the first row of the reader's tokens
+  int64_t rows;     // from there to the end of the tensor
+};
+
 // Offsets in the window.
 struct PipeLayout {
-  uint64_t calls;     // uint32_t[lane]
-  uint64_t produced;  // uint64_t[lane][rank]
-  uint64_t consumed;  // uint64_t[lane][rank]
-  uint64_t ring;      // char[lane][laneBytes]
+  uint64_t calls;      // uint32_t[lane]
+  uint64_t greetings;  // Greeting[lane][bank][rank]
+  uint64_t produced;   // uint64_t[lane][rank]
+  uint64_t consumed;   // uint64_t[lane][rank]
+  uint64_t ring;       // char[lane][laneBytes]
   uint64_t laneBytes;
 };
 
-// How one call cuts rows into tiles and lays them out in a ring. A lane moves one tile in each step.
+// How one call cuts rows into tiles and lays them out. A lane moves one tile in each step. A record in the ring is a
+// tile, its scales and, after a token's first tile, its weights. A slot is a record, spare room and a list.
 struct Tiling {
   uint32_t rowBytes;
   uint32_t tileBytes;
+  uint32_t scaleRowBytes;
+  uint32_t scaleTileBytes;
   uint32_t tiles;
-  uint32_t weightBytes;     // follow the tile in a record
+  uint32_t weightsOffset;
+  uint32_t weightBytes;
   uint32_t recordBytes;     // distance between records in the ring
   uint32_t recordsPerStep;  // dispatch: 1; combine: the most terms that a sum can have
   uint32_t depth;           // steps that the ring holds
-  uint32_t spareBytes;      // room for the other rows of a token while they are summed
-  uint32_t slotBytes;       // shared memory of one warp: a record, the spare room, then a token's columns
+  uint32_t spareOffset;     // room for the other rows of a sum
+  uint32_t listOffset;
+  uint32_t slotBytes;
 };
 
-struct DispatchCall {
+// One row of a sum, as a slot lists it. A dispatch lists a token's columns there.
+struct Term {
+  int32_t row;
+  float weight;
+};
+
+// Flags that a kernel of the caller's polls or sets.
+struct Signal {
+  int32_t* flags;  // null if there are none
+  int32_t parts;
+  int32_t rowsPerPart;  // of a dispatch
+};
+
+// What dispatch and combine have in common.
+struct PipeCall {
   Team team;
   DevCommBytes devComm;
   PipeLayout layout;
   Tiling tiling;
   RowMap map;
-  Counters counters;
+  Signal signal;
+  void* window;  // if not null, the tensor of received rows lies at `windowOffset` in it, and peers may use it there
+  uint64_t windowOffset;
   const char* input;
-  const float* inputWeights;
   char* output;
+  const float* inputWeights;  // null if the call has none, or no rows
   float* outputWeights;
-  int64_t* outputIds;
+  uint32_t signature;  // equal on all ranks if they are in the same call
   int32_t tokens;
-  int32_t firstExpertId;  // added to local expert numbers in `outputIds`
-  bool markUnusedRows;
+  int32_t rows;  // of the tensors of received rows; at most the capacity
 };
 
-struct CombineCall {
-  Team team;
-  DevCommBytes devComm;
-  PipeLayout layout;
-  Tiling tiling;
-  RowMap map;
-  const char* input;
-  char* output;
-  int32_t tokens;
-  int32_t inputRows;  // at most the capacity
+struct DispatchCall : PipeCall {
+  Crew crew;
+  Counters counters;
+  const char* inputScales;
+  char* outputScales;
+  int64_t* outputIds;
+  // The backward pass of a weighted combine: its input rows and their weights. See gradient.cuh.
+  const char* forwardRows;
+  const float* forwardWeights;
+  FormatId format;
+  Fp8 fp8;
+  bool alignedScales;  // each output row of them starts at a multiple of kVectorBytes
+  bool markUnusedRows;
+  int32_t firstExpertId;  // added to local expert numbers in `outputIds`
+};
+
+// What the weights of the received rows are to a combine.
+enum class Weighing : uint8_t { kNone, kApply, kReturn };
+
+struct CombineCall : PipeCall {
+  Tiling directTiling;  // for summing straight from the peers' windows
+  int32_t directWorkers;
+  uint64_t returns;  // offset in the window of float[token][column]; see returns.cuh
+  Weighing weighing;
+  bool quantizes;  // terms cross the links as MXFP8
 };
 
 }  // namespace laneway::ht

@@ -2,8 +2,9 @@
 //
 // Calls alternate between two banks. A bank is free again two calls later, because every block signals and awaits
 // every block of every rank in each call.
+#include "jit_templates/ht/counters.cuh"
 #include "jit_templates/ht/picks.cuh"
-#include "jit_templates/ht/row_map.cuh"
+#include "jit_templates/ht/wait.cuh"
 
 namespace laneway::ht {
 namespace {
@@ -11,6 +12,7 @@ namespace {
 struct Shared {
   char* windows[spec::kRanks];
   int32_t batches[spec::kRanks];
+  int32_t sentBefore[spec::kRanks];  // this rank's tokens for each rank in the chunks before this block's
   uint32_t call;
   uint32_t failed;
 };
@@ -42,6 +44,14 @@ class Bank {
   int bank_;
 };
 
+LANEWAY_COLD void reportTimeout(const RouteCall& call, const Bank& bank) {
+  const uint32_t number = shared().call;
+  const int peer = suspect(call.team, [&](int home, int block) {
+    return lesser<int64_t>(progressIn(number, hw::loadFlag(bank.flag(call.team.rank, home, block))), 0);
+  });
+  report(call.team, {IncidentKind::kTimeout, Operation::kRoute, peer, hw::block(), number, 0, 0});
+}
+
 // Tells every rank that this block's picks are ready and waits for all of theirs. The flag carries the batch's shape.
 bool exchangeFlags(const RouteCall& call, const Bank& bank) {
   constexpr uint32_t kTopkUnit = 2 * kMaxTokens;
@@ -53,9 +63,11 @@ bool exchangeFlags(const RouteCall& call, const Bank& bank) {
     const int home = index / NBLOCKS;
     const int block = index % NBLOCKS;
     int64_t shape = 0;
-    const bool came = await(
-        team, [&] { return (shape = progressIn(number, hw::loadFlag(bank.flag(team.rank, home, block)))) >= 0; },
-        [&] { report(team, {IncidentKind::kTimeout, Operation::kRoute, home, block, number, 0, 0}); });
+    WaitMeter meter(team, home, block);
+    const bool came = await(team, [&] {
+      return meter((shape = progressIn(number, hw::loadFlag(bank.flag(team.rank, home, block)))) >= 0);
+    });
+    if (!came) reportTimeout(call, bank);
     const int64_t topk = shape / kTopkUnit;
     if (came && topk != call.map.topk) {
       report(team, {IncidentKind::kMismatch, Operation::kRoute, home, block, number, topk, call.map.topk});
@@ -77,7 +89,7 @@ class Starts {
         chunkStarts_(reinterpret_cast<int32_t*>(scratch())),
         totals_(chunkStarts_ + keyCount(call.map)),
         zoneStarts_(totals_ + keyCount(call.map)) {
-    blockFor(kMaxWarps, keyCount(map_), [&](int index) { sumChunks(bank, index, call.team.rank); });
+    blockFor(kMaxWarps, keyCount(map_) + spec::kRanks, [&](int index) { sumChunks(bank, index, call.team.rank); });
     hw::syncBlock();
     blockFor(kMaxWarps, keys_, [&](int key) { sumHomes(key); });
     hw::syncBlock();
@@ -95,14 +107,22 @@ class Starts {
   int32_t totalRows() const { return (map_.expertMajor ? zoneStarts_ : totals_)[map_.localExperts]; }
 
  private:
+  // The indices run over each home's keys for this rank, and then over this home's key for each rank.
   void sumChunks(const Bank& bank, int index, int rank) const {
+    const int receiver = index - keyCount(map_);
+    const int home = receiver < 0 ? index / keys_ : rank;
+    const int key = receiver < 0 ? rank * keys_ + index % keys_ : receiver * keys_ + map_.localExperts;
     int32_t before = 0;
     int32_t total = 0;
     LANEWAY_UNROLL
     for (int block = 0; block < NBLOCKS; ++block) {
-      const int32_t count = hw::loadPeer(bank.counts(index / keys_, block) + rank * keys_ + index % keys_);
+      const int32_t count = hw::loadPeer(bank.counts(home, block) + key);
       before += block < hw::block() ? count : 0;
       total += count;
+    }
+    if (receiver >= 0) {
+      shared().sentBefore[receiver] = before;
+      return;
     }
     chunkStarts_[index] = before;
     totals_[index] = total;
@@ -112,6 +132,7 @@ class Starts {
   void sumHomes(int key) const {
     int32_t before = 0;
     for (int home = 0; home < spec::kRanks; ++home) {
+      if (key == map_.localExperts && hw::block() == 0) map_.firstRows[home] = before;
       chunkStarts_[home * keys_ + key] += before;
       before += totals_[home * keys_ + key];
     }
@@ -156,22 +177,32 @@ void clearArrivals(const RouteCall& call) {
   });
 }
 
+// Notes where one of this rank's own tokens goes, so that it can be written or read there.
+void enterVisit(const RowMap& map, int token, const Pick& pick) {
+  const uint32_t rank = static_cast<uint32_t>(pick.key) / keysPerRank(map);
+  visitOf(map, token, pick.term) = {rank, static_cast<uint32_t>(shared().sentBefore[rank] + pick.rankPlace)};
+}
+
 // Enters one pick into the row map. `index` counts the home's columns from its first token.
 void enterPick(const RouteCall& call, const Starts& starts, int home, int index, const Pick& pick) {
   const RowMap& map = call.map;
   const int expert = static_cast<int>(pick.key) - call.team.rank * keysPerRank(map);
-  int32_t column = kElsewhere;
+  int32_t column = pick.key == kNoKey ? kNowhere : kElsewhere;
+  if (home == call.team.rank && pick.leads != 0 && !map.expertMajor) enterVisit(map, index / map.topk, pick);
   if (within(expert, map.localExperts)) {
+    const int32_t flatRow = starts.flatRow(home, pick);
+    const bool dropped = flatRow >= map.capacity;
     column = map.expertMajor ? starts.zoneRow(home, expert, pick) : expert;
     if (pick.repeats != 0) column = repeatOf(static_cast<int>(pick.expertPlace));
     if (pick.leads != 0) {
-      const int32_t flatRow = starts.flatRow(home, pick);
       setArrival(map, home, index / map.topk,
                  {.row = map.expertMajor ? column : flatRow,
                   .term = static_cast<uint8_t>(pick.term),
                   .several = map.expertMajor && pick.several != 0,
-                  .dropped = flatRow >= map.capacity});
+                  .dropped = dropped});
     }
+    const bool lost = map.expertMajor ? column >= (dropped ? 0 : map.capacity) : dropped && pick.leads != 0;
+    if (lost) hw::tally(&call.team.state->droppedRows, 1);
   }
   columnsOf(map, home, 0)[index] = column;
 }
@@ -203,11 +234,14 @@ void enterPicks(const RouteCall& call, const Bank& bank, const Starts& starts) {
 void writeSummary(const RouteCall& call, const Starts& starts) {
   const RowMap& map = call.map;
   blockFor(kMaxWarps, spec::kRanks, [&](int home) { map.batches[home] = shared().batches[home]; });
-  blockFor(kMaxWarps, map.localExperts, [&](int expert) { map.zones[expert] = starts.zone(expert); });
+  blockFor(kMaxWarps, map.localExperts, [&](int expert) {
+    map.zones[expert] = starts.zone(expert);
+    hw::tally(call.team.state->expertTokens() + expert, starts.zone(expert).count);
+  });
   if (threadInBlock() == 0) {
     int32_t longestBatch = 0;
     for (const int32_t batch : shared().batches) longestBatch = greater(longestBatch, batch);
-    *map.header = {longestBatch, starts.totalRows()};
+    *map.header = {map.stamp, shared().call, longestBatch, starts.totalRows()};
   }
   // Each thread reads back only what it wrote.
   writeCounters(kMaxWarps, map, call.counters);

@@ -1,7 +1,7 @@
 // One warp's piece of shared memory, through which it moves tiles: one load, any number of stores.
 #pragma once
 
-#include "jit_templates/ht/pipe.cuh"
+#include "jit_templates/ht/lane.cuh"
 
 namespace laneway::ht {
 
@@ -10,7 +10,7 @@ class Slot {
  public:
   explicit Slot(const Tiling& tiling)
       : tiling_(tiling), tile_(hw::sharedMemory() + kSharedStateBytes + hw::warp() * tiling.slotBytes) {
-    if (leadsWarp()) hw::initLoads(Pipe::loadCounter());
+    if (leadsWarp()) hw::initLoads(loadCounter());
     hw::syncWarp();
   }
   Slot(const Slot&) = delete;
@@ -18,9 +18,12 @@ class Slot {
   ~Slot() { drain(); }
 
   char* tile() const { return tile_; }
-  float* weights() const { return reinterpret_cast<float*>(tile_ + tiling_.tileBytes); }
-  char* spare() const { return tile_ + tiling_.recordBytes; }
-  int32_t* columns() const { return reinterpret_cast<int32_t*>(spare() + tiling_.spareBytes); }
+  char* scales() const { return tile_ + tiling_.tileBytes; }
+  float* weights() const { return reinterpret_cast<float*>(tile_ + tiling_.weightsOffset); }
+  char* spare() const { return tile_ + tiling_.spareOffset; }
+  uint32_t spareBytes() const { return tiling_.listOffset - tiling_.spareOffset; }
+  int32_t* columns() const { return reinterpret_cast<int32_t*>(tile_ + tiling_.listOffset); }
+  Term* terms() const { return reinterpret_cast<Term*>(tile_ + tiling_.listOffset); }
 
   // Waits until earlier stores and all threads have read the slot, so that it can be written.
   static void reclaim() {
@@ -34,32 +37,34 @@ class Slot {
     hw::syncWarp();
   }
 
-  // Starts `count` loads of `bytes` each, from `from(index)` to `to(index)`. Until `endLoad` the warp may fill the
-  // parts of the slot that they leave alone.
-  template <class From, class To>
-  static void beginLoads(int count, From from, To to, uint32_t bytes, hw::Use use) {
+  // Starts loads of `bytes` in all, which `issue(load)` names by calling `load(to, from, bytes)`. Until `endLoad` the
+  // warp may fill the parts of the slot that they leave alone.
+  template <class Issue>
+  static void beginLoads(uint32_t bytes, hw::Use use, Issue issue) {
     reclaim();
     if (!leadsWarp()) return;
     hw::fenceGlobalProxy();
-    hw::expectLoads(Pipe::loadCounter(), count * bytes);
-    LANEWAY_ROLLED
-    for (int index = 0; index < count; ++index) hw::bulkLoad(to(index), from(index), bytes, Pipe::loadCounter(), use);
+    hw::expectLoads(loadCounter(), bytes);
+    issue([&](char* to, const char* from, uint32_t part) {
+      if (part != 0) hw::bulkLoad(to, from, part, loadCounter(), use);
+    });
   }
-  void beginLoad(const char* from, uint32_t bytes, hw::Use use) const {
-    beginLoads(1, [&](int /*index*/) { return from; }, [&](int /*index*/) { return tile_; }, bytes, use);
+  static void beginLoad(char* to, const char* from, uint32_t bytes, hw::Use use) {
+    beginLoads(bytes, use, [&](auto load) { load(to, from, bytes); });
   }
-  void endLoad() { hw::awaitLoads(Pipe::loadCounter(), rounds_++); }
+  void endLoad() { hw::awaitLoads(loadCounter(), rounds_++); }
 
-  // Fills the tile and its weights with zeros.
+  // Fills the record with zeros.
   void clear() const {
     reclaim();
-    warpFor(static_cast<int>((tiling_.tileBytes + tiling_.weightBytes) / kVectorBytes),
+    warpFor(static_cast<int>(tiling_.spareOffset / kVectorBytes),
             [&](int index) { reinterpret_cast<hw::Vector*>(tile_)[index] = {}; });
     seal();
   }
 
-  void store(char* to, uint32_t bytes, hw::Use use) const {
-    if (leadsWarp()) hw::bulkStore(to, tile_, bytes, use);
+  // `from` is in the slot.
+  static void store(char* to, const char* from, uint32_t bytes, hw::Use use) {
+    if (leadsWarp() && bytes != 0) hw::bulkStore(to, from, bytes, use);
   }
 
   // Waits until the stores have landed. Only then may a flag speak of them.
@@ -70,6 +75,8 @@ class Slot {
   }
 
  private:
+  static uint64_t* loadCounter() { return &lane().loaded[hw::warp()]; }
+
   const Tiling& tiling_;
   char* tile_;
   uint32_t rounds_ = 0;

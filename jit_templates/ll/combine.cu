@@ -2,7 +2,7 @@
 // order of its columns. Nothing is summed before it gets home.
 #include "jit_templates/ll/exchange.cuh"
 #include "jit_templates/ll/move.cuh"
-#include "jit_templates/ll/quantize.cuh"
+#include "jit_templates/ll/nvfp4.cuh"
 
 namespace laneway::ll {
 namespace {
@@ -104,7 +104,7 @@ void reduceSlice(const CombineCall& call, const Term* terms, int count, int toke
     sum.add(scale * terms[term].weight, [&](int element) { return widenE2m1(loaded.words[0] >> 4 * element); });
   };
   reduce<Format, kFp4 ? kTerms / 2 : kTerms>(
-      count, span.offset, span.offset + span.bytes, load,
+      count, span.offset, span.offset + span.bytes, load, [](int term) { return term; },
       [&](uint32_t offset, const hw::Vector& result) { storeResult(call, token, offset, result); }, add);
 }
 

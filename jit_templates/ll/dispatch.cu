@@ -2,9 +2,9 @@
 //
 // The record stays at home and is pulled, unless the call must cross the links at once or survive a lost rank: then it
 // is pushed into the home's region on each receiver. If the output is a window, the home writes the final row itself.
+#include "jit_templates/fp8.cuh"
 #include "jit_templates/ll/move.cuh"
 #include "jit_templates/ll/picks.cuh"
-#include "jit_templates/ll/quantize.cuh"
 
 namespace laneway::ll {
 namespace {
@@ -24,8 +24,7 @@ Piece pieceAt(const DispatchCall& call, const Chunk& chunk, uint32_t index) {
 // The scales that the library works out for a piece. They travel with it, since only its lane knows when they are
 // there.
 Piece fp8ScalesOf(const DispatchCall& call, const Span& tokens) {
-  constexpr uint32_t kBytesPerScaleByte = kFp8Block / sizeof(float);
-  return {{tokens.offset / kBytesPerScaleByte, tokens.bytes / kBytesPerScaleByte}, call.scalePart};
+  return {{tokens.offset / kElementsPerScaleByte, tokens.bytes / kElementsPerScaleByte}, call.scalePart};
 }
 
 int pieceCount(const DispatchCall& call) { return static_cast<int>(call.tokenPart.pieces + call.scalePart.pieces); }
@@ -58,17 +57,19 @@ void sendQuantized(const DispatchCall& call, const Exchange& exchange, int token
   char** scaleTargets = targets + call.map.topk;
   const int copies = listTargets(call, exchange, call.tokenPart, token, targets);
   const int scaleCopies = listTargets(call, exchange, call.scalePart, token, scaleTargets);
+  const char* input = piece.part.input + 2 * (static_cast<uint64_t>(token) * piece.part.rowBytes + piece.offset);
   quantizeFp8(
-      piece.part.input + 2 * (static_cast<uint64_t>(token) * piece.part.rowBytes + piece.offset), piece.bytes, call.fp8,
+      piece.bytes, call.fp8, [&](uint32_t offset) { return hw::loadVector(input + offset, hw::Use::kOnce); },
       [&](uint32_t element, const hw::Vector& packed) {
         LANEWAY_ROLLED
         for (int copy = 0; copy < copies; ++copy)
           hw::storeVector(targets[copy] + piece.offset + element, packed, hw::Use::kAgain);
       },
-      [&](uint32_t block, float scale) {
+      [&]<class Scale>(uint32_t offset, Scale scale) {
         LANEWAY_ROLLED
         for (int copy = 0; copy < scaleCopies; ++copy) {
-          hw::storePeer(reinterpret_cast<float*>(scaleTargets[copy]) + piece.offset / kFp8Block + block, scale);
+          hw::storePeer(reinterpret_cast<Scale*>(scaleTargets[copy] + piece.offset / kElementsPerScaleByte + offset),
+                        scale);
         }
       });
 }
@@ -163,6 +164,14 @@ void describeRow(const DispatchCall& call, int32_t row, int column, const Pick& 
   }
 }
 
+void countPick(const DispatchCall& call, const Pick& pick, int32_t row) {
+  const int32_t expert = localExpertOf(call, pick);
+  if (expert < 0) return;
+  RankState& state = *call.common.team.state;
+  hw::tally(state.expertTokens() + expert, 1);
+  if (call.map.expertMajor && row < 0) hw::tally(&state.droppedRows, 1);
+}
+
 void receivePiece(const DispatchCall& call, const Exchange& exchange, int home, const Chunk& chunk, int token,
                   uint32_t index) {
   const int self = call.common.team.rank;
@@ -174,7 +183,10 @@ void receivePiece(const DispatchCall& call, const Exchange& exchange, int home, 
     const Pick pick = loadPick(picks, column);
     if (column < hw::kWarpWidth) firstPick = pick;
     row = rowOf(call, home, pick);
-    if (describes) rowsOf(call.map, home, token)[column] = row;
+    if (describes) {
+      rowsOf(call.map, home, token)[column] = row;
+      countPick(call, pick, row);
+    }
     return row >= 0;
   });
   if (copies == 0) return;

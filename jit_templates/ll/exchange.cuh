@@ -141,9 +141,10 @@ class Exchange {
 
   void awaitFlag(int sender, int lane) const {
     uint64_t value = 0;
+    WaitMeter meter(team_, sender, lane);
     const bool came = awaitWhileAlive(sender, [&] {
       value = hw::loadFlag(flag(team_.rank, sender, lane));
-      return value >> 32 == call() || (spec::kMasks && hw::peek(&shared().late[sender]) != 0);
+      return meter(value >> 32 == call()) || (spec::kMasks && hw::peek(&shared().late[sender]) != 0);
     });
     if (value >> 32 == call() && static_cast<uint32_t>(value) >> kBatchBits == common_.signature) {
       if (lane == hw::block()) shared().batches[sender] = batchIn(value);

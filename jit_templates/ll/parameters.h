@@ -15,7 +15,6 @@ constexpr int kMaxTokens = 1 << (kBatchBits - 1);
 constexpr int kSignatureBits = 32 - kBatchBits;
 
 // The elements that share a scale.
-constexpr uint32_t kFp8Block = 128;
 constexpr uint32_t kFp4Block = 16;
 
 // Offsets in the group's window.
@@ -74,8 +73,6 @@ struct Part {
   bool inputAligned;  // the rows start and end at multiples of kVectorBytes
   bool outputAligned;
 };
-
-enum class Fp8 : uint8_t { kOff, kExactScales, kPowerOfTwoScales };
 
 struct Weights {
   void* data;

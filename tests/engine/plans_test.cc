@@ -10,27 +10,53 @@ namespace {
 
 using namespace ht;  // NOLINT(google-build-using-namespace): its plans are the subject here
 
-void checkTiling(const Tiling& tiling, const PipeLayout& layout, int slots, const GroupConfig& config) {
+void checkSlots(const Tiling& tiling, int slots, const GroupConfig& config) {
   CHECK(tiling.tileBytes % kVectorBytes == 0);
-  CHECK(uint64_t{tiling.tileBytes} * (tiling.tiles - 1) < tiling.rowBytes);
   CHECK(uint64_t{tiling.tileBytes} * tiling.tiles >= tiling.rowBytes);
-  CHECK(tiling.recordBytes >= tiling.tileBytes + tiling.weightBytes);
-  CHECK(tiling.depth >= 2);
-  CHECK(uint64_t{tiling.depth} * tiling.recordsPerStep * tiling.recordBytes <= layout.laneBytes);
-  CHECK(pipeSharedBytes(tiling, slots) <= static_cast<size_t>(config.device.sharedBytes));
+  CHECK(uint64_t{tiling.scaleTileBytes} * tiling.tiles >= tiling.scaleRowBytes);
+  CHECK(tiling.weightsOffset >= tiling.tileBytes + tiling.scaleTileBytes);
+  CHECK(tiling.recordBytes >= tiling.weightsOffset + tiling.weightBytes);
+  CHECK(tiling.listOffset >= tiling.recordBytes);
+  CHECK(pipeSharedBytes(config, tiling, slots) <= static_cast<size_t>(config.device.sharedBytes));
 }
 
-void checkCalls(const GroupPlan& plan) {
+void checkRing(const Tiling& tiling, const PipeLayout& layout) {
+  CHECK(tiling.depth >= 2);
+  CHECK(uint64_t{tiling.depth} * tiling.recordsPerStep * tiling.recordBytes <= layout.laneBytes);
+}
+
+void checkDispatch(const GroupPlan& plan, Pass pass, RowShape rows) {
+  CAPTURE(rows.bytes, rows.scaleBytes);
+  const Tiling tiling = dispatchTiling(plan.config, plan.spec, plan.window, pass, rows);
+  checkSlots(tiling, plan.spec.dispatchWorkers, plan.config);
+  checkRing(tiling, plan.window.dispatch[pass]);
+}
+
+void checkSums(const Tiling& tiling, int slots, int terms, const GroupConfig& config) {
+  checkSlots(tiling, slots, config);
+  CHECK(uint64_t{tiling.tileBytes} * (tiling.tiles - 1) < tiling.rowBytes);
+  CHECK(tiling.listOffset - tiling.spareOffset >= std::max(terms * kVectorBytes, tiling.tileBytes));
+  CHECK(tiling.slotBytes - tiling.listOffset >= terms * sizeof(Term));
+}
+
+void checkCalls(const GroupPlan& plan, Pass pass) {
   const GroupConfig& config = plan.config;
-  for (const uint32_t bytes : {16U, 2064U, 14336U, 16384U, 16400U, config.maxRowBytes}) {
+  const Crew crew = plan.spec.combineCrews[0];
+  for (const uint32_t bytes : {16U, 2112U, 14336U, 16384U, 16448U, config.maxRowBytes}) {
     for (const int topk : {1, 9, config.maxTopk}) {
       if (bytes > config.maxRowBytes) continue;
       CAPTURE(bytes, topk);
-      checkTiling(dispatchTiling(config, plan.spec, plan.window, {bytes, topk}), plan.window.dispatch,
-                  plan.spec.dispatchCrew.workers(), config);
-      const Tiling combine = combineTiling(config, plan.spec, plan.window, {bytes, topk}, Format::kBf16);
-      checkTiling(combine, plan.window.combine, plan.spec.combineCrews[0].producers, config);
-      CHECK(combine.spareBytes >= topk * kVectorBytes);
+      checkDispatch(plan, pass, {.bytes = bytes, .topk = topk, .weights = true});
+      if (bytes > 16) {
+        checkDispatch(plan, pass, {.bytes = 16, .topk = topk, .scaleBytes = bytes - 16, .weights = true});
+        checkDispatch(plan, pass, {.bytes = bytes - 16, .topk = topk, .scaleBytes = 16, .weights = true});
+        checkDispatch(plan, pass, {bytes / 2, topk, bytes / 64, /*weights=*/true, /*quantized=*/true});
+      }
+      const Tiling staged = combineTiling(config, crew, plan.window, pass, {bytes, topk});
+      checkSums(staged, crew.producers, topk, config);
+      checkRing(staged, plan.window.combine[pass]);
+      const DirectPlan direct = planDirectCombine(config, crew, {bytes, topk});
+      checkSums(direct.tiling, direct.workers, std::min(topk, config.ranks), config);
     }
   }
 }
@@ -44,16 +70,40 @@ TEST_CASE("every call's tiling fits the window and shared memory") {
   const std::string sms = GENERATE("1", "17", "132");
   CAPTURE(sharedBytes, ranks, hidden, sms);
   const GroupPlan plan(resolvedFor({.ranks = ranks, .hidden = hidden, .experts = 4608, .topk = 256},
-                                   {{"NCCL_EP_COMM_SMS", sms}}, {132, 90, sharedBytes}));
-  CHECK(plan.spec.dispatchCrew.warps() <= kMaxWarps);
-  CHECK(std::min(plan.spec.dispatchCrew.producers, plan.spec.dispatchCrew.consumers) >= 1);
+                                   {{"NCCL_EP_COMM_SMS", sms}, {"NCCL_EP_COMBINE_BWD_SMS", "17"}},
+                                   {132, 90, sharedBytes}));
+  for (const bool busy : {false, true}) {
+    const Crew crew = dispatchCrewFor(plan.spec, busy, busy);
+    CHECK(crew.warps() <= kMaxWarps);
+    CHECK(std::min(crew.producers, crew.consumers) >= 1);
+  }
   CHECK(plan.routeScratch.sharedBytes <= static_cast<size_t>(sharedBytes));
   const WindowPlan& window = plan.window;
   CHECK(window.controlBytes <= window.route.counts);
-  CHECK(window.route.picks + 2 * window.route.picksPerBank * sizeof(uint64_t) <= window.dispatch.ring);
-  CHECK(window.dispatch.ring + plan.spec.dispatchBlocks * window.dispatch.laneBytes <= window.combine.ring);
-  CHECK(window.combine.ring + plan.spec.combineBlocks * window.combine.laneBytes <= window.bytes);
-  checkCalls(plan);
+  CHECK(window.route.picks + 2 * window.route.picksPerBank * sizeof(uint64_t) <= window.returns);
+  for (const Pass pass : {kForward, kBackward}) {
+    const PipeLayout& dispatch = window.dispatch[pass];
+    CHECK(window.returns + window.route.picksPerBank * sizeof(float) <= dispatch.ring);
+    CHECK(dispatch.ring + plan.spec.dispatchBlocks[pass] * dispatch.laneBytes <= window.combine[kForward].ring);
+    CHECK(window.combine[pass].ring + plan.spec.combineBlocks[pass] * window.combine[pass].laneBytes <= window.bytes);
+    checkCalls(plan, pass);
+  }
+}
+
+TEST_CASE("a handle for 8 ranks of 4096 tokens at top-8 takes less than 2 MiB") {
+  CHECK(handleBytes(resolvedFor(kDeepSeekV3), 8) < size_t{2} << 20);
+}
+
+TEST_CASE("eager mode takes no more memory than a fixed capacity") {
+  ncclEpGroupConfig_t config = groupConfigFor(kDeepSeekV3);
+  config.num_topk = 8;
+  const auto bytesWith = [&](unsigned capacity) {
+    config.max_recv_tokens_per_rank = capacity;
+    Settings settings = settingsWith({});
+    const GroupPlan plan(resolveGroupConfig(config, 8, kH100, settings));
+    return plan.windowBytes() + handleBytes(plan.config, 8);
+  };
+  CHECK(bytesWith(0) == bytesWith(4096));
 }
 
 TEST_CASE("the rings grow with neither the batch nor the ranks") {
@@ -65,14 +115,15 @@ TEST_CASE("the rings grow with neither the batch nor the ranks") {
     config.num_topk = shape.topk;
     Settings settings = settingsWith({});
     const WindowPlan window = GroupPlan(resolveGroupConfig(config, ranks, kH100, settings)).window;
-    return window.bytes - window.dispatch.ring;
+    return window.bytes - window.dispatch[kForward].ring;
   };
   CHECK(ringBytes(64, 65536) == ringBytes(8, 128));
 }
 
 TEST_CASE("the SM counts are baked into the programs") {
-  const KernelSpec spec =
-      kernelSpecFor(resolvedFor(kDeepSeekV3, {{"NCCL_EP_DISPATCH_SMS", "24"}, {"NCCL_EP_COMBINE_SMS", "5"}}));
+  const KernelSpec spec = kernelSpecFor(resolvedFor(
+      kDeepSeekV3, {{"NCCL_EP_DISPATCH_SMS", "24"}, {"NCCL_EP_COMBINE_SMS", "5"}, {"NCCL_EP_COMBINE_BWD_SMS", "7"}}));
+  CHECK_THAT(programFor(spec, Operation::kCombine, 90, kBackward).spec, contains("#define NBLOCKS 7\n"));
   CHECK_THAT(programFor(spec, Operation::kDispatch, 90).spec, contains("#define NBLOCKS 24\n"));
   CHECK_THAT(programFor(spec, Operation::kCombine, 90).spec,
              contains("#define NBLOCKS 5\n") && contains("kTailSession = 24;"));

@@ -47,8 +47,9 @@ std::vector<Mistake> dispatchMistakes() {
       {[](Arguments& call) { storeNumber(call.dispatchConfig.quant_recipe, -3); }, "quant_recipe is -3"},
       {[](Arguments& call) { storeNumber(call.dispatchConfig.pass_direction, 2); }, "pass_direction is 2"},
       {[](Arguments& call) { call.dispatchConfig.quant_recipe = NCCL_EP_DISP_QUANT_DS_FP8E3M4; }, "low-latency"},
-      {[](Arguments& call) { call.dispatchConfig.quant_recipe = NCCL_EP_DISP_QUANT_FWD; }, "not built yet", kUsage},
-      {[](Arguments& call) { call.dispatchConfig.pass_direction = NCCL_EP_BWD_PASS; }, "not built yet", kUsage},
+      {[](Arguments& call) { call.dispatchConfig.quant_recipe = NCCL_EP_DISP_QUANT_FWD; }, "inputs.scales is NULL"},
+      {[](Arguments& call) { call.dispatchConfig.pass_direction = NCCL_EP_BWD_PASS; },
+       "must be NULL in a backward dispatch"},
   };
 }
 
@@ -63,7 +64,7 @@ std::vector<Mistake> combineMistakes() {
       {[](Arguments& call) { call.combined.extents[0] = 41; }, "Pass 40 rows"},
       {[](Arguments& call) { call.combined.data = static_cast<char*>(call.combined.data) + 8; }, "aligned to 16 bytes"},
       {[](Arguments& call) { call.combineConfig.quant_recipe = NCCL_EP_COMB_QUANT_NVFP4; }, "low-latency"},
-      {[](Arguments& call) { call.combineConfig.quant_recipe = NCCL_EP_COMB_QUANT_MXFP8; }, "not built yet", kUsage},
+      {[](Arguments& call) { call.combineConfig.pass_direction = NCCL_EP_BWD_PASS; }, "inputs.topk_weights is NULL"},
   };
 }
 

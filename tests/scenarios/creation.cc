@@ -123,7 +123,11 @@ void badConfigs(const Trial& trial) {
            {[](Config& config) { config.max_token_bytes = 1U << 31; }, ncclInvalidArgument, "limit of 4194304"},
            {[](Config& config) { config.max_recv_tokens_per_rank = 39; }, ncclInvalidArgument, "at least"},
            {[](Config& config) { config.num_topk = 257; }, ncclInvalidArgument, "limit of 256"},
-           {[](Config& config) { config.max_recv_tokens_per_rank = 0; }, ncclInvalidUsage, "not built yet"},
+           {[](Config& config) {
+              config.max_recv_tokens_per_rank = 0;
+              config.overflow_policy = NCCL_EP_OVERFLOW_DROP;
+            },
+            ncclInvalidUsage, "eager mode"},
            {[](Config& config) { config.num_attn_ranks = 2; }, ncclInvalidUsage, "num_attn_ranks"},
            {[](Config& config) { config.alloc.free_fn = [](void*, void*) { return cudaSuccess; }; }, ncclInvalidUsage,
             "both or neither"},

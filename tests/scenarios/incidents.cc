@@ -64,7 +64,7 @@ void shortCombineInput(const Trial& trial) {
   layer.results.setRows(10);
   layer.results.writeRows([](size_t /*row*/, std::span<char> bytes) { std::ranges::fill(bytes, 0); });
   layer.run(initHandle(group, kShape));
-  expectIncident(group, LANEWAY_INCIDENT_SHORT_INPUT, 0, -1);
+  expectIncident(group, LANEWAY_INCIDENT_SHORT_TENSOR, 0, -1);
   trial.rank.meet();
 }
 

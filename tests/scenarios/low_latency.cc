@@ -22,7 +22,7 @@ void lanesShareTokens(const Trial& trial) {
   for (const Shape& shape :
        {Shape{.tokens = 9, .hidden = 7168},
         {.tokens = 9, .hidden = 4203},
-        {.tokens = 9, .hidden = 2688, .dispatchRecipe = NCCL_EP_DISP_QUANT_DS_FP8E3M4, .fp4Combine = true}}) {
+        {.tokens = 9, .hidden = 2688, .fp4Combine = true, .dispatchRecipe = NCCL_EP_DISP_QUANT_DS_FP8E3M4}}) {
     checkBothLayouts(trial, shape, shorten, /*sms=*/16, {.sendOnly = shape.fp4Combine});
   }
 }

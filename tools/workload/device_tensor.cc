@@ -40,32 +40,41 @@ void withNumberType(ncclDataType_t dtype, Use use) {
 
 }  // namespace
 
-DeviceTensor::DeviceTensor(const Stream& stream, ncclDataType_t dtype, std::vector<size_t> sizes, ncclComm_t windowOf)
+DeviceTensor::DeviceTensor(const Stream& stream, ncclDataType_t dtype, std::vector<size_t> sizes, ncclComm_t windowOf,
+                           size_t skippedBytes)
     : stream_(stream),
       sizes_(std::move(sizes)),
       elementBytes_(elementBytesOf(dtype)),
       rowBytes_(elementBytes_ * (sizes_.size() == 1 ? 1 : sizes_.back())),
       paddedBytes_((rows() * rowBytes_ + 3) / 4 * 4 + 2 * kGuardBytes),
+      skippedBytes_(skippedBytes),
       descriptor_(NCCL_EP_TENSOR_INIT) {
   descriptor_.ndim = static_cast<unsigned>(sizes_.size());
   descriptor_.datatype = dtype;
   descriptor_.sizes = sizes_.data();
   if (windowOf == nullptr) {
-    memory_ = allocateDevice(paddedBytes_);
+    memory_ = allocateDevice(skippedBytes + paddedBytes_);
     setRows(sizes_[0]);
   } else {
-    window_.emplace(paddedBytes_).share(windowOf);
+    window_.emplace(skippedBytes + paddedBytes_).share(windowOf);
     descriptor_.win_hdl = window_->handle();
-    descriptor_.win_offset = kGuardBytes;
+    descriptor_.win_offset = skippedBytes + kGuardBytes;
   }
   poison();
 }
 
 char* DeviceTensor::data() const { return start() + kGuardBytes; }
 
+bool DeviceTensor::holdsAny() const { return paddedBytes_ > 2 * kGuardBytes; }
+
 void DeviceTensor::setRows(size_t rows) {
   sizes_[0] = rows;
-  descriptor_.data = rows == 0 ? nullptr : data();
+  descriptor_.data = rows == 0 || descriptor_.win_hdl != nullptr ? nullptr : data();
+}
+
+void DeviceTensor::forgetWindow() {
+  descriptor_.win_hdl = nullptr;
+  setRows(sizes_[0]);
 }
 
 void DeviceTensor::poison() const {

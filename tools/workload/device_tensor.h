@@ -19,15 +19,22 @@ namespace laneway {
 class DeviceTensor {
  public:
   // With `windowOf` this is collective, and the descriptor has a window of that communicator in place of `data`.
-  DeviceTensor(const Stream& stream, ncclDataType_t dtype, std::vector<size_t> sizes, ncclComm_t windowOf = nullptr);
+  // The tensor starts `skippedBytes` later than it must.
+  DeviceTensor(const Stream& stream, ncclDataType_t dtype, std::vector<size_t> sizes, ncclComm_t windowOf = nullptr,
+               size_t skippedBytes = 0);
   DeviceTensor(const DeviceTensor&) = delete;
   DeviceTensor& operator=(const DeviceTensor&) = delete;
 
   ncclEpTensor_t* get() { return &descriptor_; }
   const ncclEpTensor_t* get() const { return &descriptor_; }
+  char* data() const;
   size_t rows() const { return sizes_[0] * (sizes_.size() == 3 ? sizes_[1] : 1); }
+  // Whether it was made with any elements.
+  bool holdsAny() const;
   // Describes only the first `rows` of those that it was made with. Without any, `data` is NULL.
   void setRows(size_t rows);
+  // Describes it by its address from now on.
+  void forgetWindow();
 
   void poison() const;
   bool guardsIntact() const;
@@ -40,8 +47,7 @@ class DeviceTensor {
   std::vector<double> readNumbers() const;
 
  private:
-  char* start() const { return window_ ? window_->local() : memory_.get(); }
-  char* data() const;
+  char* start() const { return (window_ ? window_->local() : memory_.get()) + skippedBytes_; }
   template <class Transfer>
   void inBlocks(Transfer transfer) const;
 
@@ -50,6 +56,7 @@ class DeviceTensor {
   size_t elementBytes_;
   size_t rowBytes_;
   size_t paddedBytes_;
+  size_t skippedBytes_;
   DeviceMemory memory_;
   std::optional<Window> window_;
   ncclEpTensor_t descriptor_;

@@ -1,6 +1,7 @@
 #include "tools/workload/layer.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace laneway {
 namespace {
@@ -18,6 +19,14 @@ std::vector<size_t> receivedSizes(const Shape& shape, int width) {
 std::vector<size_t> receivedIdSizes(const Shape& shape) {
   return shape.expertMajor ? sizes(0) : receivedSizes(shape, shape.topk);
 }
+
+// Of a tensor with a number for each received row, or for each of its columns.
+std::vector<size_t> rowWeightSizes(const Shape& shape, bool perColumn) {
+  if (shape.lowLatency) return receivedIdSizes(shape);
+  return perColumn && !shape.expertMajor ? sizes(shape.rowCapacity(), shape.topk) : sizes(shape.rowCapacity());
+}
+
+bool weighsBackward(const Shape& shape) { return shape.weighted && shape.backward; }
 
 ncclDataType_t weightDtype(const Shape& shape) { return shape.narrowWeights ? ncclBfloat16 : ncclFloat32; }
 
@@ -45,16 +54,20 @@ Layer::Layer(const Rank& rank, const Shape& shape, const CallStyle& style)
       tokens(rank.stream(), shape.dtype, sizes(shape.tokens, shape.hidden)),
       scales(rank.stream(), ncclFloat32, sizes(shape.tokens, shape.scalesPerRow())),
       weights(rank.stream(), weightDtype(shape), sizes(shape.tokens, shape.topk)),
-      receivedTokens(rank.stream(),
-                     shape.dispatchRecipe == NCCL_EP_DISP_QUANT_DS_FP8E3M4 ? ncclFloat8e4m3 : shape.dtype,
-                     receivedSizes(shape, shape.hidden), style.tokensInWindow ? rank.comm() : nullptr),
-      receivedScales(rank.stream(), ncclFloat32, receivedSizes(shape, shape.scalesPerRow()),
-                     style.scalesInWindow ? rank.comm() : nullptr),
-      receivedWeights(rank.stream(), weightDtype(shape),
-                      shape.expertMajor && !shape.lowLatency ? sizes(shape.rowCapacity()) : receivedIdSizes(shape)),
+      receivedTokens(rank.stream(), shape.quantizes() ? ncclFloat8e4m3 : shape.dtype,
+                     receivedSizes(shape, shape.hidden), style.tokensInWindow ? rank.comm() : nullptr,
+                     style.skippedBytes),
+      receivedScales(rank.stream(), shape.mxDispatch() ? ncclUint8 : ncclFloat32,
+                     receivedSizes(shape, shape.scalesPerRow()), style.scalesInWindow ? rank.comm() : nullptr,
+                     style.skippedBytes),
+      receivedWeights(rank.stream(), weightDtype(shape), rowWeightSizes(shape, !weighsBackward(shape))),
       receivedIds(rank.stream(), shape.lowLatency ? ncclInt32 : ncclInt64, receivedIdSizes(shape)),
-      results(rank.stream(), shape.dtype, receivedSizes(shape, shape.hidden)),
+      results(rank.stream(), shape.dtype, receivedSizes(shape, shape.hidden),
+              style.resultsInWindow ? rank.comm() : nullptr, style.skippedBytes),
+      resultWeights(rank.stream(), ncclFloat32,
+                    shape.weighted || shape.backward ? rowWeightSizes(shape, !shape.weighted) : sizes(0)),
       combined(rank.stream(), shape.dtype, sizes(shape.tokens, shape.hidden)),
+      weightGradients(rank.stream(), ncclFloat32, sizes(shape.tokens, shape.topk)),
       updateCounters(rank.stream(), shape, style),
       dispatchCounters(rank.stream(), shape, style),
       rank_(rank),
@@ -68,30 +81,57 @@ void Layer::fillStructs(const Shape& shape) {
   const auto given = [](bool wanted, DeviceTensor& tensor) { return wanted ? tensor.get() : nullptr; };
   dispatchInputs.tokens = tokens.get();
   dispatchInputs.scales = given(shape.dispatchRecipe == NCCL_EP_DISP_QUANT_FWD, scales);
-  dispatchInputs.topk_weights = given(!weighsInCombine && (shape.attentionRanks == 0 || !experts), weights);
+  dispatchInputs.topk_weights =
+      given(!weighsInCombine && !shape.backward && (shape.attentionRanks == 0 || !experts), weights);
   dispatchOutputs.tokens = given(experts || style_.tokensInWindow, receivedTokens);
   dispatchOutputs.scales = given(shape.scalesPerRow() != 0, receivedScales);
-  dispatchOutputs.topk_weights = given(experts && !weighsInCombine, receivedWeights);
-  dispatchOutputs.topk_idx = given(experts && !shape.expertMajor, receivedIds);
+  dispatchOutputs.topk_weights =
+      given(experts && !weighsInCombine && (!shape.backward || shape.weighted), receivedWeights);
+  dispatchOutputs.topk_idx = given(experts && !shape.expertMajor && !shape.backward, receivedIds);
   combineInputs.tokens = given(experts, results);
+  combineInputs.topk_weights = given(shape.weighted || shape.backward, resultWeights);
   combineOutputs.tokens = combined.get();
-  combineOutputs.topk_weights = given(weighsInCombine, weights);
+  combineOutputs.topk_weights = shape.backward ? weightGradients.get() : given(weighsInCombine, weights);
   dispatchConfig.send_only = combineConfig.send_only = style_.sendOnly ? 1 : 0;
   dispatchConfig.quant_recipe = shape.dispatchRecipe;
   dispatchConfig.round_scales = shape.roundScales ? 1 : 0;
   combineConfig.quant_recipe = shape.fp4Combine ? NCCL_EP_COMB_QUANT_NVFP4 : NCCL_EP_COMB_QUANT_NONE;
+  if (shape.mxCombine) combineConfig.quant_recipe = NCCL_EP_COMB_QUANT_MXFP8;
+  dispatchConfig.pass_direction = combineConfig.pass_direction = shape.backward ? NCCL_EP_BWD_PASS : NCCL_EP_FWD_PASS;
   if (shape.lowLatency) updateCounters.info = NCCL_EP_LAYOUT_INFO_INIT;
 }
 
 void Layer::adopt(const Workload& workload) {
   workload_ = std::make_unique<Workload>(workload);
   reference_ = std::make_unique<Reference>(*workload_);
+  if (workload.shape().eager) {
+    for (DeviceTensor* tensor :
+         {&receivedTokens, &receivedScales, &receivedWeights, &receivedIds, &results, &resultWeights}) {
+      tensor->poison();
+      if (tensor->holdsAny()) tensor->setRows(received().totalRows);
+    }
+  }
+  writeResultWeights();
   results.writeRows([&](size_t row, std::span<char> bytes) {
     if (row < received().rows.size() && received().rows[row].real()) {
       std::ranges::copy(reference_->result(received().rows[row]).bytes, bytes.begin());
     } else {
       std::ranges::fill(bytes, '\xFF');
     }
+  });
+}
+
+void Layer::writeResultWeights() const {
+  const Shape& shape = workload().shape();
+  const bool perColumn = resultWeights.get()->ndim == 2;
+  resultWeights.writeNumbers([&](size_t index) -> double {
+    const size_t place = perColumn ? index / shape.topk : index;
+    if (place >= received().rows.size() || !received().rows[place].real()) return std::nan("");
+    const ReceivedRow& row = received().rows[place];
+    if (!perColumn) return workload().rowWeight(row.home, row.token, row.maker);
+    if (index % shape.topk >= row.choices.size()) return std::nan("");
+    return workload().rowWeight(row.home, row.token,
+                                rank_.index() * shape.localExperts() + row.choices[index % shape.topk].expert);
   });
 }
 
@@ -105,7 +145,8 @@ void Layer::load(const Workload& workload) {
   adopt(workload);
   const int self = rank_.index();
   const int topk = workload.shape().topk;
-  for (DeviceTensor* tensor : {&ids, &tokens, &scales, &weights, &combined}) tensor->setRows(workload.batch(self));
+  for (DeviceTensor* tensor : {&ids, &tokens, &scales, &weights, &combined, &weightGradients})
+    tensor->setRows(workload.batch(self));
   ids.writeNumbers([&](size_t index) { return static_cast<double>(workload.ids(self)[index]); });
   weights.writeNumbers([&](size_t index) {
     return workload.weight(self, static_cast<int>(index / topk), static_cast<int>(index % topk));
@@ -117,7 +158,8 @@ void Layer::load(const Workload& workload) {
     std::ranges::copy(workload.scales(self, static_cast<int>(row)), bytes.begin());
   });
   receivedIds.writeNumbers([](size_t /*index*/) { return kUntouchedId; });
-  for (const DeviceTensor* output : {&receivedTokens, &receivedScales, &receivedWeights, &combined}) output->poison();
+  for (const DeviceTensor* output : {&receivedTokens, &receivedScales, &receivedWeights, &combined, &weightGradients})
+    output->poison();
   for (const CounterTensors* counters : {&updateCounters, &dispatchCounters}) {
     for (const DeviceTensor* output : {&counters->expertRows, &counters->offsets, &counters->total}) output->poison();
   }
@@ -128,15 +170,26 @@ void Layer::update(const OwnedHandle& handle) const {
 }
 
 void Layer::startDispatch(const OwnedHandle& handle) const {
+  const Shape& shape = workload().shape();
+  CUstream stream = rank_.stream().get();
+  if (weighsBackward(shape)) {
+    return expectSuccess(
+        lanewayCombineWeightedBackward(handle.get(), &combineInputs, tokens.get(), &dispatchOutputs, stream));
+  }
+  if (shape.quantization) {
+    return expectSuccess(lanewayDispatchQuantized(handle.get(), &dispatchInputs, &dispatchOutputs,
+                                                  &dispatchCounters.info, &dispatchConfig, *shape.quantization,
+                                                  stream));
+  }
   auto* call = ncclEpDispatch;
-  if (workload().shape().attentionRanks != 0) call = hasExperts() ? ncclEpAfRecv : ncclEpAfDispatch;
-  expectSuccess(call(handle.get(), &dispatchInputs, &dispatchOutputs, &dispatchCounters.info, &dispatchConfig,
-                     rank_.stream().get()));
+  if (shape.attentionRanks != 0) call = hasExperts() ? ncclEpAfRecv : ncclEpAfDispatch;
+  expectSuccess(call(handle.get(), &dispatchInputs, &dispatchOutputs, &dispatchCounters.info, &dispatchConfig, stream));
 }
 
 void Layer::startCombine(const OwnedHandle& handle) const {
-  auto* call = ncclEpCombine;
-  if (workload().shape().attentionRanks != 0) call = hasExperts() ? ncclEpAfReturn : ncclEpAfCombine;
+  const Shape& shape = workload().shape();
+  auto* call = shape.weighted && !shape.backward ? lanewayCombineWeighted : ncclEpCombine;
+  if (shape.attentionRanks != 0) call = hasExperts() ? ncclEpAfReturn : ncclEpAfCombine;
   expectSuccess(call(handle.get(), &combineInputs, &combineOutputs, &combineConfig, rank_.stream().get()));
 }
 

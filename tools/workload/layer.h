@@ -18,6 +18,8 @@ struct CallStyle {
   bool sendOnly = false;
   bool tokensInWindow = false;
   bool scalesInWindow = false;
+  bool resultsInWindow = false;
+  size_t skippedBytes = 0;  // at the start of each of those three
 };
 
 // The counters that one call gets.
@@ -69,8 +71,10 @@ class Layer {
   DeviceTensor receivedScales;
   DeviceTensor receivedWeights;
   DeviceTensor receivedIds;
-  DeviceTensor results;  // NaN in every row that holds no token
+  DeviceTensor results;        // NaN in every row that holds no token
+  DeviceTensor resultWeights;  // the same, for a weighted or backward combine
   DeviceTensor combined;
+  DeviceTensor weightGradients;
   CounterTensors updateCounters;
   CounterTensors dispatchCounters;
   ncclEpDispatchInputs_t dispatchInputs = NCCL_EP_DISPATCH_INPUTS_INIT;
@@ -90,10 +94,12 @@ class Layer {
   bool hasExperts() const { return rank_.index() >= workload().shape().attentionRanks; }
   void fillStructs(const Shape& shape);
   void adopt(const Workload& workload);
+  void writeResultWeights() const;
   void checkCounters(const CounterTensors& counters, const std::vector<int>& expertRows) const;
   void checkReceivedTokens() const;
   void checkReceivedMetadata() const;
   void checkRankMajorMetadata() const;
+  void checkRowWeightGradients() const;
 
   const Rank& rank_;
   CallStyle style_;

@@ -49,8 +49,7 @@ void Layer::checkReceivedTokens() const {
         return expect(isPoison(bytes), "unused row {} of the {} was written", index, name);
       }
       const ReceivedRow& row = received().rows[index];
-      const auto wanted =
-          row.real() ? reference_->delivered(row.home, row.token).*part : std::vector<char>(bytes.size());
+      const auto wanted = row.real() ? reference_->delivered(row).*part : std::vector<char>(bytes.size());
       expect(std::memcmp(bytes.data(), wanted.data(), bytes.size()) == 0, "row {} of the {} is not token {} of rank {}",
              index, name, row.token, row.home);
     });
@@ -90,16 +89,33 @@ void Layer::checkReceivedMetadata() const {
       wantedWeights.push_back(chosen ? row.choices[column].weight : 0);
     }
   }
-  wantedIds.resize(shape.rowCapacity() * columns, style_.unusedRowsMarked ? -1 : kUntouchedId);
+  wantedIds.resize(receivedWeights.rows() * columns, style_.unusedRowsMarked ? -1 : kUntouchedId);
   wantedWeights.resize(wantedIds.size(), style_.unusedRowsMarked ? 0 : kUntouchedWeight);
   expectNumbers("the received weights", receivedWeights, wantedWeights);
   if (!shape.expertMajor) expectNumbers("the received ids", receivedIds, wantedIds);
+}
+
+// The order of the sum is the library's own, so this allows for its roundings.
+void Layer::checkRowWeightGradients() const {
+  const std::vector<double> found = receivedWeights.readNumbers();
+  for (size_t index = 0; index < found.size(); ++index) {
+    const bool used = index < received().rows.size();
+    const auto wanted = used && received().rows[index].real() ? reference_->rowWeightGradient(received().rows[index])
+                                                              : Reference::Product{};
+    expect(used ? std::abs(found[index] - wanted.value) <= 1e-5 * wanted.size : std::isnan(found[index]),
+           "the weight of row {} has the gradient {}, not {}", index, found[index], wanted.value);
+  }
+  expect(receivedWeights.guardsIntact(), "memory beside the weights' gradients was written");
 }
 
 void Layer::checkDispatch() const {
   rank_.stream().synchronize();
   checkReceivedTokens();
   if (!hasExperts()) return;
+  if (workload().shape().backward) {
+    if (workload().shape().weighted) checkRowWeightGradients();
+    return expectNumbers("a backward dispatch's recv_total_counter", dispatchCounters.total, std::vector{-1});
+  }
   if (!workload().shape().lowLatency) checkReceivedMetadata();
   if (workload().shape().layout() == NCCL_EP_LAYOUT_RANK_MAJOR) checkRankMajorMetadata();
   checkCounters(dispatchCounters, received().rowsAfterDispatch);
@@ -117,6 +133,12 @@ void Layer::checkCombine() const {
     }
   });
   expect(combined.guardsIntact(), "memory beside the combined tokens was written");
+  if (!workload().shape().backward) return;
+  const int topk = workload().shape().topk;
+  std::vector<float> wanted(weightGradients.rows() * topk);
+  for (int index = 0; index < std::ssize(wanted); ++index)
+    wanted[index] = reference_->weightGradient(rank_.index(), index / topk, index % topk);
+  expectNumbers("the weights' gradients", weightGradients, wanted);
 }
 
 void Layer::checkAll() const {

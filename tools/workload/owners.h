@@ -1,6 +1,7 @@
 // Owners of the library's objects, and checks that throw.
 #pragma once
 
+#include <laneway/extensions.h>
 #include <laneway/inspect.h>
 
 #include <memory>

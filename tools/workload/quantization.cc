@@ -34,6 +34,16 @@ float largestSize(std::span<const float> values) {
   return largest;
 }
 
+constexpr size_t kMxBlock = 32;
+
+char e4m3Byte(float value) { return static_cast<char>(nearest(kE4m3, value) + (std::signbit(value) ? 128 : 0)); }
+
+// The least e from 0 for which 2^(e - 127) covers the block's largest size over 448. Below the normal floats it is 1.
+int mxExponent(std::span<const float> block) {
+  const float wanted = largestSize(block) * (1.0F / 448);
+  return wanted == 0 ? 0 : std::max(static_cast<int>(std::ceil(std::log2(double{wanted}))) + 127, 1);
+}
+
 }  // namespace
 
 Payload asFp8(std::span<const float> row, bool roundScales) {
@@ -45,11 +55,30 @@ Payload asFp8(std::span<const float> row, bool roundScales) {
     if (roundScales) scale = static_cast<float>(std::exp2(std::ceil(std::log2(double{scale}))));
     const float multiplier = roundScales ? 1 / scale : 448 / largest;
     for (const char byte : std::bit_cast<std::array<char, sizeof(float)>>(scale)) payload.scales.push_back(byte);
-    for (const float value : row.subspan(first, kBlock)) {
-      payload.token.push_back(static_cast<char>(nearest(kE4m3, value * multiplier) + (std::signbit(value) ? 128 : 0)));
-    }
+    for (const float value : row.subspan(first, kBlock)) payload.token.push_back(e4m3Byte(value * multiplier));
   }
   return payload;
+}
+
+Payload asMxfp8(std::span<const float> row) {
+  Payload payload;
+  for (size_t first = 0; first < row.size(); first += kMxBlock) {
+    const int exponent = mxExponent(row.subspan(first, kMxBlock));
+    const float multiplier = std::ldexp(1.0F, 127 - exponent);
+    payload.scales.push_back(static_cast<char>(exponent));
+    for (const float value : row.subspan(first, kMxBlock)) payload.token.push_back(e4m3Byte(value * multiplier));
+  }
+  return payload;
+}
+
+void addAsMxfp8(std::span<float> sum, std::span<const float> row, float weight) {
+  const Payload payload = asMxfp8(row);
+  for (size_t index = 0; index < row.size(); ++index) {
+    const auto byte = static_cast<unsigned char>(payload.token[index]);
+    const auto exponent = static_cast<unsigned char>(payload.scales[index / kMxBlock]);
+    const float scale = exponent == 0 ? 0 : std::ldexp(1.0F, exponent - 127);
+    sum[index] = std::fma(std::copysign(kE4m3[byte % 128], row[index]), scale * weight, sum[index]);
+  }
 }
 
 float fp4RowScale(std::span<const float> row) {

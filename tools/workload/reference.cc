@@ -85,6 +85,7 @@ Received layOutInBlocks(const Workload& workload, int rank) {
   received.rows.resize(shape.rowCapacity(), {.written = false});
   std::vector<int>& counts = received.rowsAfterDispatch;
   counts.resize(shape.expertMajor ? shape.localExperts() : shape.ranks);
+  received.expertTokens = rowsPerExpert(arrivalsOn(workload, rank), shape);
   for (int home = 0; home < shape.ranks; ++home) {
     std::vector<int> fromHome(counts.size());
     for (int token = 0; token < workload.batch(home) && !workload.lost(home) && !workload.lost(rank); ++token) {
@@ -104,12 +105,14 @@ Received layOutInBlocks(const Workload& workload, int rank) {
 Received layOut(const Workload& workload, int rank) {
   const Shape& shape = workload.shape();
   if (shape.lowLatency) return layOutInBlocks(workload, rank);
-  return shape.expertMajor ? layOutByExpert(arrivalsOn(workload, rank), shape)
-                           : layOutFlat(arrivalsOn(workload, rank), shape);
+  const std::vector<ReceivedRow> arrivals = arrivalsOn(workload, rank);
+  Received received = shape.expertMajor ? layOutByExpert(arrivals, shape) : layOutFlat(arrivals, shape);
+  received.expertTokens = rowsPerExpert(arrivals, shape);
+  return received;
 }
 
-void add(std::vector<float>& sum, std::span<const float> term) {
-  for (size_t index = 0; index < sum.size(); ++index) sum[index] += term[index];
+void add(std::vector<float>& sum, std::span<const float> term, float weight) {
+  for (size_t index = 0; index < sum.size(); ++index) sum[index] = std::fma(term[index], weight, sum[index]);
 }
 
 void round(std::vector<float>& sum, const Shape& shape) {
@@ -130,12 +133,38 @@ Reference::Reference(const Workload& workload) : workload_(workload) {
   }
 }
 
-Payload Reference::delivered(int home, int token) const {
+Payload Reference::delivered(const ReceivedRow& row) const {
   const Shape& shape = workload_.shape();
-  const RowData row = workload_.token(home, token);
-  if (shape.dispatchRecipe == NCCL_EP_DISP_QUANT_DS_FP8E3M4) return asFp8(row.values, shape.roundScales);
-  const std::span scales = workload_.scales(home, token);
-  return {{row.bytes.begin(), row.bytes.end()}, {scales.begin(), scales.end()}};
+  const RowData token = workload_.token(row.home, row.token);
+  if (shape.quantizes()) return shape.mxDispatch() ? asMxfp8(token.values) : asFp8(token.values, shape.roundScales);
+  const std::span scales = workload_.scales(row.home, row.token);
+  Payload payload{{token.bytes.begin(), token.bytes.end()}, {scales.begin(), scales.end()}};
+  if (!shape.backward || !shape.weighted) return payload;
+  const ElementType type(shape.dtype);
+  const float weight = workload_.rowWeight(row.home, row.token, row.maker);
+  for (int index = 0; index < shape.hidden; ++index) {
+    type.write(type.round(std::fma(token.values[index], weight, 0.0F)), &payload.token[index * type.bytes()]);
+  }
+  return payload;
+}
+
+Reference::Product Reference::rowWeightGradient(const ReceivedRow& row) const {
+  const std::span gradient = workload_.token(row.home, row.token).values;
+  const std::span forward = result(row).values;
+  Product product;
+  for (size_t index = 0; index < forward.size(); ++index) {
+    const double term = double{gradient[index]} * forward[index];
+    product = {product.value + term, product.size + std::abs(term)};
+  }
+  return product;
+}
+
+float Reference::weightGradient(int home, int token, int column) const {
+  const Shape& shape = workload_.shape();
+  const int64_t id = workload_.ids(home, token)[column];
+  const std::vector<int>& kept = makers_[home][token];
+  if (std::ranges::find(kept, shape.expertMajor ? id : shape.rankOf(id)) == kept.end()) return 0;
+  return workload_.rowWeight(home, token, static_cast<int>(id));
 }
 
 std::vector<float> Reference::combined(int home, int token) const {
@@ -152,11 +181,7 @@ std::vector<float> Reference::sumByColumn(int home, int token) const {
   for (const int column : columns) {
     const std::span row = workload_.result(home, token, column).values;
     const float weight = shape.expertMajor ? workload_.weight(home, token, column) : 1;
-    if (shape.fp4Combine) {
-      addAsFp4(sum, row, weight);
-      continue;
-    }
-    for (size_t index = 0; index < sum.size(); ++index) sum[index] = std::fma(row[index], weight, sum[index]);
+    shape.fp4Combine ? addAsFp4(sum, row, weight) : add(sum, row, weight);
   }
   return sum;
 }
@@ -171,15 +196,21 @@ std::vector<float> Reference::sumByRank(int home, int token) const {
     makersByRank[shape.expertMajor ? maker / shape.localExperts() : maker].push_back(maker);
 
   std::vector<float> sum(shape.hidden);
+  const auto addTerm = [&](std::span<const float> term, float weight) {
+    shape.mxCombine ? addAsMxfp8(sum, term, weight) : add(sum, term, weight);
+  };
+  const auto weightOf = [&](int maker) {
+    return shape.weighted && !shape.backward ? workload_.rowWeight(home, token, maker) : 1;
+  };
   for (const auto& [rank, own] : makersByRank) {
-    if (own.size() == 1) {
-      add(sum, workload_.result(home, token, own[0]).values);
+    if (!shape.expertMajor || choicesOn(workload_, rank, home, token).size() == 1) {
+      addTerm(workload_.result(home, token, own[0]).values, weightOf(own[0]));
       continue;
     }
     std::vector<float> partial(shape.hidden);
-    for (const int maker : own) add(partial, workload_.result(home, token, maker).values);
+    for (const int maker : own) add(partial, workload_.result(home, token, maker).values, weightOf(maker));
     round(partial, shape);
-    add(sum, partial);
+    addTerm(partial, 1);
   }
   return sum;
 }

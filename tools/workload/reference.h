@@ -29,6 +29,7 @@ struct ReceivedRow {
 struct Received {
   std::vector<ReceivedRow> rows;  // cut at the capacity
   int totalRows = 0;
+  std::vector<int> expertTokens;       // without padding, before any are dropped
   std::vector<int> rowsAfterUpdate;    // `expert_counters`
   std::vector<int> rowsAfterDispatch;  // the same without dropped flat rows; rank-major: `src_rank_counters`
   std::vector<int> offsets;
@@ -40,13 +41,22 @@ class Reference {
 
   const Received& received(int rank) const { return received_[rank]; }
 
-  // A token and its scales as they arrive.
-  Payload delivered(int home, int token) const;
+  // A real row and its scales as a dispatch leaves them.
+  Payload delivered(const ReceivedRow& row) const;
+
+  // The gradient of a real row's weight, and the size of the numbers that it is summed from.
+  struct Product {
+    double value = 0;
+    double size = 0;
+  };
+  Product rowWeightGradient(const ReceivedRow& row) const;
 
   // The experts' result that lies in a real row.
   RowData result(const ReceivedRow& row) const { return workload_.result(row.home, row.token, row.maker); }
 
   std::vector<float> combined(int home, int token) const;
+  // What a backward combine returns for a column.
+  float weightGradient(int home, int token, int column) const;
 
  private:
   std::vector<float> sumByRank(int home, int token) const;

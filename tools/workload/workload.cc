@@ -10,7 +10,6 @@ namespace {
 
 // How many different rows there are.
 constexpr size_t kRowStarts = 1 << 15;
-constexpr int kForwardedScales = 12;
 
 }  // namespace
 
@@ -20,8 +19,8 @@ ncclEpLayout_t Shape::layout() const {
 }
 
 int Shape::scalesPerRow() const {
-  if (dispatchRecipe == NCCL_EP_DISP_QUANT_NONE) return 0;
-  return dispatchRecipe == NCCL_EP_DISP_QUANT_FWD ? kForwardedScales : hidden / 128;
+  if (quantizes()) return hidden / (mxDispatch() ? 32 : 128);
+  return dispatchRecipe == NCCL_EP_DISP_QUANT_FWD ? forwardedScales : 0;
 }
 
 int Shape::rowCapacity() const {
@@ -41,15 +40,16 @@ ncclEpGroupConfig_t groupConfigFor(const Shape& shape) {
   config.num_attn_ranks = shape.attentionRanks;
   config.num_experts = shape.experts;
   config.max_dispatch_tokens_per_rank = shape.tokens;
-  config.max_recv_tokens_per_rank = shape.lowLatency ? 0 : shape.rowCapacity();
-  config.max_token_bytes = static_cast<unsigned>(shape.rowBytes() + shape.scalesPerRow() * sizeof(float));
+  config.max_recv_tokens_per_rank = shape.lowLatency || shape.eager ? 0 : shape.rowCapacity();
+  config.max_token_bytes =
+      static_cast<unsigned>(shape.rowBytes() + (shape.quantizes() ? 0 : shape.scalesPerRow() * sizeof(float)));
   // Most frameworks leave it unset, which allows up to 64.
-  config.num_topk = shape.topk > 64 ? shape.topk : 0;
+  config.num_topk = shape.topk > 64 || shape.eager ? shape.topk : 0;
   return config;
 }
 
 Workload::Workload(const Shape& shape, uint64_t seed)
-    : shape_(shape), seed_(seed), ids_(shape.ranks), values_(kRowStarts + shape.hidden) {
+    : shape_(shape), seed_(seed), ids_(shape.ranks), values_(kRowStarts + shape.hidden + 2 * shape.scalesPerRow()) {
   std::mt19937_64 random(seed);
   std::vector<int64_t> experts(shape.experts);
   std::iota(experts.begin(), experts.end(), 0);

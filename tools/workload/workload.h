@@ -1,9 +1,10 @@
 // One batch of every rank: its shape, routing and data. Each rank can make all of it from a seed.
 #pragma once
 
-#include <nccl_ep.h>
+#include <laneway/extensions.h>
 
 #include <cstdint>
+#include <optional>
 #include <set>
 #include <span>
 #include <vector>
@@ -23,13 +24,22 @@ struct Shape {
   int alignment = 1;
   int capacity = 0;  // 0 leaves room for any routing
   bool clip = false;
-  // The rest is for low latency.
+  // For high throughput.
+  bool eager = false;
+  bool backward = false;  // then the tokens and the results stand for gradients
+  bool weighted =
+      false;  // the combine is, or backward its gradients are made in place of a dispatch; then it is expert-major
+  bool mxCombine = false;
+  // For low latency.
   bool lowLatency = false;
   int attentionRanks = 0;
   bool narrowWeights = false;  // BF16 in place of FP32
-  ncclEpDispQuant_t dispatchRecipe = NCCL_EP_DISP_QUANT_NONE;
-  bool roundScales = false;
   bool fp4Combine = false;
+  // For a dispatch in both.
+  ncclEpDispQuant_t dispatchRecipe = NCCL_EP_DISP_QUANT_NONE;
+  std::optional<lanewayQuantization_t> quantization{};
+  bool roundScales = false;
+  int forwardedScales = 12;  // FP32
 
   ncclEpLayout_t layout() const;
   int localExperts() const { return experts / (ranks - attentionRanks); }
@@ -38,7 +48,9 @@ struct Shape {
     return id < 0 || id >= experts ? -1 : attentionRanks + static_cast<int>(id) / localExperts();
   }
   size_t rowBytes() const { return hidden * ElementType(dtype).bytes(); }
-  int scalesPerRow() const;  // they are FP32
+  bool quantizes() const { return quantization || dispatchRecipe == NCCL_EP_DISP_QUANT_DS_FP8E3M4; }
+  bool mxDispatch() const { return quantization == LANEWAY_QUANT_MXFP8; }
+  int scalesPerRow() const;
   int rowCapacity() const;
 };
 
@@ -72,6 +84,8 @@ class Workload {
   RowData token(int home, int token) const { return row(home, token, -1); }
   // What an expert, or in the flat layout a rank, made of the token. It differs for each, so no two can be mixed up.
   RowData result(int home, int token, int maker) const { return row(home, token, maker); }
+  // The number that goes with such a result: its weight, or backward the gradient of an expert's weight.
+  float rowWeight(int home, int token, int maker) const { return weight(home, token, -3 - maker) - 0.25F; }
 
   // The scales that go with a token when they are forwarded.
   std::span<const char> scales(int home, int token) const;

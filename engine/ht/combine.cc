@@ -1,0 +1,100 @@
+#include "engine/digest.h"
+#include "engine/ht/call.h"
+#include "engine/ht/operations.h"
+#include "engine/offsets.h"
+
+namespace laneway::ht {
+namespace {
+
+// The input needs only the rows that were received, which the kernel checks.
+void limitRows(CombineCall& call, const Tensor& received) {
+  call.rows = static_cast<int32_t>(std::min<size_t>(call.rows, received.rows()));
+}
+
+void addWeights(CombineCall& call, const CombineArguments& arguments, const Tensor& input, const AddressSpace& space) {
+  if (call.weighing == Weighing::kNone) {
+    return requireAbsent(arguments.inputs.topk_weights, "inputs.topk_weights",
+                         "in a forward combine, whose sum is unweighted. lanewayCombineWeighted applies weights");
+  }
+  const bool perColumn = call.weighing == Weighing::kReturn && !call.map.expertMajor;
+  const Tensor weights =
+      rowWeights("inputs.topk_weights", arguments.inputs.topk_weights, input, perColumn ? call.map.topk : 0);
+  call.inputWeights = reinterpret_cast<const float*>(weights.data(space));
+  limitRows(call, weights);
+  if (call.weighing == Weighing::kApply) return;
+  const Tensor gradients("outputs.topk_weights", arguments.outputs.topk_weights, 2, {ncclFloat32});
+  gradients.requireRows(call.tokens, kBatchName);
+  gradients.requireColumns(call.map.topk, kTopk);
+  call.outputWeights = reinterpret_cast<float*>(gradients.data(space));
+}
+
+// The kernel could take any signal. These are the interface's rules.
+void addSignal(CombineCall& call, const CombineArguments& arguments, const Tensor& input, const AddressSpace& space) {
+  const auto check = [&](uint32_t columns) {
+    const size_t unit =
+        std::min<size_t>(roundUp(input.columns() * input.elementBytes(), 512), 2048) / input.elementBytes();
+    require(columns % unit == 0, "combine_signal.granularity is {}, but it must be a multiple of {}.", columns, unit);
+    require(!call.quantizes && arguments.options.send_only == 0,
+            "combine_signal allows neither a quant_recipe nor send_only.");
+  };
+  call.signal = signalOf("combine_signal", arguments.inputs.combine_signal, call.map, space,
+                         NCCL_EP_SIGNAL_UNIT_COLUMNS, input.columns(), check);
+}
+
+void launchCombine(Handle& handle, const CombineArguments& arguments, bool weighted, CUstream stream) {
+  const auto recipe = readEnum(arguments.options.quant_recipe, "quant_recipe", NCCL_EP_COMB_QUANT_MXFP8);
+  require(recipe != NCCL_EP_COMB_QUANT_NVFP4, "NCCL_EP_COMB_QUANT_NVFP4 needs the low-latency algorithm.");
+  requireAbsent(arguments.inputs.scales, "inputs.scales", "in high throughput");
+  const Pass pass = passOf(arguments.options.pass_direction);
+  require(!weighted || pass == kForward,
+          "pass_direction must be 0. The backward pass is lanewayCombineWeightedBackward.");
+
+  Launch launch(handle, stream);
+  const AddressSpace space = launch.addresses();
+  const GroupPlan& plan = handle.group().plan();
+  CombineCall call{};
+  call.quantizes = recipe == NCCL_EP_COMB_QUANT_MXFP8;
+  call.weighing = weighted ? Weighing::kApply : Weighing::kNone;
+  if (pass == kBackward) call.weighing = Weighing::kReturn;
+  const Tensor input = summableTokens("inputs.tokens", arguments.inputs.tokens, 2);
+  require(!call.quantizes || input.dtype() == ncclBfloat16, "NCCL_EP_COMB_QUANT_MXFP8 needs bf16 tokens.");
+  const RowShape rows{
+      .bytes = input.rowBytes(plan.config.maxRowBytes, call.quantizes ? 2 * blockOf(Fp8::kMx) : kVectorBytes),
+      .topk = handle.shape().topk};
+  const Tensor output = tokensLike("outputs.tokens", arguments.outputs.tokens, input);
+  startCall(call, handle, launch, output);
+  call.input = input.data(space, kVectorBytes);
+  call.output = output.data(space, kVectorBytes);
+  call.rows = plan.config.capacity;
+  limitRows(call, input);
+  addWeights(call, arguments, input, space);
+  offerWindow(call, input, space, /*mayBeDirect=*/!call.quantizes);
+  addSignal(call, arguments, input, space);
+
+  const FormatId format = formatOf(input.dtype());
+  const Crew crew = plan.spec.combineCrews[static_cast<int>(format)];
+  call.layout = plan.window.combine[pass];
+  call.returns = plan.window.returns;
+  call.tiling = combineTiling(plan.config, crew, plan.window, pass, rows);
+  call.signature = digestOf(rows.bytes, format, call.weighing, call.quantizes, call.map.expertMajor);
+  size_t sharedBytes = pipeSharedBytes(plan.config, call.tiling, crew.producers);
+  if (call.window != nullptr) {
+    const DirectPlan direct = planDirectCombine(plan.config, crew, rows);
+    call.directTiling = direct.tiling;
+    call.directWorkers = direct.workers;
+    sharedBytes = std::max(sharedBytes, pipeSharedBytes(plan.config, direct.tiling, direct.workers));
+  }
+  launch.run(handle.group().kernels().combine(format, pass), call, sharedBytes);
+}
+
+}  // namespace
+
+void combine(Handle& handle, const CombineArguments& arguments, CUstream stream) {
+  launchCombine(handle, arguments, /*weighted=*/false, stream);
+}
+
+void combineWeighted(Handle& handle, const CombineArguments& arguments, CUstream stream) {
+  launchCombine(handle, arguments, /*weighted=*/true, stream);
+}
+
+}  // namespace laneway::ht

@@ -1,0 +1,172 @@
+#include <bit>
+
+#include "engine/digest.h"
+#include "engine/ht/call.h"
+#include "engine/ht/operations.h"
+
+namespace laneway::ht {
+namespace {
+
+// The arguments of one call, which it turns into those of the kernel.
+class DispatchBuilder {
+ public:
+  DispatchBuilder(Handle& handle, Pass pass, CUstream stream)
+      : handle_(handle),
+        launch_(handle, stream),
+        plan_(handle.group().plan()),
+        space_(launch_.addresses()),
+        pass_(pass) {
+    requireUsage(!plan_.config.eager || !space_.capturing,
+                 "a dispatch cannot be captured in eager mode. Give the group a max_recv_tokens_per_rank.");
+  }
+
+  void addTokens(const Tensor& input, const Tensor& output, bool mayBeDirect) {
+    startCall(call_, handle_, launch_, input);
+    call_.rows = plan_.config.capacity;
+    call_.input = input.data(space_, kVectorBytes);
+    call_.output = received(output, kVectorBytes);
+    offerWindow(call_, output, space_, mayBeDirect);
+  }
+
+  void addScales(const Payload& payload, Recipe recipe, const ncclEpTensor_t* given, const Tensor& outputTokens) {
+    const Tensor output("outputs.scales", given, 2, {payload.scales.dtype});
+    output.requireRows(outputTokens.rows(), "the row count of outputs.tokens");
+    output.requireColumns(payload.scales.columns, "the number of scales in a row");
+    call_.fp8 = recipe.fp8;
+    call_.outputScales = output.data(space_, recipe.forwardsScales ? kVectorBytes : 1);
+    if (!payload.inputScales) return;
+    call_.inputScales = payload.inputScales->data(space_, kVectorBytes);
+    require(output.isWindow() == outputTokens.isWindow(),
+            "only one of outputs.tokens and outputs.scales is a window. Make both windows or neither.");
+  }
+
+  void addMetadata(const DispatchArguments& arguments, const Tensor& outputTokens) {
+    const RowMap& map = call_.map;
+    const Tensor inputWeights("inputs.topk_weights", arguments.inputs.topk_weights, 2, {ncclFloat32});
+    inputWeights.requireRows(call_.tokens, kBatchName);
+    inputWeights.requireColumns(map.topk, kTopk);
+    call_.inputWeights = reinterpret_cast<const float*>(inputWeights.data(space_));
+    const Tensor weights = rowWeights("outputs.topk_weights", arguments.outputs.topk_weights, outputTokens,
+                                      map.expertMajor ? 0 : map.topk);
+    call_.outputWeights = reinterpret_cast<float*>(received(weights));
+    if (plan_.config.counterPolicy != NCCL_EP_META_EXCHANGE_FORCE_SCAN)
+      call_.counters = countersOf(arguments.info, map, space_);
+    const auto idKind = readEnum(arguments.info.recv_topk_idx_kind, "recv_topk_idx_kind", NCCL_EP_EXPERT_ID_GLOBAL);
+    if (map.expertMajor)
+      return requireAbsent(arguments.outputs.topk_idx, "outputs.topk_idx", "in the expert-major layout");
+
+    const Tensor ids("outputs.topk_idx", arguments.outputs.topk_idx, 2, {ncclInt64});
+    ids.requireRows(weights.rows(), "the row count of outputs.topk_weights");
+    ids.requireColumns(map.topk, kTopk);
+    call_.outputIds = reinterpret_cast<int64_t*>(ids.data(space_));
+    call_.firstExpertId = idKind == NCCL_EP_EXPERT_ID_GLOBAL ? call_.team.rank * map.localExperts : 0;
+    call_.markUnusedRows = plan_.config.markUnusedRows && !plan_.config.eager;
+  }
+
+  // Like any combine input, the forward tensors need only the rows that were received.
+  void addForwardPass(const Tensor& rows, const Tensor& weights, const Tensor& weightGradients) {
+    call_.format = formatOf(rows.dtype());
+    call_.forwardRows = rows.data(space_, kVectorBytes);
+    call_.forwardWeights = reinterpret_cast<const float*>(weights.data(space_));
+    call_.outputWeights = reinterpret_cast<float*>(received(weightGradients));
+    call_.rows = static_cast<int32_t>(std::min<size_t>({static_cast<size_t>(call_.rows), rows.rows(), weights.rows()}));
+  }
+
+  void addSignal(const ncclEpSignal_t* given, const Tensor& outputTokens) {
+    const auto check = [&](uint32_t rows) {
+      require(std::has_single_bit(rows) && call_.map.alignment % rows == 0,
+              "dispatch_signal.granularity is {}, but it must be a power of two that divides the alignment, {}.", rows,
+              call_.map.alignment);
+    };
+    call_.signal =
+        signalOf("dispatch_signal", given, call_.map, space_, NCCL_EP_SIGNAL_UNIT_ROWS, outputTokens.rows(), check);
+  }
+
+  void launch(RowShape rows) {
+    if (plan_.config.eager) requireRoomForAllRows();
+    call_.layout = plan_.window.dispatch[pass_];
+    call_.tiling = dispatchTiling(plan_.config, plan_.spec, plan_.window, pass_, rows);
+    call_.crew = dispatchCrewFor(plan_.spec, call_.window != nullptr, rows.quantized);
+    call_.alignedScales =
+        (reinterpret_cast<uintptr_t>(call_.outputScales) | call_.tiling.scaleRowBytes | call_.tiling.scaleTileBytes) %
+            kVectorBytes ==
+        0;
+    call_.signature = digestOf(rows.bytes, rows.scaleBytes, rows.weights, call_.fp8, call_.map.expertMajor);
+    launch_.run(handle_.group().kernels().dispatch(pass_), call_,
+                pipeSharedBytes(plan_.config, call_.tiling, call_.crew.workers()));
+  }
+
+ private:
+  // The storage of a tensor with a row for each received one.
+  char* received(const Tensor& tensor, size_t alignment = 1) {
+    if (!plan_.config.eager) tensor.requireAtLeastRows(plan_.config.capacity, "max_recv_tokens_per_rank");
+    if (tensor.rows() < static_cast<size_t>(call_.rows)) {
+      call_.rows = static_cast<int32_t>(tensor.rows());
+      shortest_ = tensor;
+    }
+    return tensor.data(space_, alignment);
+  }
+
+  // The count is on the device, so asking waits for the stream. It is asked once for each routing, and again before a
+  // refusal, since a graph or a copy may have replaced the routing unseen. The kernel keeps within `rows` in any case.
+  void requireRoomForAllRows() {
+    if (!shortest_ || (handle_.receivedRows && static_cast<size_t>(*handle_.receivedRows) <= shortest_->rows())) return;
+    const auto header = handle_.group().read(call_.map.header, launch_.stream());
+    handle_.group().watcher().requireHealthy();
+    requireUsage(header.stamp == call_.map.stamp,
+                 "handle_mem holds no routing of this group, layout, top-k and alignment.");
+    handle_.receivedRows = header.totalRows;
+    shortest_->requireAtLeastRows(header.totalRows, "the number of received rows");
+  }
+
+  Handle& handle_;
+  Launch launch_;
+  const GroupPlan& plan_;
+  AddressSpace space_;
+  Pass pass_;
+  DispatchCall call_{};
+  std::optional<Tensor> shortest_;
+};
+
+}  // namespace
+
+void dispatch(Handle& handle, const DispatchArguments& arguments, Recipe recipe, CUstream stream) {
+  const Payload payload(arguments, recipe, handle.group().config().maxRowBytes, kVectorBytes);
+  const Pass pass = passOf(arguments.options.pass_direction);
+  DispatchBuilder builder(handle, pass, stream);
+  const Tensor output("outputs.tokens", arguments.outputs.tokens, 2, {payload.tokens.dtype});
+  output.requireColumns(payload.tokens.columns, "the width of inputs.tokens");
+  builder.addTokens(payload.inputTokens, output, /*mayBeDirect=*/true);
+  if (recipe.hasScales()) builder.addScales(payload, recipe, arguments.outputs.scales, output);
+  if (pass == kForward) {
+    builder.addMetadata(arguments, output);
+  } else {
+    requireAbsent(arguments.inputs.topk_weights, "inputs.topk_weights", "in a backward dispatch");
+    requireAbsent(arguments.outputs.topk_weights, "outputs.topk_weights", "in a backward dispatch");
+    requireAbsent(arguments.outputs.topk_idx, "outputs.topk_idx", "in a backward dispatch");
+  }
+  builder.addSignal(arguments.outputs.dispatch_signal, output);
+  builder.launch({.bytes = payload.tokens.rowBytes,
+                  .topk = handle.shape().topk,
+                  .scaleBytes = payload.scales.rowBytes,
+                  .weights = pass == kForward,
+                  .quantized = recipe.fp8 != Fp8::kOff});
+}
+
+void combineWeightedBackward(Handle& handle, const ncclEpCombineInputs_t& forward, const ncclEpTensor_t* outputGradient,
+                             const ncclEpDispatchOutputs_t& gradients, CUstream stream) {
+  requireAbsent(gradients.scales, "gradients.scales", "in this call");
+  requireAbsent(gradients.topk_idx, "gradients.topk_idx", "in this call");
+  const Tensor input = summableTokens("output_gradient", outputGradient, 2);
+  const uint32_t rowBytes = input.rowBytes(handle.group().config().maxRowBytes, kVectorBytes);
+  const Tensor rows = tokensLike("forward_inputs.tokens", forward.tokens, input);
+  const Tensor weights = rowWeights("forward_inputs.topk_weights", forward.topk_weights, rows, 0);
+  const Tensor output = tokensLike("gradients.tokens", gradients.tokens, input);
+  DispatchBuilder builder(handle, kBackward, stream);
+  builder.addTokens(input, output, /*mayBeDirect=*/false);
+  builder.addForwardPass(rows, weights, rowWeights("gradients.topk_weights", gradients.topk_weights, output, 0));
+  builder.addSignal(gradients.dispatch_signal, output);
+  builder.launch({.bytes = rowBytes, .topk = handle.shape().topk});
+}
+
+}  // namespace laneway::ht

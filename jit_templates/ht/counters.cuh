@@ -1,0 +1,51 @@
+// The counters that an Update or a dispatch gives the caller.
+#pragma once
+
+#include "jit_templates/ht/row_map.cuh"
+
+namespace laneway::ht {
+
+inline void writeCounter(Counter counter, int index, int32_t value) {
+  if (counter.data == nullptr) return;
+  if (counter.wide) {
+    static_cast<int64_t*>(counter.data)[index] = value;
+  } else {
+    static_cast<int32_t*>(counter.data)[index] = value;
+  }
+}
+
+// Collective over a block. Zones are cut at the capacity; the total and the flat counts are those before any drop.
+// A map that cannot be `trusted` counts as empty.
+inline void writeCounters(int warps, const RowMap& map, const Counters& counters, bool trusted = true) {
+  if (counters.totalRows.data != nullptr && threadInBlock() == 0) {
+    writeCounter(counters.totalRows, 0, trusted ? map.header->totalRows : 0);
+  }
+  if (counters.expertRows.data == nullptr && counters.expertOffsets.data == nullptr) return;
+  blockFor(warps, map.localExperts, [&](int expert) {
+    const Zone zone = trusted ? map.zones[expert] : Zone{};
+    const int32_t start = lesser(zone.start, map.capacity);
+    writeCounter(counters.expertOffsets, expert, start);
+    writeCounter(counters.expertRows, expert,
+                 map.expertMajor ? lesser(paddedRows(map, zone.count), map.capacity - start) : zone.count);
+  });
+}
+
+// Collective over a block. Unlike an Update, a flat dispatch counts only the rows that it kept.
+inline void uncountDroppedRows(int warps, const RowMap& map, const Counters& counters) {
+  auto* expertRows = static_cast<int32_t*>(counters.expertRows.data);
+  if (map.expertMajor || expertRows == nullptr || map.header->totalRows <= map.capacity) return;
+  hw::syncBlock();
+  LANEWAY_ROLLED
+  for (int home = 0; home < spec::kRanks; ++home) {
+    blockFor(warps, lesser(map.batches[home], map.maxTokens), [&](int token) {
+      if (!arrivalOf(map, home, token).dropped) return;
+      LANEWAY_ROLLED
+      for (int column = 0; column < map.topk; ++column) {
+        const int32_t expert = columnsOf(map, home, token)[column];
+        if (within(expert, map.localExperts)) hw::add(&expertRows[expert], -1);
+      }
+    });
+  }
+}
+
+}  // namespace laneway::ht

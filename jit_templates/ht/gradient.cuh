@@ -1,0 +1,74 @@
+// The backward pass of a weighted combine, which is a dispatch of the sum's gradient with another ending. A row's
+// gradient is that times its weight, and the weight's gradient is the dot product of that with the row.
+#pragma once
+
+#include "jit_templates/ht/delivery.cuh"
+#include "jit_templates/reduce.cuh"
+
+namespace laneway::ht {
+
+// Collective over the warp. Writes `weight` times the tile to `output`, and returns this thread's part of the tile's
+// dot product with `forward`. The output may be `forward` itself.
+template <class Format>
+float weighTile(const char* tile, const char* forward, char* output, uint32_t bytes, float weight) {
+  constexpr int kVectors = 4;
+  constexpr uint32_t kStride = hw::kWarpWidth * kVectorBytes;
+  float product = 0;
+  LANEWAY_ROLLED
+  for (uint32_t first = hw::thread() * kVectorBytes; first < bytes; first += kVectors * kStride) {
+    hw::Vector rows[kVectors];
+    LANEWAY_UNROLL
+    for (int vector = 0; vector < kVectors; ++vector) {
+      if (first + vector * kStride < bytes)
+        rows[vector] = hw::loadVector(forward + first + vector * kStride, hw::Use::kOnce);
+    }
+    LANEWAY_UNROLL
+    for (int vector = 0; vector < kVectors; ++vector) {
+      const uint32_t at = first + vector * kStride;
+      if (at >= bytes) break;
+      const hw::Vector gradient = *reinterpret_cast<const hw::Vector*>(tile + at);
+      VectorSum<Format> weighted;
+      weighted.add(weight, gradient);
+      hw::storeVector(output + at, weighted.rounded(), hw::Use::kOnce);
+      LANEWAY_UNROLL
+      for (int element = 0; element < VectorSum<Format>::kElements; ++element) {
+        product =
+            hw::multiplyAdd(elementOf<Format>(gradient, element), elementOf<Format>(rows[vector], element), product);
+      }
+    }
+  }
+  return product;
+}
+
+// Starts the forward rows on their way while the gradient is on its own.
+inline void prefetchForwardRows(const DispatchCall& call, const Slot& slot, const Tile& tile, Arrival arrival) {
+  hw::syncWarp();
+  forEachRow(call, slot, arrival, [&](int32_t row) {
+    if (leadsWarp()) hw::prefetch(tileIn(call.forwardRows, call.tiling, row, tile), tile.bytes);
+  });
+}
+
+// Like `deliver`. One warp must get all tiles of a row, so that its dot product has one order.
+inline void deliverGradients(const DispatchCall& call, const Slot& slot, const Tile& tile, Arrival arrival) {
+  if (arrival.dropped) slot.clear();
+  forEachRow(call, slot, arrival, [&](int32_t row) {
+    const char* forward = tileIn(call.forwardRows, call.tiling, row, tile);
+    char* output = tileIn(call.output, call.tiling, row, tile);
+    const float weight = call.forwardWeights[row];
+    float product = 0;
+    if (arrival.dropped) {
+      Slot::store(output, slot.tile(), tile.bytes, hw::Use::kOnce);
+    } else if (call.format == FormatId::kBf16) {
+      product = weighTile<Bf16>(slot.tile(), forward, output, tile.bytes, weight);
+    } else if (call.format == FormatId::kFp16) {
+      product = weighTile<Fp16>(slot.tile(), forward, output, tile.bytes, weight);
+    } else {
+      product = weighTile<Fp32>(slot.tile(), forward, output, tile.bytes, weight);
+    }
+    LANEWAY_UNROLL
+    for (int bit = 1; bit < hw::kWarpWidth; bit *= 2) product += partnersValue(product, bit);
+    if (leadsWarp()) call.outputWeights[row] = product + (tile.index == 0 ? 0 : call.outputWeights[row]);
+  });
+}
+
+}  // namespace laneway::ht

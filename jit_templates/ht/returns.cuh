@@ -1,0 +1,72 @@
+// The numbers that go home beside the rows of a combine: the weight of each term, or the gradient of each weight.
+//
+// They are so few that the whole batch has room in the home's window. Each lane writes its own before it greets, and
+// the barrier at the end of the last combine has freed the room.
+#pragma once
+
+#include "jit_templates/ht/lane.cuh"
+
+namespace laneway::ht {
+
+inline float* returnsOf(const CombineCall& call, int home, int token) {
+  return reinterpret_cast<float*>(lane().windows[home] + call.returns) + token * call.map.topk;
+}
+
+// What a home multiplies a term of its own token with.
+inline float weightOfTerm(const CombineCall& call, int token, int term) {
+  return call.weighing == Weighing::kApply ? hw::loadPeer(returnsOf(call, call.team.rank, token) + term) : 1;
+}
+
+// A single row is weighted at home, which saves a pass over it and a rounding. A sum of several already is.
+inline void sendWeight(const CombineCall& call, int home, int token, Arrival arrival) {
+  float weight = 1;
+  if (!arrival.several)
+    weight = within(arrival.row, call.rows) && !arrival.dropped ? call.inputWeights[arrival.row] : 0;
+  hw::storePeer(returnsOf(call, home, token) + lesser<int>(arrival.term, call.map.topk - 1), weight);
+}
+
+// Every column that names an expert here gets that expert's number, or 0 if its row was dropped.
+inline void sendGradients(const CombineCall& call, int home, int token, Arrival arrival) {
+  const int topk = call.map.topk;
+  const int32_t* columns = columnsOf(call.map, home, token);
+  LANEWAY_ROLLED
+  for (int column = 0; column < topk; ++column) {
+    const int32_t entry =
+        within(repeatOf(columns[column]), topk) ? columns[repeatOf(columns[column])] : columns[column];
+    if (entry < 0) continue;
+    const int32_t row = call.map.expertMajor ? entry : arrival.row;
+    const int64_t index = call.map.expertMajor ? row : int64_t{row} * topk + placeInRow(columns, topk, entry);
+    hw::storePeer(returnsOf(call, home, token) + column,
+                  within(row, call.rows) && !arrival.dropped ? call.inputWeights[index] : 0);
+  }
+}
+
+// Collective over the block.
+inline void sendReturns(const CombineCall& call, int warps) {
+  blockFor(warps, laneTokens(longestBatch(call.map)) * spec::kRanks, [&](int index) {
+    const int home = index % spec::kRanks;
+    const int token = index / spec::kRanks * NBLOCKS + hw::block();
+    const Arrival arrival = arrivalOf(call.map, home, token);
+    if (token >= call.map.batches[home] || arrival.row < 0) return;
+    call.weighing == Weighing::kApply ? sendWeight(call, home, token, arrival)
+                                      : sendGradients(call, home, token, arrival);
+  });
+  hw::syncBlock();
+}
+
+// Collective over the block, after the greetings. A failed call gives NaN.
+inline void writeWeightGradients(const CombineCall& call, int warps, bool failed) {
+  const int topk = call.map.topk;
+  blockFor(warps, laneTokens(call.tokens) * topk, [&](int index) {
+    const int token = index / topk * NBLOCKS + hw::block();
+    const int column = index % topk;
+    float gradient = hw::bitCast<float>(0x7FFFFFFF);
+    if (!failed) {
+      const bool named = columnsOf(call.map, call.team.rank, token)[column] != kNowhere;
+      gradient = named ? hw::loadPeer(returnsOf(call, call.team.rank, token) + column) : 0;
+    }
+    call.outputWeights[token * topk + column] = gradient;
+  });
+}
+
+}  // namespace laneway::ht

@@ -1,0 +1,31 @@
+// The flags through which a kernel of the caller's follows a dispatch, or feeds a combine. A dispatch sets all of them
+// after its last row, and a combine waits for all of them before its first.
+#pragma once
+
+#include "jit_templates/ht/lane.cuh"
+
+namespace laneway::ht {
+
+// Collective over the block, once its stores have landed. A failed call sets every flag, so that nobody hangs on it.
+inline void raiseSignal(const PipeCall& call) {
+  hw::syncBlock();
+  if (hw::warp() != 0 || !finishesLast(call.team)) return;
+  const int64_t rows = hasFailed(call.team) ? call.rows : lesser(call.map.header->totalRows, call.rows);
+  warpFor(call.signal.parts, [&](int part) {
+    if (int64_t{part} * call.signal.rowsPerPart < rows) hw::postSignal(call.signal.flags + part, part);
+  });
+}
+
+// Collective over the block. The wait is this rank's own fault, so its peers are not told that it is stalled.
+inline void awaitSignal(const PipeCall& call, int warps) {
+  hw::syncBlock();
+  blockFor(warps, call.signal.parts, [&](int part) {
+    if (pollFor(call.team, call.team.timeoutNs, [&] { return hw::loadSignal(call.signal.flags + part) == part; }))
+      return;
+    if (!hasFailed(call.team)) reportOn(call, IncidentKind::kNoSignal, -1, part);
+    hw::exchange(&lane().failedAtEntry, 1);
+  });
+  hw::syncBlock();
+}
+
+}  // namespace laneway::ht
