@@ -115,9 +115,13 @@ inline void storeVector(char* at, const Vector& value, Use /*use*/) {
   emulator::checkAccess(at, kVectorBytes, kVectorBytes, Access::kStore);
   *reinterpret_cast<Vector*>(at) = value;
 }
+inline void storeOnce(int64_t* at, int64_t value) { storePeer(at, value); }
+inline void storeOnce(float* at, float value) { storePeer(at, value); }
 
 inline void prefetchLine(const void* at) { emulator::checkAccess(at, 1, 1, Access::kLoad); }
-inline void prefetch(const char* at, uint32_t bytes) { emulator::checkAccess(at, bytes, kVectorBytes, Access::kLoad); }
+inline void prefetch(const char* at, uint32_t bytes, Use /*use*/) {
+  emulator::checkAccess(at, bytes, kVectorBytes, Access::kLoad);
+}
 
 inline void fenceSharedProxy() {}
 inline void fenceGlobalProxy() {}

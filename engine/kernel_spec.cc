@@ -42,13 +42,14 @@ std::string header(const KernelSpec& spec, int blocks, const std::string& lines)
       spec.lowLatency ? "ll" : "ht", blocks, spec.ranks, lines);
 }
 
-Program lowLatencyProgram(const KernelSpec& spec, Operation operation, int architecture) {
-  if (operation == Operation::kMask) return {"jit_templates/ll/masks.cu", header(spec, 1, ""), architecture};
-  const bool sums = operation == Operation::kCombine;
-  const std::string lines =
-      fmt::format("constexpr bool kMasks = {};\nconstexpr bool kClip = {};\n", spec.masks, sums && spec.clip);
-  return {sums ? "jit_templates/ll/combine.cu" : "jit_templates/ll/dispatch.cu",
-          header(spec, (sums ? spec.combineBlocks : spec.dispatchBlocks)[kForward], lines), architecture};
+std::string rowKernelLines(const KernelSpec& spec) {
+  const std::string clip = fmt::format("constexpr bool kClip = {};\n", spec.clip);
+  if (spec.lowLatency) return clip + fmt::format("constexpr bool kMasks = {};\n", spec.masks);
+  return clip +
+         fmt::format("constexpr int kDispatchWarps = {};\nconstexpr int kTailSession = {};\n",
+                     spec.dispatchWorkers + ht::kFlagWarps, spec.tailSession) +
+         crewLine("kBf16Crew", spec.combineCrews[0]) + crewLine("kFp16Crew", spec.combineCrews[1]) +
+         crewLine("kFp32Crew", spec.combineCrews[2]);
 }
 
 }  // namespace
@@ -67,31 +68,25 @@ KernelSpec kernelSpecFor(const GroupConfig& config) {
 }
 
 // Staging a token takes about one and a half times as long as pulling it, and at the usual top-8 about four peers pull
-// each. Stagers that write the final rows or quantize have more to do, and leave less to the pullers.
+// each. Stagers that both quantize and write the final rows have more to do, and leave less to the pullers.
 Crew dispatchCrewFor(const KernelSpec& spec, bool offersWindow, bool quantizes) {
   const int workers = spec.dispatchWorkers;
   int stagers = (3 * workers + 2) / (3 + 2 * std::clamp(spec.ranks - 1, 1, 4));
-  if (offersWindow || quantizes) stagers = std::max(stagers, 2 * workers / 5);
-  if (const char* knob = std::getenv("STAGERS")) stagers = std::atoi(knob);  // KNOB
+  if (offersWindow && quantizes) stagers = std::max(stagers, 2 * workers / 5);
   return {.producers = stagers, .consumers = workers - stagers};
 }
 
 Program programFor(const KernelSpec& spec, Operation operation, int architecture, Pass pass) {
-  if (spec.lowLatency) return lowLatencyProgram(spec, operation, architecture);
-  if (operation == Operation::kRoute) {
-    return {"jit_templates/ht/route.cu", header(spec, spec.routeBlocks, ""), architecture};
+  if (operation == Operation::kMask) return {{"jit_templates/ll/masks.cu"}, header(spec, 1, ""), architecture};
+  if (operation == Operation::kRoute)
+    return {{"jit_templates/ht/route.cu"}, header(spec, spec.routeBlocks, ""), architecture};
+  const int blocks = (operation == Operation::kDispatch ? spec.dispatchBlocks : spec.combineBlocks)[pass];
+  Program program{{}, header(spec, blocks, rowKernelLines(spec)), architecture};
+  for (const auto& [name, budgets] : {std::pair("dispatch", spec.dispatchBlocks), {"combine", spec.combineBlocks}}) {
+    if (std::ranges::count(budgets, blocks) == 0) continue;
+    program.files.push_back(fmt::format("jit_templates/{}/{}.cu", spec.lowLatency ? "ll" : "ht", name));
   }
-  if (operation == Operation::kDispatch) {
-    // Gradients are never clipped, since loss scaling looks for their overflow.
-    const std::string lines = fmt::format("constexpr int kDispatchWarps = {};\nconstexpr bool kClip = false;\n",
-                                          spec.dispatchWorkers + ht::kFlagWarps);
-    return {"jit_templates/ht/dispatch.cu", header(spec, spec.dispatchBlocks[pass], lines), architecture};
-  }
-  const std::string lines =
-      fmt::format("constexpr int kTailSession = {};\nconstexpr bool kClip = {};\n", spec.tailSession, spec.clip) +
-      crewLine("kBf16Crew", spec.combineCrews[0]) + crewLine("kFp16Crew", spec.combineCrews[1]) +
-      crewLine("kFp32Crew", spec.combineCrews[2]);
-  return {"jit_templates/ht/combine.cu", header(spec, spec.combineBlocks[pass], lines), architecture};
+  return program;
 }
 
 }  // namespace laneway

@@ -33,7 +33,8 @@ KernelSpec kernelSpecFor(const GroupConfig& config);
 // How one dispatch splits its workers. Ranks need not agree on it.
 ht::Crew dispatchCrewFor(const KernelSpec& spec, bool offersWindow, bool quantizes);
 
-// An operation's template with the part of the spec that it reads, so that groups share as many cubins as they can.
+// The program that holds an operation's kernels. Dispatch and combine on equally many SMs share one, since NVRTC takes
+// a second over NCCL's headers and reads one program at a time.
 Program programFor(const KernelSpec& spec, Operation operation, int architecture, Pass pass = kForward);
 
 }  // namespace laneway

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <future>
+#include <map>
 
 #include "jit_templates/ll/parameters.h"
 #include "runtime/kernel_cache.h"
@@ -10,42 +11,48 @@ namespace laneway {
 
 Kernels::Kernels(const KernelSpec& spec, const DeviceLimits& device, const std::filesystem::path& cache) {
   std::atomic<int> compiled = 0;
+  std::map<std::string, std::shared_future<std::string>> cubins;
   const auto fetch = [&](Operation operation, Pass pass = kForward) {
     const Program program = programFor(spec, operation, device.architecture, pass);
-    return cached(cache, cacheKey(program), [&] {
-      ++compiled;
-      return compile(program);
-    });
+    const auto [entry, isNew] = cubins.try_emplace(cacheKey(program));
+    if (isNew) {
+      entry->second = std::async(std::launch::async, [&, program, key = entry->first] {
+        return cached(cache, key, [&] {
+          ++compiled;
+          return compile(program);
+        });
+      });
+    }
+    return entry->second;
   };
-  // A backward pass on as many SMs as the forward one runs the same program.
-  const auto start = [&](Operation operation, const PerPass<int>& blocks) {
-    const auto of = [&](Pass pass) { return std::async(std::launch::async, fetch, operation, pass).share(); };
-    const auto forward = of(kForward);
-    return PerPass<std::shared_future<std::string>>{forward,
-                                                    blocks[kBackward] == blocks[kForward] ? forward : of(kBackward)};
-  };
-  // NVRTC parses one program at a time and optimizes them in parallel, so the one that takes longest goes first.
-  const auto combineCubins = start(Operation::kCombine, spec.combineBlocks);
-  const auto dispatchCubins = start(Operation::kDispatch, spec.dispatchBlocks);
+  // All programs start before any is awaited.
+  for (const Pass pass : {kForward, kBackward}) {
+    fetch(Operation::kDispatch, pass);
+    fetch(Operation::kCombine, pass);
+  }
   const auto load = [&](const Module& module, const char* name, int blocks, int warps) {
     return module.load(name, blocks, warps * kThreadsPerWarp, device.sharedBytes);
   };
 
-  if (!spec.lowLatency) route_ = load(Module(fetch(Operation::kRoute)), "route", spec.routeBlocks, kMaxWarps);
+  if (!spec.lowLatency) route_ = load(Module(fetch(Operation::kRoute).get()), "route", spec.routeBlocks, kMaxWarps);
   if (spec.masks) {
-    const Module masks(fetch(Operation::kMask));
+    const Module masks(fetch(Operation::kMask).get());
     maskUpdate_ = load(masks, "mask_update", 1, 1);
     maskClean_ = load(masks, "mask_clean", 1, 1);
   }
   for (const Pass pass : {kForward, kBackward}) {
-    dispatch_[pass] = load(Module(dispatchCubins[pass].get()), "dispatch", spec.dispatchBlocks[pass],
+    dispatch_[pass] = load(Module(fetch(Operation::kDispatch, pass).get()), "dispatch", spec.dispatchBlocks[pass],
                            spec.lowLatency ? ll::kWarps : spec.dispatchWorkers + ht::kFlagWarps);
-    const Module combine(combineCubins[pass].get());
+    const Module combine(fetch(Operation::kCombine, pass).get());
     constexpr std::array kEntries{"combine_bf16", "combine_fp16", "combine_fp32", "combine_nvfp4"};
     for (size_t format = 0; format < (spec.lowLatency ? kEntries.size() : kPlainFormats); ++format) {
       combine_[pass][format] = load(combine, kEntries[format], spec.combineBlocks[pass],
                                     spec.lowLatency ? ll::kWarps : spec.combineCrews[format].warps());
     }
+  }
+  if (spec.lowLatency) {
+    quantizingDispatch_ =
+        load(Module(fetch(Operation::kDispatch).get()), "dispatch_fp8", spec.dispatchBlocks[kForward], ll::kWarps);
   }
   compiledPrograms_ = compiled;
 }

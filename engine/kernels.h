@@ -19,6 +19,8 @@ class Kernels {
   const Kernel& combine(FormatId format, Pass pass = kForward) const {
     return combine_[pass][static_cast<int>(format)];
   }
+  // Low latency only.
+  const Kernel& quantizingDispatch() const { return quantizingDispatch_; }
   const Kernel& maskUpdate() const { return maskUpdate_; }
   const Kernel& maskClean() const { return maskClean_; }
 
@@ -29,6 +31,7 @@ class Kernels {
   Kernel route_;
   PerPass<Kernel> dispatch_;
   PerPass<std::array<Kernel, kPlainFormats + 1>> combine_;
+  Kernel quantizingDispatch_;
   Kernel maskUpdate_;
   Kernel maskClean_;
   int compiledPrograms_ = 0;

@@ -174,10 +174,20 @@ inline void storeVector(char* at, const Vector& value, Use use) {
                "r"(value.words[1]), "r"(value.words[2]), "r"(value.words[3]), "l"(cachePolicy(use))
                : "memory");
 }
+// For the few numbers beside each row. Left in L2 with the usual priority they cost a dispatch 2%.
+inline void storeOnce(int64_t* at, int64_t value) {
+  asm volatile("st.global.L2::cache_hint.s64 [%0], %1, %2;" ::"l"(at), "l"(value), "l"(cachePolicy(Use::kOnce))
+               : "memory");
+}
+inline void storeOnce(float* at, float value) {
+  asm volatile("st.global.L2::cache_hint.f32 [%0], %1, %2;" ::"l"(at), "f"(value), "l"(cachePolicy(Use::kOnce))
+               : "memory");
+}
 // Into L1, where it stays until the next acquire.
 inline void prefetchLine(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
-inline void prefetch(const char* at, uint32_t bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(bytes));
+inline void prefetch(const char* at, uint32_t bytes, Use use) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(at), "r"(bytes),
+               "l"(cachePolicy(use)));
 }
 
 // Bulk copies go through another proxy than ordinary accesses. These fences order one kind against the other.

@@ -6,13 +6,10 @@
 
 namespace laneway {
 
-// With clip on, a sum beyond a 16-bit format becomes its largest finite value. NaN fails both tests and stays.
+// A sum beyond the format becomes its largest finite value. NaN fails both tests and stays.
 constexpr float clip(float sum, float largest) {
-  if constexpr (spec::kClip) {
-    if (sum > largest) return largest;
-    if (sum < -largest) return -largest;
-  }
-  return sum;
+  if (sum > largest) return largest;
+  return sum < -largest ? -largest : sum;
 }
 
 // A format says how to widen and narrow the elements in one 32-bit word.
@@ -20,14 +17,14 @@ struct Bf16 {
   static constexpr int kPerWord = 2;
   static constexpr float kLargest = 0x1.FEp127F;
   static float widen(uint32_t word, int half) { return hw::bitCast<float>(half == 0 ? word << 16 : word & 0xFFFF0000); }
-  static uint32_t narrow(const float* sums) { return hw::packBf16(clip(sums[0], kLargest), clip(sums[1], kLargest)); }
+  static uint32_t narrow(const float* sums) { return hw::packBf16(sums[0], sums[1]); }
 };
 
 struct Fp16 {
   static constexpr int kPerWord = 2;
   static constexpr float kLargest = 65504.0F;
   static float widen(uint32_t word, int half) { return hw::widenFp16(static_cast<uint16_t>(word >> 16 * half)); }
-  static uint32_t narrow(const float* sums) { return hw::packFp16(clip(sums[0], kLargest), clip(sums[1], kLargest)); }
+  static uint32_t narrow(const float* sums) { return hw::packFp16(sums[0], sums[1]); }
 };
 
 struct Fp32 {
@@ -62,10 +59,17 @@ class VectorSum {
     add(weight, [&](int element) { return elementOf<Format>(term, element); });
   }
 
-  hw::Vector rounded() const {
+  // Only the 16-bit formats clip.
+  hw::Vector rounded(bool clips = spec::kClip) const {
     hw::Vector result;
     LANEWAY_UNROLL
-    for (int word = 0; word < 4; ++word) result.words[word] = Format::narrow(&sums_[word * Format::kPerWord]);
+    for (int word = 0; word < 4; ++word) {
+      float pair[]{sums_[word * Format::kPerWord], sums_[(word + 1) * Format::kPerWord - 1]};
+      if constexpr (Format::kPerWord == 2) {
+        for (float& sum : pair) sum = clips ? clip(sum, Format::kLargest) : sum;
+      }
+      result.words[word] = Format::narrow(pair);
+    }
     return result;
   }
 

@@ -60,6 +60,7 @@ void check(nvrtcResult result) {
   if (result != NVRTC_SUCCESS) fail(ncclInternalError, "NVRTC failed: {}.", nvrtc().nvrtcGetErrorString(result));
 }
 
+// The entries of a program are optimized on up to four threads.
 std::vector<std::string> optionsFor(const Program& program) {
   return {fmt::format("--gpu-architecture=sm_{}", program.architecture), "--std=c++20",
           "--device-as-default-execution-space", "--no-source-include", "--split-compile=4"};
@@ -77,7 +78,8 @@ OwnedProgram createProgram(const Program& program) {
     names.push_back(file.name);
     texts.push_back(file.text);
   }
-  const std::string source = fmt::format("#include \"{}\"\n", program.file);
+  std::string source;
+  for (const std::string& file : program.files) source += fmt::format("#include \"{}\"\n", file);
   nvrtcProgram created = nullptr;
   check(nvrtc().nvrtcCreateProgram(&created, source.c_str(), "laneway.cu", static_cast<int>(names.size()), texts.data(),
                                    names.data()));
@@ -97,7 +99,7 @@ std::string fetch(const OwnedProgram& program, GetSize getSize, Get get) {
 
 std::string cacheKey(const Program& program) {
   return fmt::format("sources {}\nNVRTC {}\n{}\n{}\n{}", embeddedSources().digest, nvrtc().version(),
-                     fmt::join(optionsFor(program), " "), program.file, program.spec);
+                     fmt::join(optionsFor(program), " "), fmt::join(program.files, " and "), program.spec);
 }
 
 std::string compile(const Program& program) {
@@ -109,8 +111,8 @@ std::string compile(const Program& program) {
   for (const std::string& option : options) arguments.push_back(option.c_str());
   if (api.nvrtcCompileProgram(owned.get(), static_cast<int>(arguments.size()), arguments.data()) != NVRTC_SUCCESS) {
     const std::string log = fetch(owned, api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog);
-    fail(ncclInternalError, "NVRTC {} cannot compile {} for sm_{}:\n{}", api.version(), program.file,
-         program.architecture, log.substr(0, log.find('\0')));
+    fail(ncclInternalError, "NVRTC {} cannot compile {} for sm_{}:\n{}", api.version(),
+         fmt::join(program.files, " and "), program.architecture, log.substr(0, log.find('\0')));
   }
   return fetch(owned, api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN);
 }

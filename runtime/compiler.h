@@ -2,14 +2,15 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 namespace laneway {
 
 // One compilation.
 struct Program {
-  std::string file;  // an embedded template
-  std::string spec;  // the text of "spec.h"
-  int architecture;  // 90 for sm_90
+  std::vector<std::string> files;  // embedded templates
+  std::string spec;                // the text of "spec.h"
+  int architecture;                // 90 for sm_90
 };
 
 // Everything that decides the program's cubin. The digest of the sources covers NCCL's device headers.

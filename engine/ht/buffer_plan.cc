@@ -61,8 +61,7 @@ Tiling cutRows(RowShape rows, uint32_t room) {
   tiling.scaleTileBytes =
       rows.quantized ? tiling.tileBytes / kElementsPerScaleByte : share(rows.scaleBytes, kVectorBytes);
   tiling.weightsOffset = tiling.tileBytes + roundUp(tiling.scaleTileBytes, kVectorBytes);
-  tiling.recordBytes = roundUp(tiling.weightsOffset + tiling.weightBytes, kLineBytes);
-  tiling.spareOffset = tiling.recordBytes;
+  tiling.spareOffset = roundUp(tiling.weightsOffset + tiling.weightBytes, kLineBytes);
   return tiling;
 }
 
@@ -81,12 +80,10 @@ Tiling cutForSums(const GroupConfig& config, RowShape rows, int slots, uint32_t 
   return tiling;
 }
 
-Tiling fitRing(Tiling tiling, uint32_t recordsPerStep, const PipeLayout& layout, RingRule rule, int lanes) {
-  const uint64_t stepBytes = uint64_t{tiling.recordBytes} * recordsPerStep;
+Ring fitRing(const Tiling& tiling, uint32_t recordsPerStep, const PipeLayout& layout, RingRule rule, int lanes) {
+  const uint64_t stepBytes = uint64_t{tiling.spareOffset} * recordsPerStep;
   const uint64_t wanted = std::clamp(rule.rankBytes / lanes / stepBytes, rule.shallowest, kDeepestRing);
-  tiling.recordsPerStep = recordsPerStep;
-  tiling.depth = static_cast<uint32_t>(std::min(wanted, layout.laneBytes / stepBytes));
-  return tiling;
+  return {tiling.spareOffset, recordsPerStep, static_cast<uint32_t>(std::min(wanted, layout.laneBytes / stepBytes))};
 }
 
 struct RowMapOffsets {
@@ -145,28 +142,37 @@ WindowPlan planWindow(const GroupConfig& config, const KernelSpec& spec) {
   return plan;
 }
 
-Tiling dispatchTiling(const GroupConfig& config, const KernelSpec& spec, const WindowPlan& window, Pass pass,
-                      RowShape rows) {
+Tiling dispatchTiling(const GroupConfig& config, const KernelSpec& spec, RowShape rows) {
   const uint32_t listBytes = listBytesFor<int32_t>(rows.topk);
   Tiling tiling = cutRows(rows, roundDown(sharedRoom(config) / spec.dispatchWorkers, kLineBytes) - listBytes);
   tiling.listOffset = tiling.spareOffset;
   tiling.slotBytes = tiling.listOffset + listBytes;
-  return fitRing(tiling, 1, window.dispatch[pass], kDispatchRing, spec.dispatchBlocks[pass]);
+  return tiling;
 }
 
-Tiling combineTiling(const GroupConfig& config, Crew crew, const WindowPlan& window, Pass pass, RowShape rows) {
-  const int lanes = pass == kForward ? config.sms.combine : config.sms.combineBackward;
-  return fitRing(cutForSums(config, rows, crew.producers, rows.topk, 2), termsFor(config, rows.topk),
-                 window.combine[pass], kCombineRing, lanes);
+Tiling combineTiling(const GroupConfig& config, Crew crew, RowShape rows) {
+  return cutForSums(config, rows, crew.producers, rows.topk, 2);
+}
+
+Ring dispatchRing(const Tiling& tiling, const PipeLayout& layout, int lanes) {
+  return fitRing(tiling, 1, layout, kDispatchRing, lanes);
+}
+
+Ring combineRing(const Tiling& tiling, const PipeLayout& layout, int lanes, int mostTerms) {
+  return fitRing(tiling, mostTerms, layout, kCombineRing, lanes);
+}
+
+// These records are small, so the ring may as well be deep, and no rank then waits for a slower one.
+Ring directRing(const Tiling& tiling, const PipeLayout& layout) {
+  const uint32_t recordBytes = std::max(tiling.weightsOffset + tiling.weightBytes - tiling.tileBytes, kVectorBytes);
+  return {recordBytes, 1, static_cast<uint32_t>(layout.laneBytes / recordBytes)};
 }
 
 // Most of a slot is for the terms, which are all in flight at once.
 DirectPlan planDirectCombine(const GroupConfig& config, Crew crew, RowShape rows) {
-  uint32_t kShares = 3;
-  if (const char* knob = std::getenv("SHARES")) kShares = std::atoi(knob);  // KNOB
+  constexpr uint32_t kShares = 3;
   const uint32_t terms = termsFor(config, rows.topk);
-  int workers = std::min<int>(crew.workers(), static_cast<int>(sharedRoom(config) / leastSumBytes(terms)));
-  if (const char* knob = std::getenv("DIRECT")) workers = std::atoi(knob);  // KNOB
+  const int workers = std::min<int>(crew.workers(), static_cast<int>(sharedRoom(config) / leastSumBytes(terms)));
   return {cutForSums(config, rows, workers, terms, kShares), workers};
 }
 

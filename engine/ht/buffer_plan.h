@@ -31,10 +31,13 @@ struct RowShape {
   bool quantized = false;  // the kernel makes the scales, so each tile needs its own
 };
 
-// Ranks with equal configs and rows get equal tilings, and every tiling fits the window and shared memory.
-Tiling dispatchTiling(const GroupConfig& config, const KernelSpec& spec, const WindowPlan& window, Pass pass,
-                      RowShape rows);
-Tiling combineTiling(const GroupConfig& config, Crew crew, const WindowPlan& window, Pass pass, RowShape rows);
+// Ranks with equal configs and rows get equal tilings and rings, which always fit shared memory and the window.
+Tiling dispatchTiling(const GroupConfig& config, const KernelSpec& spec, RowShape rows);
+Tiling combineTiling(const GroupConfig& config, Crew crew, RowShape rows);
+Ring dispatchRing(const Tiling& tiling, const PipeLayout& layout, int lanes);
+Ring combineRing(const Tiling& tiling, const PipeLayout& layout, int lanes, int mostTerms);
+// For a dispatch whose tiles go straight to their rows.
+Ring directRing(const Tiling& tiling, const PipeLayout& layout);
 
 // The slots of a combine that sums straight from the peers' windows.
 struct DirectPlan {

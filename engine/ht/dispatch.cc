@@ -85,7 +85,9 @@ class DispatchBuilder {
   void launch(RowShape rows) {
     if (plan_.config.eager) requireRoomForAllRows();
     call_.layout = plan_.window.dispatch[pass_];
-    call_.tiling = dispatchTiling(plan_.config, plan_.spec, plan_.window, pass_, rows);
+    call_.tiling = dispatchTiling(plan_.config, plan_.spec, rows);
+    call_.ring = dispatchRing(call_.tiling, call_.layout, plan_.spec.dispatchBlocks[pass_]);
+    call_.directRing = directRing(call_.tiling, call_.layout);
     call_.crew = dispatchCrewFor(plan_.spec, call_.window != nullptr, rows.quantized);
     call_.alignedScales =
         (reinterpret_cast<uintptr_t>(call_.outputScales) | call_.tiling.scaleRowBytes | call_.tiling.scaleTileBytes) %

@@ -129,8 +129,9 @@ void dispatch(Handle& handle, const DispatchArguments& arguments, Recipe recipe,
   call.common.signature =
       signatureOf(handle, call.tokenPart.rowBytes, call.scalePart.rowBytes, call.fp8, windows, call.pushes);
   planDispatch(call, config);
-  start(handle, launch, handle.group().kernels().dispatch(), call, dispatchSharedBytes(config, handle.shape()),
-        options.send_only != 0);
+  const Kernels& kernels = handle.group().kernels();
+  start(handle, launch, recipe.fp8 == Fp8::kOff ? kernels.dispatch() : kernels.quantizingDispatch(), call,
+        dispatchSharedBytes(config, handle.shape()), options.send_only != 0);
   handle.dispatchedTokens = call.tokens;
 }
 

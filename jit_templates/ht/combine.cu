@@ -49,9 +49,10 @@ void pushTerms(const CombineCall& call, const Pipe& pipe, int pusher, int pusher
     pipe.reach(job.step);
     loadTerm<Format>(call, slot, job);
     const uint32_t bytes = quantizes ? quantizeTerm(slot, job.tile) : job.tile.bytes;
-    if (!pipe.awaitRoom(job.home, job.step)) return;
-    const uint32_t term = lesser<uint32_t>(job.arrival.term, call.tiling.recordsPerStep - 1);
-    Slot::store(pipe.record(job.home, job.step, term), quantizes ? slot.spare() : slot.tile(), bytes, hw::Use::kAgain);
+    if (!pipe.awaitRoom(call.ring, job.home, job.step)) return;
+    const uint32_t term = lesser<uint32_t>(job.arrival.term, call.ring.recordsPerStep - 1);
+    Slot::store(pipe.record(call.ring, job.home, job.step, term), quantizes ? slot.spare() : slot.tile(), bytes,
+                hw::Use::kAgain);
     Slot::drain();
   }
   pipe.finish();
@@ -92,7 +93,7 @@ void reduceSlice(const CombineCall& call, const Slice& slice, Arrival own) {
       slice.terms - skipped, slice.begin, slice.end,
       [&](int index, uint32_t offset) {
         const int term = termAt(index);
-        return hw::loadVector((term == ownTerm ? ownRow : slice.records + term * call.tiling.recordBytes) + offset,
+        return hw::loadVector((term == ownTerm ? ownRow : slice.records + term * call.ring.recordBytes) + offset,
                               hw::Use::kOnce);
       },
       [&](int index) { return weightOfTerm(call, slice.tile.token, termAt(index)); },
@@ -105,7 +106,7 @@ void reduceQuantizedSlice(const CombineCall& call, const Slice& slice) {
   reduce<Bf16, kTerms>(
       slice.terms, slice.begin, slice.end,
       [&](int term, uint32_t offset) {
-        const char* record = slice.records + term * call.tiling.recordBytes;
+        const char* record = slice.records + term * call.ring.recordBytes;
         const uint64_t bytes = hw::loadPeer(reinterpret_cast<const uint64_t*>(record + offset / 2));
         const auto* scales = reinterpret_cast<const uint8_t*>(record + mxScalesOffset(slice.tile));
         return hw::Vector{{static_cast<uint32_t>(bytes), static_cast<uint32_t>(bytes >> 32),
@@ -138,9 +139,9 @@ void reduceTokens(const CombineCall& call, const Pipe& pipe, uint32_t reducer, b
     const Slice slice{.tile = tile,
                       .begin = index % slices * kSliceBytes,
                       .end = lesser((index % slices + 1) * kSliceBytes, tile.bytes),
-                      .records = pipe.record(call.team.rank, step),
+                      .records = pipe.record(call.ring, call.team.rank, step),
                       .output = tileIn(call.output, call.tiling, tile.token, tile),
-                      .terms = static_cast<int>(lesser(sum.terms, call.tiling.recordsPerStep))};
+                      .terms = static_cast<int>(lesser(sum.terms, call.ring.recordsPerStep))};
     quantizes ? reduceQuantizedSlice<kTerms>(call, slice)
               : reduceSlice<Format, kTerms>(call, slice, hw::bitCast<Arrival>(sum.ownArrival));
   }

@@ -27,28 +27,15 @@ inline float mergedWeight(const Slot& slot, int topk, int column) {
   return weight;
 }
 
-// Lists the row's local experts from the left in ascending order, with their weights.
+// Lists the row's local experts from the left in ascending order, with their weights. The other columns fill the places
+// after them, so that one store writes whole sectors.
 inline void listExperts(const DispatchCall& call, const Slot& slot, int row) {
   const int topk = call.map.topk;
-  int64_t* ids = call.outputIds + static_cast<int64_t>(row) * topk;
-  float* weights = call.outputWeights + static_cast<int64_t>(row) * topk;
   warpFor(topk, [&](int column) {
     const int32_t expert = slot.columns()[column];
-    int listed = 0;
-    int place = 0;
-    LANEWAY_ROLLED
-    for (int other = 0; other < topk; ++other) {
-      listed += slot.columns()[other] >= 0 ? 1 : 0;
-      place += within(slot.columns()[other], expert) ? 1 : 0;
-    }
-    if (expert >= 0) {
-      ids[place] = call.firstExpertId + expert;
-      weights[place] = mergedWeight(slot, topk, column);
-    }
-    if (column >= listed) {
-      ids[column] = -1;
-      weights[column] = 0;
-    }
+    const int64_t at = int64_t{row} * topk + placeInRow(slot.columns(), topk, column);
+    hw::storeOnce(call.outputIds + at, expert < 0 ? -1 : call.firstExpertId + expert);
+    hw::storeOnce(call.outputWeights + at, expert < 0 ? 0 : mergedWeight(slot, topk, column));
   });
 }
 

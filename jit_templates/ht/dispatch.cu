@@ -12,25 +12,21 @@
 namespace laneway::ht {
 namespace {
 
-// The part of a record that takes the ring.
+// The part of a record that takes the ring, once the greetings have been heard.
 struct Staged {
-  uint32_t offset;
+  Ring ring;
+  char* inSlot;
   uint32_t bytes;
 };
 
-Staged stagedPart(const Tiling& tiling, const Tile& tile) {
-  const uint32_t offset = lane().direct ? tiling.tileBytes : 0;
-  return {offset, tiling.weightsOffset + (carriesWeights(tiling, tile) ? tiling.weightBytes : 0) - offset};
+Staged stagedPart(const DispatchCall& call, const Slot& slot, const Tile& tile) {
+  const Tiling& tiling = call.tiling;
+  const uint32_t bytes = tiling.weightsOffset + (carriesWeights(tiling, tile) ? tiling.weightBytes : 0);
+  if (lane().direct) return {call.directRing, slot.scales(), bytes - tiling.tileBytes};
+  return {call.ring, slot.tile(), bytes};
 }
 
-// A quantized byte is two of the input.
-const char* bf16Input(const DispatchCall& call, const Tile& tile) {
-  return call.input + 2 * (static_cast<uint64_t>(tile.token) * call.tiling.rowBytes + tile.offset);
-}
-
-void quantizeTile(const DispatchCall& call, const Slot& slot, const Tile& tile, const Tile& next) {
-  if (leadsWarp() && next.token < call.tokens && next.bytes != 0) hw::prefetch(bf16Input(call, next), 2 * next.bytes);
-  const char* input = bf16Input(call, tile);
+void quantizeTile(const DispatchCall& call, const Slot& slot, const char* input, const Tile& tile) {
   quantizeFp8(
       tile.bytes, call.fp8, [&](uint32_t offset) { return hw::loadVector(input + offset, hw::Use::kOnce); },
       [&](uint32_t element, const hw::Vector& packed) {
@@ -40,13 +36,17 @@ void quantizeTile(const DispatchCall& call, const Slot& slot, const Tile& tile, 
 }
 
 // Fills the slot with the record of one of this rank's tiles, and with the token's columns.
-void makeRecord(const DispatchCall& call, Slot& slot, const Tile& tile, const Tile& next) {
+void makeRecord(const DispatchCall& call, Slot& slot, const Tile& tile) {
   const Tiling& tiling = call.tiling;
   const bool copies = call.fp8 == Fp8::kOff;
   const uint32_t scaleBytes = scalesOf(tiling, tile).bytes;
+  // A quantized byte is two of the input. Prefetching further ahead than this pushes the rings out of L2.
+  const char* input =
+      call.input + (copies ? 1 : 2) * (static_cast<uint64_t>(tile.token) * tiling.rowBytes + tile.offset);
+  if (!copies && leadsWarp() && tile.bytes != 0) hw::prefetch(input, 2 * tile.bytes, hw::Use::kOnce);
   Slot::beginLoads(copies ? tile.bytes + scaleBytes : 0, hw::Use::kOnce, [&](auto load) {
     if (!copies) return;
-    load(slot.tile(), tileIn(call.input, tiling, tile.token, tile), tile.bytes);
+    load(slot.tile(), input, tile.bytes);
     load(slot.scales(), scalesIn(call.inputScales, tiling, tile.token, tile), scaleBytes);
   });
   if (carriesWeights(tiling, tile)) {
@@ -54,7 +54,7 @@ void makeRecord(const DispatchCall& call, Slot& slot, const Tile& tile, const Ti
     warpFor(topk, [&](int column) { slot.weights()[column] = call.inputWeights[tile.token * topk + column]; });
   }
   fetchColumns(call, slot, call.team.rank, tile);
-  if (!copies) quantizeTile(call, slot, tile, next);
+  if (!copies) quantizeTile(call, slot, input, tile);
   slot.endLoad();
   Slot::seal();
 }
@@ -82,12 +82,12 @@ void stageTokens(const DispatchCall& call, const Pipe& pipe, Slot& slot, int sta
   for (uint32_t step = stager; step < steps; step += call.crew.producers) {
     const Tile tile = tileAt(call.tiling, step);
     const Arrival arrival = arrivalOf(call.map, rank, tile.token);
-    makeRecord(call, slot, tile, tileAt(call.tiling, step + call.crew.producers));
+    makeRecord(call, slot, tile);
     if (!pipe.awaitEntry()) return;
     if (lane().direct) pushTile(call, slot, tile);
-    const Staged staged = stagedPart(call.tiling, tile);
-    if (staged.bytes != 0 && !pipe.awaitRoom(step)) return;
-    Slot::store(pipe.record(rank, step) + staged.offset, slot.tile() + staged.offset, staged.bytes, hw::Use::kAgain);
+    const Staged staged = stagedPart(call, slot, tile);
+    if (staged.bytes != 0 && !pipe.awaitRoom(staged.ring, step)) return;
+    Slot::store(pipe.record(staged.ring, rank, step), staged.inSlot, staged.bytes, hw::Use::kAgain);
     Slot::drain();
     pipe.reach(step + call.crew.producers);
     if (arrival.row >= 0 && call.forwardRows == nullptr) deliver(call, slot, tile, arrival);
@@ -103,11 +103,9 @@ void pullRows(const DispatchCall& call, const Pipe& pipe, Slot& slot, int puller
   for (Job job{}; arrivals.next(job);) {
     pipe.reach(job.step);
     if (!pipe.awaitProduced(job.home, job.step)) return;
-    const Staged staged = stagedPart(call.tiling, job.tile);
-    Slot::beginLoad(slot.tile() + staged.offset, pipe.record(job.home, job.step) + staged.offset, staged.bytes,
-                    hw::Use::kAgain);
+    const Staged staged = stagedPart(call, slot, job.tile);
+    Slot::beginLoad(staged.inSlot, pipe.record(staged.ring, job.home, job.step), staged.bytes, hw::Use::kAgain);
     fetchColumns(call, slot, job.home, job.tile);
-    if (weighs) prefetchForwardRows(call, slot, job.tile, job.arrival);
     slot.endLoad();
     weighs ? deliverGradients(call, slot, job.tile, job.arrival) : deliver(call, slot, job.tile, job.arrival);
   }

@@ -13,10 +13,15 @@ template <class Format>
 float weighTile(const char* tile, const char* forward, char* output, uint32_t bytes, float weight) {
   constexpr int kVectors = 4;
   constexpr uint32_t kStride = hw::kWarpWidth * kVectorBytes;
+  constexpr uint32_t kRoundBytes = kVectors * kStride;
   float product = 0;
   LANEWAY_ROLLED
-  for (uint32_t first = hw::thread() * kVectorBytes; first < bytes; first += kVectors * kStride) {
+  for (uint32_t first = hw::thread() * kVectorBytes; first < bytes; first += kRoundBytes) {
     hw::Vector rows[kVectors];
+    // Prefetching whole rows would push the rings out of L2.
+    const uint32_t ahead = first + kRoundBytes * (first == 0 ? 1 : 2);
+    if (leadsWarp() && ahead < bytes)
+      hw::prefetch(forward + ahead, lesser(first + 3 * kRoundBytes, bytes) - ahead, hw::Use::kOnce);
     LANEWAY_UNROLL
     for (int vector = 0; vector < kVectors; ++vector) {
       if (first + vector * kStride < bytes)
@@ -29,7 +34,8 @@ float weighTile(const char* tile, const char* forward, char* output, uint32_t by
       const hw::Vector gradient = *reinterpret_cast<const hw::Vector*>(tile + at);
       VectorSum<Format> weighted;
       weighted.add(weight, gradient);
-      hw::storeVector(output + at, weighted.rounded(), hw::Use::kOnce);
+      // Never clipped, since loss scaling looks for gradients that overflow.
+      hw::storeVector(output + at, weighted.rounded(/*clips=*/false), hw::Use::kOnce);
       LANEWAY_UNROLL
       for (int element = 0; element < VectorSum<Format>::kElements; ++element) {
         product =
@@ -38,14 +44,6 @@ float weighTile(const char* tile, const char* forward, char* output, uint32_t by
     }
   }
   return product;
-}
-
-// Starts the forward rows on their way while the gradient is on its own.
-inline void prefetchForwardRows(const DispatchCall& call, const Slot& slot, const Tile& tile, Arrival arrival) {
-  hw::syncWarp();
-  forEachRow(call, slot, arrival, [&](int32_t row) {
-    if (leadsWarp()) hw::prefetch(tileIn(call.forwardRows, call.tiling, row, tile), tile.bytes);
-  });
 }
 
 // Like `deliver`. One warp must get all tiles of a row, so that its dot product has one order.

@@ -117,6 +117,13 @@ struct PipeLayout {
   uint64_t laneBytes;
 };
 
+// How one call lays out its records in a lane's ring.
+struct Ring {
+  uint32_t recordBytes;     // the distance between them
+  uint32_t recordsPerStep;  // dispatch: 1; combine: the most terms that a sum can have
+  uint32_t depth;           // steps that the ring holds
+};
+
 // How one call cuts rows into tiles and lays them out. A lane moves one tile in each step. A record in the ring is a
 // tile, its scales and, after a token's first tile, its weights. A slot is a record, spare room and a list.
 struct Tiling {
@@ -127,10 +134,7 @@ struct Tiling {
   uint32_t tiles;
   uint32_t weightsOffset;
   uint32_t weightBytes;
-  uint32_t recordBytes;     // distance between records in the ring
-  uint32_t recordsPerStep;  // dispatch: 1; combine: the most terms that a sum can have
-  uint32_t depth;           // steps that the ring holds
-  uint32_t spareOffset;     // room for the other rows of a sum
+  uint32_t spareOffset;  // the end of the record; then comes room for the other rows of a sum
   uint32_t listOffset;
   uint32_t slotBytes;
 };
@@ -154,6 +158,7 @@ struct PipeCall {
   DevCommBytes devComm;
   PipeLayout layout;
   Tiling tiling;
+  Ring ring;
   RowMap map;
   Signal signal;
   void* window;  // if not null, the tensor of received rows lies at `windowOffset` in it, and peers may use it there
@@ -169,6 +174,7 @@ struct PipeCall {
 
 struct DispatchCall : PipeCall {
   Crew crew;
+  Ring directRing;  // of records without their tiles
   Counters counters;
   const char* inputScales;
   char* outputScales;

@@ -38,10 +38,9 @@ class Pipe {
   }
 
   // Where a record of `step` lies in the ring of `rank`.
-  char* record(int rank, uint32_t step, uint32_t term = 0) const {
-    const Tiling& tiling = call_.tiling;
-    const uint32_t index = step % tiling.depth * tiling.recordsPerStep + term;
-    return lane().windows[rank] + call_.layout.ring + hw::block() * call_.layout.laneBytes + index * tiling.recordBytes;
+  char* record(const Ring& ring, int rank, uint32_t step, uint32_t term = 0) const {
+    const uint32_t index = step % ring.depth * ring.recordsPerStep + term;
+    return lane().windows[rank] + call_.layout.ring + hw::block() * call_.layout.laneBytes + index * ring.recordBytes;
   }
 
   // Says that this warp is done with all steps before `step`.
@@ -65,11 +64,11 @@ class Pipe {
   bool awaitProduced(uint32_t step) const { return awaitAll(kProduced, step + 1); }
 
   // Waits until `rank`, or every rank, has consumed the step whose place in the ring `step` takes.
-  bool awaitRoom(int rank, uint32_t step) const {
-    return step < call_.tiling.depth || awaitOne(kConsumed, rank, step - call_.tiling.depth + 1);
+  bool awaitRoom(const Ring& ring, int rank, uint32_t step) const {
+    return step < ring.depth || awaitOne(kConsumed, rank, step - ring.depth + 1);
   }
-  bool awaitRoom(uint32_t step) const {
-    return step < call_.tiling.depth || awaitAll(kConsumed, step - call_.tiling.depth + 1);
+  bool awaitRoom(const Ring& ring, uint32_t step) const {
+    return step < ring.depth || awaitAll(kConsumed, step - ring.depth + 1);
   }
 
   // Meets one warp of every rank on an LSA barrier session.

@@ -31,11 +31,10 @@ inline void sendGradients(const CombineCall& call, int home, int token, Arrival 
   const int32_t* columns = columnsOf(call.map, home, token);
   LANEWAY_ROLLED
   for (int column = 0; column < topk; ++column) {
-    const int32_t entry =
-        within(repeatOf(columns[column]), topk) ? columns[repeatOf(columns[column])] : columns[column];
-    if (entry < 0) continue;
-    const int32_t row = call.map.expertMajor ? entry : arrival.row;
-    const int64_t index = call.map.expertMajor ? row : int64_t{row} * topk + placeInRow(columns, topk, entry);
+    const int first = within(repeatOf(columns[column]), topk) ? repeatOf(columns[column]) : column;
+    if (columns[first] < 0) continue;
+    const int32_t row = call.map.expertMajor ? columns[first] : arrival.row;
+    const int64_t index = call.map.expertMajor ? row : int64_t{row} * topk + placeInRow(columns, topk, first);
     hw::storePeer(returnsOf(call, home, token) + column,
                   within(row, call.rows) && !arrival.dropped ? call.inputWeights[index] : 0);
   }

@@ -44,7 +44,8 @@ class Bank {
   int bank_;
 };
 
-LANEWAY_COLD void reportTimeout(const RouteCall& call, const Bank& bank) {
+LANEWAY_COLD void reportTimeout(const RouteCall& call) {
+  const Bank bank(call);
   const uint32_t number = shared().call;
   const int peer = suspect(call.team, [&](int home, int block) {
     return lesser<int64_t>(progressIn(number, hw::loadFlag(bank.flag(call.team.rank, home, block))), 0);
@@ -67,7 +68,7 @@ bool exchangeFlags(const RouteCall& call, const Bank& bank) {
     const bool came = await(team, [&] {
       return meter((shape = progressIn(number, hw::loadFlag(bank.flag(team.rank, home, block)))) >= 0);
     });
-    if (!came) reportTimeout(call, bank);
+    if (!came) reportTimeout(call);
     const int64_t topk = shape / kTopkUnit;
     if (came && topk != call.map.topk) {
       report(team, {IncidentKind::kMismatch, Operation::kRoute, home, block, number, topk, call.map.topk});
@@ -177,10 +178,17 @@ void clearArrivals(const RouteCall& call) {
   });
 }
 
-// Notes where one of this rank's own tokens goes, so that it can be written or read there.
-void enterVisit(const RowMap& map, int token, const Pick& pick) {
-  const uint32_t rank = static_cast<uint32_t>(pick.key) / keysPerRank(map);
-  visitOf(map, token, pick.term) = {rank, static_cast<uint32_t>(shared().sentBefore[rank] + pick.rankPlace)};
+// Notes where this rank's own tokens go, so that they can be written or read there.
+void enterVisits(const RouteCall& call, const Bank& bank) {
+  const RowMap& map = call.map;
+  const Chunk chunk = chunkOf(call.tokens);
+  blockFor(kMaxWarps, chunk.tokens * map.topk, [&](int index) {
+    const auto pick = hw::bitCast<Pick>(hw::loadPeer(bank.picks(call.team.rank) + chunk.first * map.topk + index));
+    if (pick.leads == 0) return;
+    const uint32_t rank = static_cast<uint32_t>(pick.key) / keysPerRank(map);
+    visitOf(map, chunk.first + index / map.topk, pick.term) = {
+        rank, static_cast<uint32_t>(shared().sentBefore[rank] + pick.rankPlace)};
+  });
 }
 
 // Enters one pick into the row map. `index` counts the home's columns from its first token.
@@ -188,7 +196,6 @@ void enterPick(const RouteCall& call, const Starts& starts, int home, int index,
   const RowMap& map = call.map;
   const int expert = static_cast<int>(pick.key) - call.team.rank * keysPerRank(map);
   int32_t column = pick.key == kNoKey ? kNowhere : kElsewhere;
-  if (home == call.team.rank && pick.leads != 0 && !map.expertMajor) enterVisit(map, index / map.topk, pick);
   if (within(expert, map.localExperts)) {
     const int32_t flatRow = starts.flatRow(home, pick);
     const bool dropped = flatRow >= map.capacity;
@@ -275,6 +282,7 @@ LANEWAY_KERNEL(route, kMaxWarps, RouteCall) {
   clearArrivals(call);
   const Starts starts(call, bank);
   enterPicks(call, bank, starts);
+  if (!call.map.expertMajor) enterVisits(call, bank);
   if (hw::block() != NBLOCKS - 1) return;
   writeSummary(call, starts);
   if (call.trapOnOverflow && starts.totalRows() > call.map.capacity && threadInBlock() == 0) {

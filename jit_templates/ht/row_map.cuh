@@ -35,11 +35,13 @@ inline int32_t* columnsOf(const RowMap& map, int home, int token) {
 inline Visit& visitOf(const RowMap& map, int token, int term) { return map.visits[token * map.mostTerms + term]; }
 inline int termsOf(const RowMap& map, int token) { return lesser<int>(map.terms[token], map.mostTerms); }
 
-// Where a local expert stands among those that a flat row lists.
-inline int placeInRow(const int32_t* columns, int topk, int32_t expert) {
+// Where a column stands in a flat row: those with a local expert come first, in the order of the experts.
+inline int placeInRow(const int32_t* columns, int topk, int column) {
+  const auto keyOf = [&](int index) { return columns[index] < 0 ? kMaxExperts + index : columns[index]; };
+  const int32_t key = keyOf(column);
   int place = 0;
   LANEWAY_ROLLED
-  for (int other = 0; other < topk; ++other) place += within(columns[other], expert) ? 1 : 0;
+  for (int other = 0; other < topk; ++other) place += keyOf(other) < key ? 1 : 0;
   return place;
 }
 

@@ -96,9 +96,10 @@ void prefetchInputs(const DispatchCall& call, Chunk chunk) {
   const uint32_t bytes = call.tokenPart.rowBytes * (call.fp8 == Fp8::kOff ? 1 : 2);
   if (!leadsWarp() || hw::warp() >= chunk.tokens || chunk.share() != 0 || !call.tokenPart.inputAligned) return;
   hw::prefetch(call.tokenPart.input + static_cast<uint64_t>(chunk.first + hw::warp()) * bytes,
-               lesser(bytes, 4 * kLargestPiece));
+               lesser(bytes, 4 * kLargestPiece), hw::Use::kAgain);
 }
 
+template <bool kQuantizes>
 void send(const DispatchCall& call, const Exchange& exchange, const BatchOrder& order) {
   order.count();
   // The first warps take the first pieces, so the last ones do this.
@@ -109,7 +110,7 @@ void send(const DispatchCall& call, const Exchange& exchange, const BatchOrder& 
   const int pieces = pieceCount(call);
   Exchange::forEachJob(0, chunk.tokens * pieces, [&](int job) {
     const int token = chunk.first + job / pieces;
-    if (call.fp8 != Fp8::kOff) return sendQuantized(call, exchange, token, pieceAt(call, chunk, job % pieces));
+    if constexpr (kQuantizes) return sendQuantized(call, exchange, token, pieceAt(call, chunk, job % pieces));
     sendCopied(call, exchange, token, pieceAt(call, chunk, job % pieces));
   });
   exchange.post([&](int /*rank*/) { return call.tokens; });
@@ -172,6 +173,7 @@ void countPick(const DispatchCall& call, const Pick& pick, int32_t row) {
   if (call.map.expertMajor && row < 0) hw::tally(&state.droppedRows, 1);
 }
 
+template <bool kQuantizes>
 void receivePiece(const DispatchCall& call, const Exchange& exchange, int home, const Chunk& chunk, int token,
                   uint32_t index) {
   const int self = call.common.team.rank;
@@ -192,7 +194,7 @@ void receivePiece(const DispatchCall& call, const Exchange& exchange, int home, 
   if (copies == 0) return;
   const Piece own = pieceAt(call, chunk, index);
   LANEWAY_ROLLED
-  for (int pass = 0; pass < (call.fp8 == Fp8::kOff ? 1 : 2); ++pass) {
+  for (int pass = 0; pass < (kQuantizes ? 2 : 1); ++pass) {
     const Piece piece = pass == 0 ? own : fp8ScalesOf(call, own);
     const Part& part = piece.part;
     if (part.window != nullptr) continue;
@@ -222,6 +224,7 @@ void closeBlocks(const DispatchCall& call, const Exchange& exchange) {
   }
 }
 
+template <bool kQuantizes>
 void receive(const DispatchCall& call, const Exchange& exchange) {
   const int self = call.common.team.rank;
   if (hw::block() == NBLOCKS - 1)
@@ -230,21 +233,26 @@ void receive(const DispatchCall& call, const Exchange& exchange) {
   if (call.map.expertMajor) placeHomes(call, exchange);
   forEachPiece(1, self, pieceCount(call), /*mayShare=*/true,
                [&](int home, const Chunk& chunk, int token, uint32_t piece) {
-                 receivePiece(call, exchange, home, chunk, token, piece);
+                 receivePiece<kQuantizes>(call, exchange, home, chunk, token, piece);
                });
   if (!call.map.expertMajor) closeBlocks(call, exchange);
 }
 
-}  // namespace
-
-LANEWAY_KERNEL(dispatch, kWarps, DispatchCall) {
+template <bool kQuantizes>
+void moveRows(const DispatchCall& call) {
   if (call.common.sends) prefetchInputs(call, chunkOf(call.tokens));
   const Exchange exchange(call.common, Operation::kDispatch);
   const BatchOrder order(call, exchange);
   hw::syncBlock();
   if (Exchange::failedAtEntry()) return;
-  if (call.common.sends) send(call, exchange, order);
-  if (call.common.receives && exchange.await()) receive(call, exchange);
+  if (call.common.sends) send<kQuantizes>(call, exchange, order);
+  if (call.common.receives && exchange.await()) receive<kQuantizes>(call, exchange);
 }
+
+}  // namespace
+
+// Quantizing needs every register, so it has an entry of its own.
+LANEWAY_KERNEL(dispatch, kWarps, DispatchCall) { moveRows<false>(call); }
+LANEWAY_KERNEL(dispatch_fp8, kWarps, DispatchCall) { moveRows<true>(call); }
 
 }  // namespace laneway::ll

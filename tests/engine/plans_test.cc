@@ -15,21 +15,23 @@ void checkSlots(const Tiling& tiling, int slots, const GroupConfig& config) {
   CHECK(uint64_t{tiling.tileBytes} * tiling.tiles >= tiling.rowBytes);
   CHECK(uint64_t{tiling.scaleTileBytes} * tiling.tiles >= tiling.scaleRowBytes);
   CHECK(tiling.weightsOffset >= tiling.tileBytes + tiling.scaleTileBytes);
-  CHECK(tiling.recordBytes >= tiling.weightsOffset + tiling.weightBytes);
-  CHECK(tiling.listOffset >= tiling.recordBytes);
+  CHECK(tiling.spareOffset >= tiling.weightsOffset + tiling.weightBytes);
+  CHECK(tiling.listOffset >= tiling.spareOffset);
   CHECK(pipeSharedBytes(config, tiling, slots) <= static_cast<size_t>(config.device.sharedBytes));
 }
 
-void checkRing(const Tiling& tiling, const PipeLayout& layout) {
-  CHECK(tiling.depth >= 2);
-  CHECK(uint64_t{tiling.depth} * tiling.recordsPerStep * tiling.recordBytes <= layout.laneBytes);
+void checkRing(const Ring& ring, const PipeLayout& layout) {
+  CHECK(ring.depth >= 2);
+  CHECK(uint64_t{ring.depth} * ring.recordsPerStep * ring.recordBytes <= layout.laneBytes);
 }
 
 void checkDispatch(const GroupPlan& plan, Pass pass, RowShape rows) {
   CAPTURE(rows.bytes, rows.scaleBytes);
-  const Tiling tiling = dispatchTiling(plan.config, plan.spec, plan.window, pass, rows);
+  const Tiling tiling = dispatchTiling(plan.config, plan.spec, rows);
   checkSlots(tiling, plan.spec.dispatchWorkers, plan.config);
-  checkRing(tiling, plan.window.dispatch[pass]);
+  const PipeLayout& layout = plan.window.dispatch[pass];
+  checkRing(dispatchRing(tiling, layout, plan.spec.dispatchBlocks[pass]), layout);
+  checkRing(directRing(tiling, layout), layout);
 }
 
 void checkSums(const Tiling& tiling, int slots, int terms, const GroupConfig& config) {
@@ -52,9 +54,10 @@ void checkCalls(const GroupPlan& plan, Pass pass) {
         checkDispatch(plan, pass, {.bytes = bytes - 16, .topk = topk, .scaleBytes = 16, .weights = true});
         checkDispatch(plan, pass, {bytes / 2, topk, bytes / 64, /*weights=*/true, /*quantized=*/true});
       }
-      const Tiling staged = combineTiling(config, crew, plan.window, pass, {bytes, topk});
+      const Tiling staged = combineTiling(config, crew, {bytes, topk});
       checkSums(staged, crew.producers, topk, config);
-      checkRing(staged, plan.window.combine[pass]);
+      const PipeLayout& layout = plan.window.combine[pass];
+      checkRing(combineRing(staged, layout, plan.spec.combineBlocks[pass], std::min(topk, config.ranks)), layout);
       const DirectPlan direct = planDirectCombine(config, crew, {bytes, topk});
       checkSums(direct.tiling, direct.workers, std::min(topk, config.ranks), config);
     }

@@ -17,8 +17,7 @@ TEST_CASE("every template compiles with the real NVRTC") {
   config.lowLatency = lowLatency;
   config.masks = !usual;
   std::vector<std::future<std::string>> cubins;
-  for (const Operation operation :
-       {Operation::kCombine, lowLatency ? Operation::kMask : Operation::kRoute, Operation::kDispatch}) {
+  for (const Operation operation : {Operation::kCombine, lowLatency ? Operation::kMask : Operation::kRoute}) {
     cubins.push_back(
         std::async(std::launch::async, compile, programFor(kernelSpecFor(config), operation, architecture)));
   }

@@ -33,9 +33,11 @@ int Trial::mostSms() const {
 const std::vector<Scenario>& scenarios() {
   static const std::vector<Scenario> table = [] {
     std::vector<Scenario> all;
-    for (const auto& part : {rowScenarios(), budgetScenarios(), sequenceScenarios(), creationScenarios(),
-                             argumentScenarios(), incidentScenarios(), propertyScenarios(), strictnessScenarios(),
-                             lowLatencyScenarios(), maskScenarios(), clientScenarios()}) {
+    for (const auto& part :
+         {rowScenarios(),      budgetScenarios(),   sequenceScenarios(),   creationScenarios(),   argumentScenarios(),
+          incidentScenarios(), propertyScenarios(), strictnessScenarios(), lowLatencyScenarios(), maskScenarios(),
+          serverScenarios(),   backwardScenarios(), gradientScenarios(),   windowScenarios(),     recipeScenarios(),
+          signalScenarios(),   handleScenarios(),   modeScenarios(),       statisticsScenarios(), trainerScenarios()}) {
       for (Scenario scenario : part) {
         if (!scenario.has(kLowLatency)) all.push_back(scenario);
         if (!scenario.has(kLowLatency) && !scenario.has(kBothAlgorithms)) continue;

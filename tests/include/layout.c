@@ -1,4 +1,5 @@
 /* The headers are valid C, and their layout is that of NVIDIA's library. A difference fails the build. */
+#include <laneway/extensions.h>
 #include <laneway/inspect.h>
 #include <nccl_ep.h>
 

@@ -86,6 +86,53 @@ void makeBadCalls(Layer& layer, ncclEpHandle_t handle, CUstream stream) {
   expectError(ncclEpAfCombine(handle, &good.returned, &good.summed, nullptr, stream), kUsage, "num_attn_ranks");
 }
 
+std::vector<Mistake> backwardMistakes() {
+  return {
+      {[](Arguments& call) { call.returned.topk_weights = nullptr; }, "inputs.topk_weights is NULL"},
+      {[](Arguments& call) { call.summed.topk_weights = nullptr; }, "outputs.topk_weights is NULL"},
+      {[](Arguments& call) { call.receivedWeights.extents[1] = 3; }, "Pass 4 columns"},
+      {[](Arguments& call) { call.receivedWeights.extents[0] = 0; }, "both empty or neither"},
+      {[](Arguments& call) { call.receivedWeights.datatype = ncclBfloat16; }, "must be fp32"},
+      {[](Arguments& call) { call.weights.extents[0] = 39; }, "Pass 40 rows"},
+  };
+}
+
+void makeBadTrainingCalls(Layer& layer, ncclEpHandle_t handle, CUstream stream) {
+  layer.combineInputs.topk_weights = layer.receivedWeights.get();
+  layer.combineOutputs.topk_weights = layer.weights.get();
+  expectEach(layer, backwardMistakes(), [&](Arguments& call) {
+    call.combineConfig.pass_direction = NCCL_EP_BWD_PASS;
+    return ncclEpCombine(handle, &call.returned, &call.summed, &call.combineConfig, stream);
+  });
+  Arguments call(layer);
+  layer.combineInputs.topk_weights = layer.combineOutputs.topk_weights = nullptr;
+  const auto quantize = [&](lanewayQuantization_t quantization) {
+    return lanewayDispatchQuantized(handle, &call.sent, &call.arrived, nullptr, &call.dispatchConfig, quantization,
+                                    stream);
+  };
+  expectError(quantize({}), kArgument, "quantization is 0");
+  expectError(quantize(LANEWAY_QUANT_FP8_BLOCK128), kArgument, "multiple of 256");
+  expectError(quantize(LANEWAY_QUANT_MXFP8), kArgument, "must be e4m3");
+  call.receivedTokens.datatype = ncclFloat8e4m3;
+  expectError(quantize(LANEWAY_QUANT_MXFP8), kArgument, "outputs.scales is NULL");
+  call.dispatchConfig.quant_recipe = NCCL_EP_DISP_QUANT_FWD;
+  expectError(quantize(LANEWAY_QUANT_MXFP8), kArgument, "quant_recipe must be 0");
+  expectError(lanewayCombineWeighted(handle, &call.returned, &call.summed, nullptr, stream), kArgument,
+              "it must have 1");
+  expectError(lanewayCombineWeightedBackward(handle, &call.returned, &call.tokens, &call.arrived, stream), kArgument,
+              "gradients.topk_idx must be NULL");
+  call.arrived.topk_idx = nullptr;
+  expectError(lanewayCombineWeightedBackward(handle, &call.returned, nullptr, &call.arrived, stream), kArgument,
+              "output_gradient is NULL");
+  call.combineConfig.pass_direction = NCCL_EP_BWD_PASS;
+  expectError(lanewayCombineWeighted(handle, &call.returned, &call.summed, &call.combineConfig, stream), kArgument,
+              "lanewayCombineWeightedBackward");
+  call.combineConfig.quant_recipe = NCCL_EP_COMB_QUANT_MXFP8;
+  call.results.datatype = ncclFloat16;
+  expectError(ncclEpCombine(handle, &call.returned, &call.summed, &call.combineConfig, stream), kArgument,
+              "needs bf16");
+}
+
 void badCalls(const Trial& trial) {
   const OwnedGroup group = createGroup(trial.rank, testConfigFor(kShape));
   Layer layer(trial.rank, Workload(kShape, trial.seed));
@@ -96,6 +143,7 @@ void badCalls(const Trial& trial) {
               kUsage, "Call ncclEpUpdateHandle first");
   layer.update(handle);
   if (trial.rank.index() == 1) makeBadCalls(layer, handle.get(), stream);
+  if (trial.rank.index() == 2) makeBadTrainingCalls(layer, handle.get(), stream);
   layer.dispatch(handle);
   layer.combine(handle);
   layer.checkAll();
@@ -163,6 +211,8 @@ void badLowLatencyCalls(const Trial& trial) {
     expectError(combine(good), kUsage, "Call ncclEpDispatch first");
     if (trial.rank.index() == 1) expectEach(layer, lowLatencyDispatchMistakes(expertMajor), dispatch);
     layer.dispatch(handle);
+    expectError(lanewayCombineWeighted(handle.get(), &good.returned, &good.summed, nullptr, stream), kUsage,
+                "high-throughput");
     if (trial.rank.index() == 1) expectEach(layer, lowLatencyCombineMistakes(expertMajor), combine);
     layer.combine(handle);
     layer.checkAll();

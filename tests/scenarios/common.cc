@@ -12,6 +12,12 @@ ncclEpGroupConfig_t testConfigFor(const Shape& shape, int sms) {
   return config;
 }
 
+ncclEpGroupConfig_t droppingConfigFor(const Shape& shape, int sms) {
+  ncclEpGroupConfig_t config = testConfigFor(shape, sms);
+  config.overflow_policy = NCCL_EP_OVERFLOW_DROP;
+  return config;
+}
+
 void during(const std::string& label, const std::function<void()>& step) {
   try {
     step();

@@ -20,7 +20,16 @@ std::vector<Scenario> propertyScenarios();
 std::vector<Scenario> strictnessScenarios();
 std::vector<Scenario> lowLatencyScenarios();
 std::vector<Scenario> maskScenarios();
-std::vector<Scenario> clientScenarios();
+std::vector<Scenario> serverScenarios();
+std::vector<Scenario> backwardScenarios();
+std::vector<Scenario> gradientScenarios();
+std::vector<Scenario> windowScenarios();
+std::vector<Scenario> recipeScenarios();
+std::vector<Scenario> signalScenarios();
+std::vector<Scenario> handleScenarios();
+std::vector<Scenario> modeScenarios();
+std::vector<Scenario> statisticsScenarios();
+std::vector<Scenario> trainerScenarios();
 
 inline constexpr std::array kDtypes{ncclBfloat16, ncclFloat16, ncclFloat32};
 
@@ -29,6 +38,7 @@ constexpr int kUsualSms = 3;
 
 // A config whose timeout ends a stuck kernel well before the harness ends its rank.
 ncclEpGroupConfig_t testConfigFor(const Shape& shape, int sms = kUsualSms);
+ncclEpGroupConfig_t droppingConfigFor(const Shape& shape, int sms = kUsualSms);
 
 // Puts the label before the message of any failure.
 void during(const std::string& label, const std::function<void()>& step);

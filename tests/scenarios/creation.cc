@@ -11,7 +11,7 @@ namespace {
 
 constexpr const char* kCacheVariable = "NCCL_EP_JIT_CACHE_DIR";
 
-unsigned programsOf(const Trial& trial) { return trial.lowLatency ? 2 : 3; }
+unsigned programsOf(const Trial& trial) { return trial.lowLatency ? 1 : 2; }
 
 void checkUsable(const Trial& trial) { checkBothLayouts(trial, {}); }
 

@@ -1,5 +1,7 @@
 // What only a kernel can find: absent ranks, ranks in different calls, and too many or too few rows.
 #include <cmath>
+#include <csignal>
+#include <thread>
 
 #include "tests/scenarios/common.h"
 
@@ -43,6 +45,49 @@ void absentRank(const Trial& trial) {
   checkBothLayouts(trial, kShape);
 }
 
+// The victim dies at a moment that the seed chooses, in or between its kernels. The survivors have many calls queued,
+// so some of them end up waiting for others that wait for the victim.
+void checkKilled(const Trial& trial, const CallStyle& style) {
+  constexpr int kVictim = 2;
+  const Shape shape{.tokens = 200, .hidden = 16};
+  ncclEpGroupConfig_t config = testConfigFor(shape);
+  config.timeout_ns = 2'000'000'000;
+  const OwnedGroup group = createGroup(trial.rank, config);
+  const Layer layer(trial.rank, Workload(shape, trial.seed), style);
+  const OwnedHandle handle = initHandle(group, shape);
+  trial.rank.meet();
+  for (int step = 0; step < (trial.rank.index() == kVictim ? 4 : 5); ++step) layer.queueAll(handle);
+  if (trial.rank.index() == kVictim) {
+    std::this_thread::sleep_for(std::chrono::microseconds(trial.seed * 7919 % 100'000));
+    trial.pass();
+    raise(SIGKILL);
+  }
+  trial.rank.stream().synchronize();
+  expectIncident(group, LANEWAY_INCIDENT_TIMEOUT, 1, kVictim);
+  expectAllNan(layer);
+  // NCCL promises nothing for windows whose peer is dead, so the harness ends this rank before they are freed.
+  trial.pass();
+  std::this_thread::sleep_for(std::chrono::hours(1));
+}
+
+void callsDiffer(const Trial& trial) {
+  for (const auto& differ : std::initializer_list<void (*)(Shape&)>{[](Shape& shape) { shape.hidden = 32; },
+                                                                    [](Shape& shape) { shape.backward = true; }}) {
+    for (const auto call : {&Layer::startDispatch, &Layer::startCombine}) {
+      Shape shape = trial.fit();
+      const OwnedGroup group = createGroup(trial.rank, testConfigFor(shape));
+      if (trial.rank.index() == 1) differ(shape);
+      const Layer layer(trial.rank, Workload(shape, trial.seed));
+      const OwnedHandle handle = initHandle(group, shape);
+      trial.rank.meet();
+      layer.update(handle);
+      (layer.*call)(handle);
+      trial.rank.meet();
+      expectIncident(group, LANEWAY_INCIDENT_MISMATCH, 1, 1 - trial.rank.index());
+    }
+  }
+}
+
 void topkDiffers(const Trial& trial) {
   const OwnedGroup group = createGroup(trial.rank, testConfigFor({.ranks = 2}));
   const Shape shape{.ranks = 2, .topk = 2 + trial.rank.index()};
@@ -82,6 +127,11 @@ void overflowTraps(const Trial& trial) {
 std::vector<Scenario> incidentScenarios() {
   return {
       {"an absent rank is named", 4, absentRank, kBothAlgorithms},
+      {"a killed rank is named", 4, [](const Trial& trial) { checkKilled(trial, {}); }, kProcessesOnly | kFatal},
+      {"a killed rank with windows is named", 4,
+       [](const Trial& trial) { checkKilled(trial, {.tokensInWindow = true, .resultsInWindow = true}); },
+       kProcessesOnly | kFatal},
+      {"ranks differ in width or pass", 2, callsDiffer},
       {"ranks update with different top-k", 2, topkDiffers},
       {"a combine input lacks rows", 4, shortCombineInput},
       {"overflow traps", 1, overflowTraps, kFatal, "rank 0 receives 160 rows, but max_recv_tokens_per_rank is 100"},

@@ -83,31 +83,6 @@ void completeOnAnotherStream(const Trial& trial) {
   layer.checkDispatch();
 }
 
-void forwardedScales(const Trial& trial) {
-  for (const bool sendOnly : {false, true}) {
-    checkBothLayouts(trial, {.tokens = 10, .dispatchRecipe = NCCL_EP_DISP_QUANT_FWD}, {}, kUsualSms,
-                     {.sendOnly = sendOnly});
-  }
-}
-
-// Zeros, sizes below the floor of a scale, and values that tie between two codes.
-void drawEdges(Workload& workload) {
-  workload.drawValuesFrom(std::array{0.0F, -0.0F, 448.0F, 17.0F, -19.0F, 0x1p-10F, 0x3p-10F, 56.0F, 280.0F});
-}
-
-void fp8Dispatch(const Trial& trial) {
-  for (const bool roundScales : {false, true}) {
-    Shape shape{.tokens = 6,
-                .hidden = roundScales ? 7168 : 384,
-                .dispatchRecipe = NCCL_EP_DISP_QUANT_DS_FP8E3M4,
-                .roundScales = roundScales};
-    checkBothLayouts(trial, shape, {}, kUsualSms, {.sendOnly = roundScales});
-    shape.hidden = 128;
-    checkBothLayouts(trial, shape, drawEdges);
-    checkBothLayouts(trial, shape, [](Workload& workload) { workload.drawValuesFrom(std::array{0.0F, 1e-6F}); });
-  }
-}
-
 void fp4Combine(const Trial& trial) {
   for (const int hidden : {16, 1552}) checkBothLayouts(trial, {.tokens = 6, .hidden = hidden, .fp4Combine = true});
   const Shape shape{.tokens = 6, .fp4Combine = true};
@@ -272,8 +247,6 @@ std::vector<Scenario> lowLatencyScenarios() {
       {"a send waits for nobody and does all of the sending", 4, sendOnly, kLowLatency | kProtocol},
       {"ncclEpComplete on another stream", 2, completeOnAnotherStream, kLowLatency | kProcessesOnly},
       {"lanes share the tokens of a small batch", 4, lanesShareTokens, kLowLatency | kProtocol},
-      {"forwarded scales", 4, forwardedScales, kLowLatency},
-      {"FP8 dispatch", 4, fp8Dispatch, kLowLatency},
       {"NVFP4 combine", 4, fp4Combine, kLowLatency},
       {"NVFP4 with the caller's scales", 4, fp4WithCallersScales, kLowLatency},
       {"outputs in windows", 4, windowOutputs, kLowLatency | kProtocol},

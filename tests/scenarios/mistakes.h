@@ -50,6 +50,7 @@ struct Arguments {
     follow(arrived.topk_weights, receivedWeights);
     follow(arrived.topk_idx, receivedIds);
     follow(returned.tokens, results);
+    follow(returned.topk_weights, receivedWeights);
     follow(summed.tokens, combined);
     follow(summed.topk_weights, weights);
   }

@@ -45,6 +45,15 @@ Workload drawWorkload(Dice& dice, Shape shape) {
   shape.narrowWeights = shape.lowLatency && dice.oneIn(2);
   shape.expertMajor = dice.oneIn(2);
   shape.alignment = shape.expertMajor ? 1 << dice.upTo(4) : 1;
+  if (!shape.lowLatency) {
+    shape.backward = dice.oneIn(3);
+    shape.weighted = dice.oneIn(3) && (shape.expertMajor || !shape.backward);
+  }
+  if (shape.dtype == ncclBfloat16 && !(shape.weighted && shape.backward) && dice.oneIn(2)) {
+    shape.hidden = 32 * (1 + dice.upTo(kMostRowBytes / 64 - 1));
+    shape.quantization = LANEWAY_QUANT_MXFP8;
+    shape.mxCombine = !shape.lowLatency && dice.oneIn(2);
+  }
   Workload workload(shape, dice.upTo(1 << 30));
   for (int home = 0; home < shape.ranks; ++home) {
     if (dice.oneIn(2)) workload.shortenBatch(home, dice.oneIn(3) ? 0 : dice.upTo(shape.tokens));
@@ -61,9 +70,14 @@ void runInterleaved(const Trial& trial, const OwnedGroup& group, const std::vect
   std::deque<Layer> layers;
   std::vector<OwnedHandle> handles;
   for (const Workload& workload : workloads) {
+    const bool windows = !trial.lowLatency && dice.oneIn(2);
     layers.emplace_back(trial.rank, workload,
-                        CallStyle{dice.among({ncclInt32, ncclInt64}), dice.among({ncclInt32, ncclInt64}), dice.oneIn(2),
-                                  false, dice.oneIn(2)});
+                        CallStyle{.idDtype = dice.among({ncclInt32, ncclInt64}),
+                                  .counterDtype = dice.among({ncclInt32, ncclInt64}),
+                                  .globalIds = dice.oneIn(2),
+                                  .sendOnly = dice.oneIn(2),
+                                  .tokensInWindow = windows,
+                                  .resultsInWindow = windows});
     handles.push_back(initHandle(group, workload.shape()));
   }
   trial.rank.meet();
@@ -96,6 +110,13 @@ size_t tokensWithRows(const Received& received, int home) {
     if (row.home == home) tokens.insert(row.token);
   }
   return tokens.size();
+}
+
+Workload withPlainRows(const Workload& workload) {
+  Shape shape = workload.shape();
+  shape.backward = shape.weighted = shape.mxCombine = false;
+  shape.quantization.reset();
+  return workload.routedAs(shape);
 }
 
 // A token crosses once to each rank that needs it, and one row comes back. Low-latency expert-major returns all rows.
@@ -145,12 +166,11 @@ void randomCases(const Trial& trial) {
     const Dice sequence(dice.upTo(1 << 30));
     for (const int sms : {kUsualSms, dice.among({1, 16})}) {
       during(fmt::format("case {} on {} SMs", number, sms), [&] {
-        ncclEpGroupConfig_t config = testConfigFor(shape, sms);
+        ncclEpGroupConfig_t config = droppingConfigFor(shape, sms);
         config.enable_mask = masks ? 1 : 0;
-        config.overflow_policy = NCCL_EP_OVERFLOW_DROP;
         const OwnedGroup group = createGroup(trial.rank, config);
         runInterleaved(trial, group, workloads, sequence);
-        if (trial.target().emulated) checkTraffic(trial, group, workloads[0], masks);
+        if (trial.target().emulated) checkTraffic(trial, group, withPlainRows(workloads[0]), masks);
       });
     }
   }

@@ -154,15 +154,9 @@ void sumsBeyondTheRange(const Trial& trial) {
   }
 }
 
-ncclEpGroupConfig_t dropping(const Shape& shape) {
-  ncclEpGroupConfig_t config = testConfigFor(shape);
-  config.overflow_policy = NCCL_EP_OVERFLOW_DROP;
-  return config;
-}
-
 void dropsOverflow(const Trial& trial) {
   for (const int capacity : {40, 101, 150}) {
-    const OwnedGroup group = createGroup(trial.rank, dropping({.capacity = capacity}));
+    const OwnedGroup group = createGroup(trial.rank, droppingConfigFor({.capacity = capacity}));
     checkOn(trial, group, Workload({.capacity = capacity}, trial.seed));
     checkOn(trial, group, Workload({.expertMajor = true, .alignment = 8, .capacity = capacity}, trial.seed));
   }
@@ -180,7 +174,7 @@ void dropsWholeTokensFirst(const Trial& trial) {
     const ReceivedRow& found = received.rows[row];
     expect(row < 4 ? found.home == row / 2 && found.token == row % 2 : !found.real(), "row {} is wrong", row);
   }
-  checkOn(trial, createGroup(trial.rank, dropping(shape)), workload);
+  checkOn(trial, createGroup(trial.rank, droppingConfigFor(shape)), workload);
 }
 
 }  // namespace

@@ -33,7 +33,7 @@ void expectRefusal(const Trial& trial, const char* kernel) {
   std::memcpy(&call.devComm, devComm.bytes().data(), devComm.bytes().size());
   call.team.window = window.handle();
   call.team.state = &state;
-  const Module module(compile({.file = "spec.h", .spec = kWrongKernels, .architecture = 90}));
+  const Module module(compile({.files = {"spec.h"}, .spec = kWrongKernels, .architecture = 90}));
   module.load(kernel, 2, kThreadsPerWarp, 0).launch(&call, sizeof(call), 0, trial.rank.stream().get());
   expect(driver().cuStreamSynchronize(trial.rank.stream().get()) == CUDA_ERROR_LAUNCH_FAILED,
          "the kernel was not refused");

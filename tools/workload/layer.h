@@ -100,6 +100,7 @@ class Layer {
   void checkReceivedMetadata() const;
   void checkRankMajorMetadata() const;
   void checkRowWeightGradients() const;
+  void checkResultsUnchanged() const;
 
   const Rank& rank_;
   CallStyle style_;

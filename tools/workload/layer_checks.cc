@@ -121,6 +121,14 @@ void Layer::checkDispatch() const {
   checkCounters(dispatchCounters, received().rowsAfterDispatch);
 }
 
+void Layer::checkResultsUnchanged() const {
+  results.readRows([&](size_t index, std::span<const char> bytes) {
+    const bool real = index < received().rows.size() && received().rows[index].real();
+    expect(real ? std::ranges::equal(bytes, reference_->result(received().rows[index]).bytes) : isPoison(bytes),
+           "row {} of a combine's input was changed", index);
+  });
+}
+
 void Layer::checkCombine() const {
   rank_.stream().synchronize();
   const ElementType type(workload().shape().dtype);
@@ -133,6 +141,7 @@ void Layer::checkCombine() const {
     }
   });
   expect(combined.guardsIntact(), "memory beside the combined tokens was written");
+  if (style_.resultsInWindow) checkResultsUnchanged();
   if (!workload().shape().backward) return;
   const int topk = workload().shape().topk;
   std::vector<float> wanted(weightGradients.rows() * topk);

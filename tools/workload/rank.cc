@@ -22,12 +22,18 @@ Rank::~Rank() { programApi().nccl.ncclCommDestroy(comm_); }
 // The driver gives the hardware queue of an idle stream to other streams, such as NCCL's. At their next launch two
 // ranks can then get the same queue, where one waits behind the other's spinning kernel. On an H100 that followed four
 // of five group creations, and none after every rank had used its stream twice. Four times leaves a margin.
-void Rank::meet() const {
+void Rank::meet() const { meet(stream_); }
+
+void Rank::meet(const Stream& other) const {
   constexpr int kRounds = 4;
   meet_();
   for (int round = 0; round < kRounds; ++round) {
     stream_.fill(word_.get(), 0, sizeof(uint32_t));
     stream_.synchronize();
+    if (&other != &stream_) {
+      other.fill(word_.get(), 0, sizeof(uint32_t));
+      other.synchronize();
+    }
     meet_();
   }
 }

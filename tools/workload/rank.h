@@ -27,6 +27,8 @@ class Rank {
   ncclComm_t comm() const { return comm_; }
   const Stream& stream() const { return stream_; }
   void meet() const;
+  // The same, for a rank that is about to launch on another stream too.
+  void meet(const Stream& other) const;
   // Waits for the other ranks only.
   void meetOnHost() const { meet_(); }
 

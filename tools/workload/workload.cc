@@ -68,6 +68,12 @@ Workload::Workload(const Shape& shape, uint64_t seed)
   encodeValues();
 }
 
+Workload Workload::routedAs(const Shape& shape) const {
+  Workload other(shape, seed_);
+  other.ids_ = ids_;
+  return other;
+}
+
 void Workload::drawValuesFrom(std::span<const float> choices) {
   std::mt19937_64 random(seed_);
   for (float& value : values_) value = choices[random() % choices.size()];

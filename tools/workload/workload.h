@@ -94,6 +94,9 @@ class Workload {
   void lose(int rank) { lost_.insert(rank); }
   bool lost(int rank) const { return lost_.contains(rank); }
 
+  // The same routing in a shape that differs in nothing which the routing depends on.
+  Workload routedAs(const Shape& shape) const;
+
   // Gives every token other rows and weights, and keeps the routing.
   void reseedData(uint64_t seed) { seed_ = seed; }
 

@@ -104,7 +104,7 @@ void flashInfer(const Trial& trial) {
 
 }  // namespace
 
-std::vector<Scenario> clientScenarios() {
+std::vector<Scenario> serverScenarios() {
   return {
       {"the calls of TensorRT-LLM", 4, tensorRtLlm, kLowLatency},
       {"the calls of FlashInfer", 4, flashInfer, kBothAlgorithms},
