@@ -49,7 +49,7 @@ void pushTerms(const CombineCall& call, const Pipe& pipe, int pusher, int pusher
     pipe.reach(job.step);
     loadTerm<Format>(call, slot, job);
     const uint32_t bytes = quantizes ? quantizeTerm(slot, job.tile) : job.tile.bytes;
-    if (!pipe.awaitRoom(call.ring, job.home, job.step)) return;
+    if (!pipe.awaitRoomOn(job.home, call.ring, job.step)) return;
     const uint32_t term = lesser<uint32_t>(job.arrival.term, call.ring.recordsPerStep - 1);
     Slot::store(pipe.record(call.ring, job.home, job.step, term), quantizes ? slot.spare() : slot.tile(), bytes,
                 hw::Use::kAgain);

@@ -86,7 +86,7 @@ void stageTokens(const DispatchCall& call, const Pipe& pipe, Slot& slot, int sta
     if (!pipe.awaitEntry()) return;
     if (lane().direct) pushTile(call, slot, tile);
     const Staged staged = stagedPart(call, slot, tile);
-    if (staged.bytes != 0 && !pipe.awaitRoom(staged.ring, step)) return;
+    if (staged.bytes != 0 && !pipe.awaitOwnRoom(staged.ring, step)) return;
     Slot::store(pipe.record(staged.ring, rank, step), staged.inSlot, staged.bytes, hw::Use::kAgain);
     Slot::drain();
     pipe.reach(step + call.crew.producers);

@@ -63,12 +63,15 @@ class Pipe {
   bool awaitProduced(int rank, uint32_t step) const { return awaitOne(kProduced, rank, step + 1); }
   bool awaitProduced(uint32_t step) const { return awaitAll(kProduced, step + 1); }
 
-  // Waits until `rank`, or every rank, has consumed the step whose place in the ring `step` takes.
-  bool awaitRoom(const Ring& ring, int rank, uint32_t step) const {
+  // These wait until the step whose place in a ring `step` takes is done with. In a ring that many ranks fill, its one
+  // reader consumes no step before all have produced it.
+  bool awaitRoomOn(int rank, const Ring& ring, uint32_t step) const {
     return step < ring.depth || awaitOne(kConsumed, rank, step - ring.depth + 1);
   }
-  bool awaitRoom(const Ring& ring, uint32_t step) const {
-    return step < ring.depth || awaitAll(kConsumed, step - ring.depth + 1);
+  // Readers of this rank's own ring pass over the steps that they do not need, even those that are still being written.
+  bool awaitOwnRoom(const Ring& ring, uint32_t step) const {
+    return step < ring.depth ||
+           (awaitAll(kConsumed, step - ring.depth + 1) && awaitProduced(call_.team.rank, step - ring.depth));
   }
 
   // Meets one warp of every rank on an LSA barrier session.

@@ -15,6 +15,17 @@ void everyDtype(const Trial& trial) {
 // Each lane takes several times as many steps as its rings hold.
 void ringsWrap(const Trial& trial) { checkBothLayouts(trial, {.tokens = 200, .hidden = 16}, {}, /*sms=*/1); }
 
+// No credit waits for a token that no peer pulls, so its record may still be on its way when the ring comes round. Here
+// every other round of the ring's 64 steps is of such tokens.
+void tokensThatStayHome(const Trial& trial) {
+  const Shape shape{.ranks = 2, .tokens = 30000, .hidden = 8, .experts = 2, .topk = 1};
+  Workload workload(shape, trial.seed);
+  for (int home = 0; home < shape.ranks; ++home) {
+    for (int token = 0; token < shape.tokens; ++token) workload.ids(home)[token] = token / 64 % 2 == 1 ? 1 - home : -1;
+  }
+  checkOn(trial, createGroup(trial.rank, testConfigFor(shape, /*sms=*/1)), workload);
+}
+
 void countersAndAlignment(const Trial& trial) {
   const OwnedGroup group = createGroup(trial.rank, testConfigFor({.capacity = 2000}));
   const CallStyle wide{.idDtype = ncclInt32, .counterDtype = ncclInt64, .globalIds = true};
@@ -183,6 +194,7 @@ std::vector<Scenario> rowScenarios() {
   return {
       {"every dtype in both layouts", 4, everyDtype, kProtocol | kBothAlgorithms},
       {"a batch longer than the rings", 4, ringsWrap, kProtocol},
+      {"tokens that no peer pulls", 2, tokensThatStayHome},
       {"counters and alignment", 4, countersAndAlignment, kProtocol},
       {"uneven and empty batches", 4, unevenBatches, kProtocol | kBothAlgorithms},
       {"all tokens pick one expert", 4, oneHotExpert, kBothAlgorithms},
