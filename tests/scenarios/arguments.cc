@@ -110,7 +110,9 @@ void makeBadTrainingCalls(Layer& layer, ncclEpHandle_t handle, CUstream stream) 
     return lanewayDispatchQuantized(handle, &call.sent, &call.arrived, nullptr, &call.dispatchConfig, quantization,
                                     stream);
   };
-  expectError(quantize({}), kArgument, "quantization is 0");
+  lanewayQuantization_t unknown = LANEWAY_QUANT_MXFP8;
+  storeNumber(unknown, 3);
+  expectError(quantize(unknown), kArgument, "quantization is 3");
   expectError(quantize(LANEWAY_QUANT_FP8_BLOCK128), kArgument, "multiple of 256");
   expectError(quantize(LANEWAY_QUANT_MXFP8), kArgument, "must be e4m3");
   call.receivedTokens.datatype = ncclFloat8e4m3;

@@ -37,8 +37,7 @@ void tokensAndDrops(const Trial& trial) {
 
     const Reference reference(workload);
     const Received& received = reference.received(trial.rank.index());
-    std::vector<double> tokens;
-    for (const int count : received.expertTokens) tokens.push_back(count);
+    std::vector<double> tokens(received.expertTokens.begin(), received.expertTokens.end());
     // Low latency counts an expert once for each column.
     if (trial.lowLatency && trial.rank.index() == 0) tokens[0] += shape.tokens * (shape.topk - 1);
     const auto kept = static_cast<double>(std::ranges::count_if(received.rows, &ReceivedRow::real));

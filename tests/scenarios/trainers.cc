@@ -46,7 +46,7 @@ void transformerEngine(const Trial& trial) {
   widest.dtype = ncclFloat32;
   const OwnedGroup group = createGroup(trial.rank, droppingConfigFor(widest));
   std::deque<HandleMemory> memories;
-  std::vector<OwnedHandle> handles;
+  std::deque<OwnedHandle> handles;
   for (size_t index = 0; index < kDtypes.size(); ++index)
     handles.push_back(initHandle(group, kEngine, memories.emplace_back(trial, group, kEngine).get()));
   for (int step = 0; step < 2; ++step) {
