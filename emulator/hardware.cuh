@@ -9,7 +9,7 @@
 #define LANEWAY_KERNEL(name, warps, Call) extern "C" __attribute__((visibility("default"))) void name(const Call& call)
 #define LANEWAY_UNROLL
 #define LANEWAY_ROLLED
-#define LANEWAY_COLD
+#define LANEWAY_APART
 
 namespace laneway::hw {
 

@@ -14,7 +14,8 @@
 #define LANEWAY_UNROLL _Pragma("unroll")
 // Left to itself the compiler unrolls short run-time loops 16 times, and the roles no longer fit the instruction cache.
 #define LANEWAY_ROLLED _Pragma("unroll 1")
-#define LANEWAY_COLD __noinline__
+// A function that is called, not inlined: it stays out of the hot code, and NVRTC optimizes it once for all entries.
+#define LANEWAY_APART __noinline__
 
 namespace laneway::hw {
 

@@ -14,7 +14,7 @@ constexpr int64_t progressIn(uint32_t call, uint64_t flag) { return static_cast<
 inline bool hasFailed(const Team& team) { return hw::peek(&team.state->failed) != 0; }
 
 // Hands the first incident of its kind to the host. A grave one fails the group, which ends every wait of this rank.
-inline LANEWAY_COLD void report(const Team& team, Incident incident) {
+inline LANEWAY_APART void report(const Team& team, Incident incident) {
   const int kind = static_cast<int>(incident.kind);
   // A wait that another incident has ended is no news.
   if (incident.kind == IncidentKind::kTimeout && hasFailed(team)) return;
@@ -25,7 +25,7 @@ inline LANEWAY_COLD void report(const Team& team, Incident incident) {
 }
 
 // Masks a late peer, and tells the host.
-inline LANEWAY_COLD void maskRank(const Team& team, Operation operation, int peer, uint32_t call) {
+inline LANEWAY_APART void maskRank(const Team& team, Operation operation, int peer, uint32_t call) {
   hw::exchange(reinterpret_cast<uint32_t*>(&team.state->active[peer]), 0);
   IncidentRecord& record = team.records[kFirstMaskedRecord + peer];
   if (hw::loadFlag(&record.posted) != 0) return;

@@ -17,7 +17,7 @@ void loadTerm(const CombineCall& call, Slot& slot, const Job& job) {
   const auto inputRow = [&](int32_t row) { return tileIn(call.input, call.tiling, row, Tile{}); };
   if (job.arrival.several && !job.arrival.dropped) {
     const int rows = listRows(call, slot, job.home, job.tile.token);
-    return sumTerms<Format>(slot, job.tile, rows, [&](Term term) { return inputRow(term.row); });
+    return sumTerms<Format>(slot, job.tile, rows, hw::Use::kOnce, [&](Term term) { return inputRow(term.row); });
   }
   if (job.arrival.dropped || !within(job.arrival.row, call.rows)) return slot.clear();
   Slot::beginLoad(slot.tile(), inputRow(job.arrival.row) + job.tile.offset, job.tile.bytes, hw::Use::kOnce);
@@ -157,7 +157,8 @@ void pullSums(const CombineCall& call, int worker) {
   const uint32_t steps = stepsFor(tiling, call.tokens);
   for (uint32_t step = worker; step < steps; step += call.directWorkers) {
     const Tile tile = tileAt(tiling, step);
-    sumTerms<Format>(slot, tile, listVisits(call, slot, tile.token),
+    // There is no ring to keep in L2, and loads that give way to what is left of one took 4% longer.
+    sumTerms<Format>(slot, tile, listVisits(call, slot, tile.token), hw::Use::kAgain,
                      [&](Term term) { return offeredRow(tiling, hw::bitCast<Visit>(term.row)); });
     Slot::store(tileIn(call.output, tiling, tile.token, tile), slot.tile(), tile.bytes, hw::Use::kOnce);
   }
@@ -180,7 +181,7 @@ void moveRows(const CombineCall& call, const Pipe& pipe, bool quantizes) {
 }
 
 // Collective over the block. Fills this lane's tokens with NaN, so that nobody trains on a failed call unawares.
-void poisonOutput(const CombineCall& call, int warps) {
+LANEWAY_APART void poisonOutput(const CombineCall& call, int warps) {
   LANEWAY_ROLLED
   for (int token = hw::block(); token < call.tokens; token += NBLOCKS) {
     char* row = tileIn(call.output, call.tiling, token, Tile{});
@@ -203,7 +204,7 @@ void combine(const CombineCall& call, bool quantizes) {
   if (!completed) return poisonOutput(call, kCrew.warps());
   // The last lane to finish meets the peers. After that every ring is empty, so the next call may fill it at once, and
   // no peer reads this rank's input.
-  if (hw::warp() == 0 && finishesLast(call.team)) pipe.meet(spec::kTailSession);
+  if (hw::warp() == 0 && finishesLast(call.team)) meet(call, spec::kTailSession);
 }
 
 }  // namespace

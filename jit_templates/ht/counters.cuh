@@ -31,7 +31,7 @@ inline void writeCounters(int warps, const RowMap& map, const Counters& counters
 }
 
 // Collective over a block. Unlike an Update, a flat dispatch counts only the rows that it kept.
-inline void uncountDroppedRows(int warps, const RowMap& map, const Counters& counters) {
+inline LANEWAY_APART void uncountDroppedRows(int warps, const RowMap& map, const Counters& counters) {
   auto* expertRows = static_cast<int32_t*>(counters.expertRows.data);
   if (map.expertMajor || expertRows == nullptr || map.header->totalRows <= map.capacity) return;
   hw::syncBlock();

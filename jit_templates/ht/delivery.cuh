@@ -97,7 +97,7 @@ inline void zeroPadding(const DispatchCall& call, const Slot& slot) {
 }
 
 // Gives this lane's share of the flat rows after the last token no experts and no weights.
-inline void markUnusedRows(const DispatchCall& call) {
+inline LANEWAY_APART void markUnusedRows(const DispatchCall& call) {
   const int threads = call.crew.warps() * hw::kWarpWidth;
   const RowMap& map = call.map;
   const int64_t first = int64_t{greater(map.header->totalRows, 0)} * map.topk + hw::block() * threads;

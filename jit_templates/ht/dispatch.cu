@@ -26,13 +26,12 @@ Staged stagedPart(const DispatchCall& call, const Slot& slot, const Tile& tile) 
   return {call.ring, slot.tile(), bytes};
 }
 
-void quantizeTile(const DispatchCall& call, const Slot& slot, const char* input, const Tile& tile) {
+// Leaves the bytes at `tile`, and their scales at `scales`.
+void quantizeTile(const char* input, uint32_t elements, Fp8 format, char* tile, char* scales) {
   quantizeFp8(
-      tile.bytes, call.fp8, [&](uint32_t offset) { return hw::loadVector(input + offset, hw::Use::kOnce); },
-      [&](uint32_t element, const hw::Vector& packed) {
-        *reinterpret_cast<hw::Vector*>(slot.tile() + element) = packed;
-      },
-      [&]<class Scale>(uint32_t offset, Scale scale) { *reinterpret_cast<Scale*>(slot.scales() + offset) = scale; });
+      elements, format, [&](uint32_t offset) { return hw::loadVector(input + offset, hw::Use::kOnce); },
+      [&](uint32_t element, const hw::Vector& packed) { *reinterpret_cast<hw::Vector*>(tile + element) = packed; },
+      [&]<class Scale>(uint32_t offset, Scale scale) { *reinterpret_cast<Scale*>(scales + offset) = scale; });
 }
 
 // Fills the slot with the record of one of this rank's tiles, and with the token's columns.
@@ -54,7 +53,7 @@ void makeRecord(const DispatchCall& call, Slot& slot, const Tile& tile) {
     warpFor(topk, [&](int column) { slot.weights()[column] = call.inputWeights[tile.token * topk + column]; });
   }
   fetchColumns(call, slot, call.team.rank, tile);
-  if (!copies) quantizeTile(call, slot, input, tile);
+  if (!copies) quantizeTile(input, tile.bytes, call.fp8, slot.tile(), slot.scales());
   slot.endLoad();
   Slot::seal();
 }

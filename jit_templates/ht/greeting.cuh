@@ -20,7 +20,7 @@ inline Greeting* greetingIn(char* window, const PipeCall& call, int sender) {
 }
 
 // Collective over a warp. With `publishes`, whoever hears the greeting also sees what the block has written.
-inline void greet(const PipeCall& call, bool publishes) {
+inline LANEWAY_APART void greet(const PipeCall& call, bool publishes) {
   const bool offers = call.window != nullptr && lane().failedAtEntry == 0;
   const uint64_t flag = flagValue(lane().call, lane().signature + (offers ? 1 : 0));
   warpFor(spec::kRanks, [&](int rank) {
@@ -36,7 +36,7 @@ inline void greet(const PipeCall& call, bool publishes) {
 }
 
 // Collective over a warp. Returns false if the group has failed.
-inline bool hearGreetings(const PipeCall& call) {
+inline LANEWAY_APART bool hearGreetings(const PipeCall& call) {
   bool heard = true;
   bool direct = call.window != nullptr;
   warpFor(spec::kRanks, [&](int rank) {

@@ -50,7 +50,7 @@ inline void reportOn(const PipeCall& call, IncidentKind kind, int peer, int64_t 
 
 // A running rank consumes all that has been produced and produces beyond what has been consumed, so it never has the
 // lowest flag.
-inline LANEWAY_COLD void reportTimeout(const PipeCall& call) {
+inline LANEWAY_APART void reportTimeout(const PipeCall& call) {
   if (hasFailed(call.team)) return;  // saves the search
   reportOn(call, IncidentKind::kTimeout, suspect(call.team, [&](int rank, int laneIndex) {
              constexpr int64_t kAbsent = -1;
@@ -68,7 +68,7 @@ bool awaitPeers(const PipeCall& call, Ready ready) {
 }
 
 // One copy of this loop serves every wait of the workers.
-inline LANEWAY_COLD bool pollWord(const PipeCall& call, const uint32_t* word, uint32_t least) {
+inline LANEWAY_APART bool pollWord(const PipeCall& call, const uint32_t* word, uint32_t least) {
   return awaitPeers(call, [&] { return hw::observe(word) >= least; });
 }
 

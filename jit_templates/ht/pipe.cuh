@@ -13,6 +13,13 @@
 
 namespace laneway::ht {
 
+// Collective over a warp. Meets one warp of every rank on an LSA barrier session, or returns false if the group fails.
+inline LANEWAY_APART bool meet(const PipeCall& call, int session) {
+  hw::Barrier barrier(call.devComm, session);
+  barrier.arrive();
+  return warpAll(awaitPeers(call, [&] { return barrier.passed(); }));
+}
+
 // One warp's view of its lane. All calls are collective over the warp; a wait returns false if the group has failed.
 class Pipe {
  public:
@@ -74,16 +81,9 @@ class Pipe {
            (awaitAll(kConsumed, step - ring.depth + 1) && awaitProduced(call_.team.rank, step - ring.depth));
   }
 
-  // Meets one warp of every rank on an LSA barrier session.
-  bool meet(int session) const {
-    hw::Barrier barrier(call_.devComm, session);
-    barrier.arrive();
-    return warpAll(awaitPeers(call_, [&] { return barrier.passed(); }));
-  }
-
   // One warp meets the peers on this lane's session, and the others wait for it and for the greetings.
   bool enter() const {
-    if (!meet(hw::block())) return false;
+    if (!meet(call_, hw::block())) return false;
     if (leadsWarp()) hw::announce(&lane().entered, 1);
     return true;
   }

@@ -41,7 +41,7 @@ inline void sendGradients(const CombineCall& call, int home, int token, Arrival 
 }
 
 // Collective over the block.
-inline void sendReturns(const CombineCall& call, int warps) {
+inline LANEWAY_APART void sendReturns(const CombineCall& call, int warps) {
   blockFor(warps, laneTokens(longestBatch(call.map)) * spec::kRanks, [&](int index) {
     const int home = index % spec::kRanks;
     const int token = index / spec::kRanks * NBLOCKS + hw::block();
@@ -54,7 +54,7 @@ inline void sendReturns(const CombineCall& call, int warps) {
 }
 
 // Collective over the block, after the greetings. A failed call gives NaN.
-inline void writeWeightGradients(const CombineCall& call, int warps, bool failed) {
+inline LANEWAY_APART void writeWeightGradients(const CombineCall& call, int warps, bool failed) {
   const int topk = call.map.topk;
   blockFor(warps, laneTokens(call.tokens) * topk, [&](int index) {
     const int token = index / topk * NBLOCKS + hw::block();

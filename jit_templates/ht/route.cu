@@ -44,7 +44,7 @@ class Bank {
   int bank_;
 };
 
-LANEWAY_COLD void reportTimeout(const RouteCall& call) {
+LANEWAY_APART void reportTimeout(const RouteCall& call) {
   const Bank bank(call);
   const uint32_t number = shared().call;
   const int peer = suspect(call.team, [&](int home, int block) {
@@ -255,7 +255,7 @@ void writeSummary(const RouteCall& call, const Starts& starts) {
 }
 
 // A trap may take the process down, so the host first gets a moment to say why.
-LANEWAY_COLD void trapOnOverflow(const RouteCall& call, int32_t rows) {
+LANEWAY_APART void trapOnOverflow(const RouteCall& call, int32_t rows) {
   constexpr uint64_t kMomentNs = 1'000'000'000;
   report(call.team, {IncidentKind::kOverflow, Operation::kRoute, -1, 0, shared().call, rows, call.map.capacity});
   const uint64_t* logged = &call.team.records[static_cast<int>(IncidentKind::kOverflow)].logged;

@@ -7,7 +7,7 @@
 namespace laneway::ht {
 
 // Collective over the block, once its stores have landed. A failed call sets every flag, so that nobody hangs on it.
-inline void raiseSignal(const PipeCall& call) {
+inline LANEWAY_APART void raiseSignal(const PipeCall& call) {
   hw::syncBlock();
   if (hw::warp() != 0 || !finishesLast(call.team)) return;
   const int64_t rows = hasFailed(call.team) ? call.rows : lesser(call.map.header->totalRows, call.rows);
@@ -17,7 +17,7 @@ inline void raiseSignal(const PipeCall& call) {
 }
 
 // Collective over the block. The wait is this rank's own fault, so its peers are not told that it is stalled.
-inline void awaitSignal(const PipeCall& call, int warps) {
+inline LANEWAY_APART void awaitSignal(const PipeCall& call, int warps) {
   hw::syncBlock();
   blockFor(warps, call.signal.parts, [&](int part) {
     if (pollFor(call.team, call.team.timeoutNs, [&] { return hw::loadSignal(call.signal.flags + part) == part; }))

@@ -48,7 +48,7 @@ inline int listVisits(const CombineCall& call, const Slot& slot, int token) {
 // Leaves the sum of the listed terms in the slot's tile. `rowOf(term)` says where each lies. The first is loaded in
 // place and the others into the spare room, in as few pieces as that allows.
 template <class Format, class RowOf>
-void sumTerms(Slot& slot, const Tile& tile, int terms, RowOf rowOf) {
+void sumTerms(Slot& slot, const Tile& tile, int terms, hw::Use use, RowOf rowOf) {
   if (terms == 0) return slot.clear();
   constexpr uint32_t kWarpBytes = kThreadsPerWarp * kVectorBytes;
   const uint32_t room = slot.spareBytes() / greater(terms - 1, 1);
@@ -61,7 +61,7 @@ void sumTerms(Slot& slot, const Tile& tile, int terms, RowOf rowOf) {
   LANEWAY_ROLLED
   for (uint32_t at = 0; at < tile.bytes; at += pieceBytes) {
     const uint32_t bytes = lesser(pieceBytes, tile.bytes - at);
-    Slot::beginLoads(terms * bytes, hw::Use::kOnce, [&](auto load) {
+    Slot::beginLoads(terms * bytes, use, [&](auto load) {
       LANEWAY_ROLLED
       for (int term = 0; term < terms; ++term)
         load(piece(term, at), rowOf(slot.terms()[term]) + tile.offset + at, bytes);

@@ -8,7 +8,7 @@
 
 namespace laneway::ht {
 
-inline LANEWAY_COLD void tellStalled(const Team& team, bool stalled) {
+inline LANEWAY_APART void tellStalled(const Team& team, bool stalled) {
   LANEWAY_ROLLED
   for (int rank = 0; rank < spec::kRanks; ++rank) {
     hw::postCredit(reinterpret_cast<uint64_t*>(hw::peerWindow(team, rank)) + team.rank, stalled ? 1 : 0);
