@@ -41,18 +41,16 @@ Kernels::Kernels(const KernelSpec& spec, const DeviceLimits& device, const std::
     maskClean_ = load(masks, "mask_clean", 1, 1);
   }
   for (const Pass pass : {kForward, kBackward}) {
-    dispatch_[pass] = load(Module(fetch(Operation::kDispatch, pass).get()), "dispatch", spec.dispatchBlocks[pass],
-                           spec.lowLatency ? ll::kWarps : spec.dispatchWorkers + ht::kFlagWarps);
+    const Module dispatch(fetch(Operation::kDispatch, pass).get());
+    const int warps = spec.lowLatency ? ll::kWarps : spec.dispatchWorkers + ht::kFlagWarps;
+    dispatch_[pass] = {load(dispatch, "dispatch", spec.dispatchBlocks[pass], warps),
+                       load(dispatch, "dispatch_computing", spec.dispatchBlocks[pass], warps)};
     const Module combine(fetch(Operation::kCombine, pass).get());
     constexpr std::array kEntries{"combine_bf16", "combine_fp16", "combine_fp32", "combine_nvfp4"};
     for (size_t format = 0; format < (spec.lowLatency ? kEntries.size() : kPlainFormats); ++format) {
       combine_[pass][format] = load(combine, kEntries[format], spec.combineBlocks[pass],
                                     spec.lowLatency ? ll::kWarps : spec.combineCrews[format].warps());
     }
-  }
-  if (spec.lowLatency) {
-    quantizingDispatch_ =
-        load(Module(fetch(Operation::kDispatch).get()), "dispatch_fp8", spec.dispatchBlocks[kForward], ll::kWarps);
   }
   compiledPrograms_ = compiled;
 }

@@ -15,12 +15,11 @@ class Kernels {
   Kernels(const KernelSpec& spec, const DeviceLimits& device, const std::filesystem::path& cache);
 
   const Kernel& route() const { return route_; }
-  const Kernel& dispatch(Pass pass = kForward) const { return dispatch_[pass]; }
+  // A dispatch `computes` if it quantizes or weighs.
+  const Kernel& dispatch(bool computes, Pass pass = kForward) const { return dispatch_[pass][computes ? 1 : 0]; }
   const Kernel& combine(FormatId format, Pass pass = kForward) const {
     return combine_[pass][static_cast<int>(format)];
   }
-  // Low latency only.
-  const Kernel& quantizingDispatch() const { return quantizingDispatch_; }
   const Kernel& maskUpdate() const { return maskUpdate_; }
   const Kernel& maskClean() const { return maskClean_; }
 
@@ -29,9 +28,8 @@ class Kernels {
 
  private:
   Kernel route_;
-  PerPass<Kernel> dispatch_;
+  PerPass<std::array<Kernel, 2>> dispatch_;
   PerPass<std::array<Kernel, kPlainFormats + 1>> combine_;
-  Kernel quantizingDispatch_;
   Kernel maskUpdate_;
   Kernel maskClean_;
   int compiledPrograms_ = 0;

@@ -60,10 +60,10 @@ void check(nvrtcResult result) {
   if (result != NVRTC_SUCCESS) fail(ncclInternalError, "NVRTC failed: {}.", nvrtc().nvrtcGetErrorString(result));
 }
 
-// The entries of a program are optimized on up to four threads.
+// The entries of a program are optimized on up to six threads.
 std::vector<std::string> optionsFor(const Program& program) {
   return {fmt::format("--gpu-architecture=sm_{}", program.architecture), "--std=c++20",
-          "--device-as-default-execution-space", "--no-source-include", "--split-compile=4"};
+          "--device-as-default-execution-space", "--no-source-include", "--split-compile=6"};
 }
 
 struct DestroyProgram {

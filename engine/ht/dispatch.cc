@@ -94,7 +94,7 @@ class DispatchBuilder {
             kVectorBytes ==
         0;
     call_.signature = digestOf(rows.bytes, rows.scaleBytes, rows.weights, call_.fp8, call_.map.expertMajor);
-    launch_.run(handle_.group().kernels().dispatch(pass_), call_,
+    launch_.run(handle_.group().kernels().dispatch(rows.quantized || call_.forwardRows != nullptr, pass_), call_,
                 pipeSharedBytes(plan_.config, call_.tiling, call_.crew.workers()));
   }
 

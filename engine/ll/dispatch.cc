@@ -129,8 +129,7 @@ void dispatch(Handle& handle, const DispatchArguments& arguments, Recipe recipe,
   call.common.signature =
       signatureOf(handle, call.tokenPart.rowBytes, call.scalePart.rowBytes, call.fp8, windows, call.pushes);
   planDispatch(call, config);
-  const Kernels& kernels = handle.group().kernels();
-  start(handle, launch, recipe.fp8 == Fp8::kOff ? kernels.dispatch() : kernels.quantizingDispatch(), call,
+  start(handle, launch, handle.group().kernels().dispatch(recipe.fp8 != Fp8::kOff), call,
         dispatchSharedBytes(config, handle.shape()), options.send_only != 0);
   handle.dispatchedTokens = call.tokens;
 }

@@ -35,9 +35,10 @@ void quantizeTile(const char* input, uint32_t elements, Fp8 format, char* tile, 
 }
 
 // Fills the slot with the record of one of this rank's tiles, and with the token's columns.
+template <bool kComputes>
 void makeRecord(const DispatchCall& call, Slot& slot, const Tile& tile) {
   const Tiling& tiling = call.tiling;
-  const bool copies = call.fp8 == Fp8::kOff;
+  const bool copies = !kComputes || call.fp8 == Fp8::kOff;
   const uint32_t scaleBytes = scalesOf(tiling, tile).bytes;
   // A quantized byte is two of the input. Prefetching further ahead than this pushes the rings out of L2.
   const char* input =
@@ -74,6 +75,7 @@ void pushTile(const DispatchCall& call, const Slot& slot, const Tile& tile) {
 }
 
 // Copies this rank's tokens into its ring. Those that it needs itself go to their rows from the same slot.
+template <bool kComputes>
 void stageTokens(const DispatchCall& call, const Pipe& pipe, Slot& slot, int stager) {
   const int rank = call.team.rank;
   const uint32_t steps = stepsFor(call.tiling, call.tokens);
@@ -81,7 +83,7 @@ void stageTokens(const DispatchCall& call, const Pipe& pipe, Slot& slot, int sta
   for (uint32_t step = stager; step < steps; step += call.crew.producers) {
     const Tile tile = tileAt(call.tiling, step);
     const Arrival arrival = arrivalOf(call.map, rank, tile.token);
-    makeRecord(call, slot, tile);
+    makeRecord<kComputes>(call, slot, tile);
     if (!pipe.awaitEntry()) return;
     if (lane().direct) pushTile(call, slot, tile);
     const Staged staged = stagedPart(call, slot, tile);
@@ -95,8 +97,9 @@ void stageTokens(const DispatchCall& call, const Pipe& pipe, Slot& slot, int sta
 }
 
 // Copies each token that this rank needs from the ring at its home to its final rows.
+template <bool kComputes>
 void pullRows(const DispatchCall& call, const Pipe& pipe, Slot& slot, int puller) {
-  const bool weighs = call.forwardRows != nullptr;
+  const bool weighs = kComputes && call.forwardRows != nullptr;
   Arrivals arrivals(call,
                     {puller, call.crew.consumers, weighs ? Own::kAll : Own::kNone, weighs && call.tiling.tiles > 1});
   for (Job job{}; arrivals.next(job);) {
@@ -111,14 +114,15 @@ void pullRows(const DispatchCall& call, const Pipe& pipe, Slot& slot, int puller
   pipe.finish();
 }
 
+template <bool kComputes>
 void moveRows(const DispatchCall& call, const Pipe& pipe) {
   const int warp = hw::warp();
   if (warp < call.crew.workers()) {
     Slot slot(call.tiling);
     if (pipe.role() == Pipe::Role::kProducer) {
-      stageTokens(call, pipe, slot, warp);
+      stageTokens<kComputes>(call, pipe, slot, warp);
     } else {
-      pullRows(call, pipe, slot, warp - call.crew.producers);
+      pullRows<kComputes>(call, pipe, slot, warp - call.crew.producers);
     }
     zeroPadding(call, slot);
   } else if (pipe.role() != Pipe::Role::kProducersHerald || pipe.enter()) {
@@ -128,17 +132,22 @@ void moveRows(const DispatchCall& call, const Pipe& pipe) {
   if (call.markUnusedRows) markUnusedRows(call);
 }
 
-}  // namespace
-
-LANEWAY_KERNEL(dispatch, spec::kDispatchWarps, DispatchCall) {
+template <bool kComputes>
+void runDispatch(const DispatchCall& call) {
   const Pipe pipe(call, call.crew, Operation::kDispatch);
   const bool healthy = lane().failedAtEntry == 0;
-  if (healthy) moveRows(call, pipe);
+  if (healthy) moveRows<kComputes>(call, pipe);
   if (hw::block() == NBLOCKS - 1) {
     writeCounters(spec::kDispatchWarps, call.map, call.counters, healthy);
     if (healthy) uncountDroppedRows(spec::kDispatchWarps, call.map, call.counters);
   }
   if (call.signal.flags != nullptr) raiseSignal(call);
 }
+
+}  // namespace
+
+// Quantizing and weighing need more registers than copying, so they have an entry of their own.
+LANEWAY_KERNEL(dispatch, spec::kDispatchWarps, DispatchCall) { runDispatch<false>(call); }
+LANEWAY_KERNEL(dispatch_computing, spec::kDispatchWarps, DispatchCall) { runDispatch<true>(call); }
 
 }  // namespace laneway::ht

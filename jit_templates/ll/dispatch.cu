@@ -253,6 +253,6 @@ void moveRows(const DispatchCall& call) {
 
 // Quantizing needs every register, so it has an entry of its own.
 LANEWAY_KERNEL(dispatch, kWarps, DispatchCall) { moveRows<false>(call); }
-LANEWAY_KERNEL(dispatch_fp8, kWarps, DispatchCall) { moveRows<true>(call); }
+LANEWAY_KERNEL(dispatch_computing, kWarps, DispatchCall) { moveRows<true>(call); }
 
 }  // namespace laneway::ll
