@@ -47,6 +47,21 @@ TEST_CASE("an emulated benchmark gives traffic and no times") {
   CHECK_THAT(laneway(smallBench("--emulate")).output, contains("there are no times"));
 }
 
+TEST_CASE("the benchmark verifies each training mode, and its result names the mode") {
+  using Keys = std::vector<const char*>;
+  for (const auto& [options, keys] : {std::pair("--window --weighted --fp8", Keys{"window", "weighted", "fp8"}),
+                                      {"--backward --mxfp8 --eager", Keys{"backward", "mxfp8", "eager"}},
+                                      {"--backward --weighted --mxfp8-combine --layout expert-major",
+                                       Keys{"backward", "weighted", "mxfp8_combine"}}}) {
+    const Finished bench = laneway(
+        std::string("bench --emulate --json --ranks 2 --tokens 20 --hidden 128 --experts 4 --topk 2 ") + options);
+    INFO(options << ": " << bench.output);
+    REQUIRE(bench.status == 0);
+    const auto result = nlohmann::json::parse(bench.output);
+    for (const char* key : keys) CHECK(result[key] == true);
+  }
+}
+
 TEST_CASE("a benchmark on a GPU gives times", "[gpu]") {
   if (!hasGpu()) return skip("there is no GPU");
   const Finished bench = laneway(smallBench(GENERATE("--json", "--json --graph")));
@@ -68,6 +83,9 @@ TEST_CASE("bad options are refused with their cause") {
                                        {"--preset unknown", "--preset"},
                                        {"--tokens 0", "--tokens"},
                                        {"--experts 8 --topk 9", "only 8 experts"},
+                                       {"--algorithm ll --backward", "need --algorithm ht"},
+                                       {"--weighted --backward", "needs --layout expert-major"},
+                                       {"--eager --graph", "cannot run in a --graph"},
                                        {"--tokens 262144 --hidden 1048576", "Use fewer tokens"}}) {
     const Finished bench = laneway(std::string("bench --emulate ") + options);
     CHECK(bench.status != 0);
