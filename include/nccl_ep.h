@@ -56,7 +56,7 @@ typedef enum {
 typedef enum {
   NCCL_EP_COMB_QUANT_NONE = 0,
   NCCL_EP_COMB_QUANT_NVFP4 = 1, /* LL */
-  NCCL_EP_COMB_QUANT_MXFP8 = 2  /* HT expert-major */
+  NCCL_EP_COMB_QUANT_MXFP8 = 2  /* HT */
 } ncclEpCombQuant_t;
 
 /* What one flag of a signal covers. The last two names are older spellings. */
@@ -110,7 +110,7 @@ typedef struct {
   ncclEpAlgorithm_t algorithm;
   unsigned int num_experts;                  /* E, a multiple of R */
   unsigned int max_dispatch_tokens_per_rank; /* M */
-  unsigned int max_recv_tokens_per_rank;     /* HT: C, at least M, counting padding; 0 sizes outputs per call */
+  unsigned int max_recv_tokens_per_rank;     /* HT: C, at least M, counting padding; 0 is eager mode: no limit */
   unsigned int max_token_bytes;              /* the longest row with its scales; HT: a multiple of 16 */
   unsigned long rdma_buffer_size;            /* LL: the most bytes for buffers; 0 lets handles grow them */
   unsigned int num_qp_per_rank;              /* across LSA teams */
@@ -145,7 +145,7 @@ typedef struct {
   unsigned char padding_v2[4];
 } ncclEpLayoutInfo_t;
 
-/* Flags through which another kernel overlaps a dispatch or a combine. */
+/* HT expert-major: flags through which another kernel follows a dispatch or feeds a combine. */
 typedef struct {
   unsigned int size;
   unsigned int magic;
@@ -154,7 +154,7 @@ typedef struct {
   ncclEpTensor_t* signal; /* 1D int32, preset to -1; flag i becomes i when part i is ready */
 } ncclEpSignal_t;
 
-/* What a rank sends. */
+/* What a rank sends. A backward dispatch has no weights and no ids, here or in its outputs. */
 typedef struct {
   unsigned int size;
   unsigned int magic;
@@ -163,7 +163,7 @@ typedef struct {
   ncclEpTensor_t* scales;       /* only with NCCL_EP_DISP_QUANT_FWD */
 } ncclEpDispatchInputs_t;
 
-/* What a rank receives. In HT, N is at least C. */
+/* What a rank receives. In HT, N is at least C, or in eager mode the number of received rows. */
 typedef struct {
   unsigned int size;
   unsigned int magic;
@@ -181,7 +181,7 @@ typedef struct {
   unsigned int size;
   unsigned int magic;
   ncclEpTensor_t* tokens;       /* BF16, FP16 or FP32. HT: [N, H], with at least the received rows. LL: as received. */
-  ncclEpTensor_t* topk_weights; /* HT backward only */
+  ncclEpTensor_t* topk_weights; /* HT backward: gradients of the received weights, in their shape */
   ncclEpTensor_t* scales;       /* only with a recipe */
   ncclEpSignal_t* combine_signal;
 } ncclEpCombineInputs_t;
@@ -191,7 +191,7 @@ typedef struct {
   unsigned int size;
   unsigned int magic;
   ncclEpTensor_t* tokens;       /* [B, H], in the dtype of the input */
-  ncclEpTensor_t* topk_weights; /* [B, K]. An input of LL expert-major; other forward calls ignore it. */
+  ncclEpTensor_t* topk_weights; /* [B, K]. LL expert-major: an input. HT backward: their gradients. Else ignored. */
 } ncclEpCombineOutputs_t;
 
 /* Options of a handle. */
@@ -264,7 +264,8 @@ ncclResult_t ncclEpHandleMemSize(ncclEpGroup_t ep_group, ncclEpLayout_t layout, 
 ncclResult_t ncclEpInitHandle(ncclEpHandle_t* handle, ncclEpGroup_t ep_group, ncclEpLayout_t layout,
                               const ncclEpHandleConfig_t* config, int num_topk, const ncclEpTensor_t* handle_mem);
 
-/* HT: makes a ready handle from a copy of another handle's `handle_mem`, with no device work. */
+/* HT: makes a ready handle from a copy of `handle_mem` that was taken after an Update. Local, with no device work. The
+ * first call that uses the handle checks the copy. */
 ncclResult_t ncclEpImportHandle(ncclEpHandle_t* handle, ncclEpGroup_t ep_group, ncclEpLayout_t layout,
                                 const ncclEpHandleConfig_t* config, const ncclEpHandleState_t* state,
                                 const ncclEpTensor_t* handle_mem);
@@ -286,7 +287,8 @@ ncclResult_t ncclEpCreateHandle(ncclEpHandle_t* handle, ncclEpGroup_t ep_group, 
 ncclResult_t ncclEpHandleDestroy(ncclEpHandle_t handle);
 
 /* Sends each token to the ranks that hold its experts. Rows arrive in the order of (source rank, token), within each
- * zone if expert-major. `layout_info` and `config` may be NULL. Collective; may be captured. */
+ * zone if expert-major. `layout_info` and `config` may be NULL. Collective; may be captured, but not in eager mode,
+ * where it may wait for the stream. */
 ncclResult_t ncclEpDispatch(ncclEpHandle_t handle, const ncclEpDispatchInputs_t* inputs,
                             const ncclEpDispatchOutputs_t* outputs, const ncclEpLayoutInfo_t* layout_info,
                             const ncclEpDispatchConfig_t* config, cudaStream_t stream);

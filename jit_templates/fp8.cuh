@@ -1,5 +1,5 @@
-// Quantizing BF16 rows to E4M3 with a scale for each block. docs/interface.md gives the formulas, which this follows to
-// the bit.
+// Quantizing BF16 rows to E4M3 with a scale for each block. docs/quantization.md gives the formulas, which this follows
+// to the bit.
 #pragma once
 
 #include "jit_templates/reduce.cuh"

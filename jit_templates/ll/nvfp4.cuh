@@ -1,4 +1,4 @@
-// NVFP4 in software. docs/interface.md gives its formula, which this follows to the bit.
+// NVFP4 in software. docs/quantization.md gives its formula, which this follows to the bit.
 #pragma once
 
 #include "jit_templates/fp8.cuh"
