@@ -56,8 +56,10 @@ nccl_ep_static = static_library(
   'nccl_ep',
   runtime_sources, engine_sources, embedded_sources,
   cpp_args: '-DLANEWAY_CLIP_BY_DEFAULT=@0@'.format(get_option('clip')),
+  cpp_pch: precompiled,
   dependencies: common,
   gnu_symbol_visibility: 'inlineshidden',
+  link_whole: formatting,
   pic: true,
 )
 nccl_ep = shared_library(

@@ -1,6 +1,5 @@
 #include "emulator/grid.h"
 
-#include <fmt/format.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -8,6 +7,8 @@
 #include <chrono>
 #include <thread>
 #include <utility>
+
+#include "runtime/format.h"
 
 namespace laneway::emulator {
 namespace {
@@ -176,7 +177,7 @@ void Grid::progress() {
 
 void Grid::refuse(const std::string& reason) {
   const ThreadPlace& place = self().place;
-  fmt::format_to_n(refusal_.data(), refusal_.size() - 1, "{} (block {}, warp {})", reason, place.block, place.warp);
+  formatted("{} (block {}, warp {})", reason, place.block, place.warp).copy(refusal_.data(), refusal_.size() - 1);
   signalOrder(&finished_);
   self().fiber.leave();
 }

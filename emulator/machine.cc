@@ -1,8 +1,6 @@
 // The rules that a running kernel must keep, and the counts of what it sends.
 #include "emulator/machine.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -11,6 +9,7 @@
 #include "emulator/control.h"
 #include "emulator/grid.h"
 #include "jit_templates/parameters.h"
+#include "runtime/format.h"
 
 namespace laneway::emulator {
 namespace {
@@ -89,7 +88,7 @@ void checkAccess(const void* at, size_t bytes, size_t alignment, Access access) 
   const std::vector<Range>& allocations = Grid::current().allocations();
   const auto after = std::ranges::upper_bound(allocations, range.begin, {}, &Range::begin);
   if (after != allocations.begin() && std::prev(after)->holds(range)) return;
-  Grid::current().refuse(fmt::format("an access of {} bytes is outside every window and allocation", bytes));
+  Grid::current().refuse(formatted("an access of {} bytes is outside every window and allocation", bytes));
 }
 
 char* useWindow(const void* window, int rank) {
@@ -134,13 +133,13 @@ Session openSession(const void* devComm, int session) {
   Grid& grid = Grid::current();
   DevComm& comm = DevComm::in(devComm);
   if (session < 0 || session >= static_cast<int>(comm.sessions.size())) {
-    grid.refuse(fmt::format("barrier session {} is outside the DevComm's {}", session, comm.sessions.size()));
+    grid.refuse(formatted("barrier session {} is outside the DevComm's {}", session, comm.sessions.size()));
   }
   SessionOwner& owner = comm.sessions[session];
   const SessionOwner user{&grid.launch().function->operation, grid.id(), place().block};
   if (owner.operation != nullptr &&
       (*owner.operation != *user.operation || (owner.launch == user.launch && owner.block != user.block))) {
-    grid.refuse(fmt::format("barrier session {} belongs to block {} of {}", session, owner.block, *owner.operation));
+    grid.refuse(formatted("barrier session {} belongs to block {} of {}", session, owner.block, *owner.operation));
   }
   owner = user;
   remember(comm.window);

@@ -1,7 +1,6 @@
 #include "emulator/memory.h"
 
 #include <fcntl.h>
-#include <fmt/format.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -13,6 +12,7 @@
 #include <new>
 
 #include "emulator/control.h"
+#include "runtime/format.h"
 
 namespace laneway::emulator {
 namespace {
@@ -76,7 +76,7 @@ std::shared_ptr<SharedMemory> SharedMemory::open(SharedName name) {
     const std::scoped_lock lock(registry().mutex);
     return std::shared_ptr<SharedMemory>(registry().created[name.descriptor]);
   }
-  const std::string path = fmt::format("/proc/{}/fd/{}", name.process, name.descriptor);
+  const std::string path = formatted("/proc/{}/fd/{}", name.process, name.descriptor);
   const int descriptor = ::open(path.c_str(), O_RDWR | O_CLOEXEC);
   if (descriptor < 0) throw std::system_error(errno, std::generic_category(), "cannot open " + path);
   return std::make_shared<SharedMemory>(descriptor);

@@ -24,6 +24,7 @@ emulator_core = static_library(
   gnu_symbol_visibility: 'hidden',
 )
 
+# No precompiled header: these files export the vendors' calls by being the first to include their headers.
 emulator = shared_library(
   'laneway_emulator',
   'driver.cc', 'events.cc', 'graphs.cc', 'memory.cc', 'module.cc', 'nccl.cc', 'nvrtc.cc', 'stream.cc', emulator_sources,
@@ -33,7 +34,7 @@ emulator = shared_library(
   ],
   dependencies: common,
   gnu_symbol_visibility: 'hidden',
-  link_whole: emulator_core,
+  link_whole: [emulator_core, formatting],
   link_args: ['-Wl,--version-script=' + meson.current_source_dir() / 'exports.map', '-Wl,-Bsymbolic'],
   link_depends: 'exports.map',
 )

@@ -1,11 +1,12 @@
 #include "emulator/module.h"
 
 #include <dlfcn.h>
-#include <fmt/format.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstring>
+
+#include "runtime/format.h"
 
 namespace laneway::emulator {
 namespace {
@@ -16,14 +17,15 @@ constexpr std::string_view kMagic = "emulated";
 void* openFromMemory(const std::string& bytes) {
   const int descriptor = memfd_create("laneway-kernel", MFD_CLOEXEC);
   if (write(descriptor, bytes.data(), bytes.size()) != static_cast<ssize_t>(bytes.size())) return nullptr;
-  return dlopen(fmt::format("/proc/{}/fd/{}", getpid(), descriptor).c_str(), RTLD_NOW | RTLD_LOCAL);
+  return dlopen(formatted("/proc/{}/fd/{}", getpid(), descriptor).c_str(), RTLD_NOW | RTLD_LOCAL);
 }
 
 }  // namespace
 
 std::string imageOf(const std::string& sharedObject) {
   const uint64_t size = sharedObject.size();
-  return std::string(kMagic) + std::string(reinterpret_cast<const char*>(&size), sizeof(size)) + sharedObject;
+  return formatted("{}{}{}", kMagic, std::string_view(reinterpret_cast<const char*>(&size), sizeof(size)),
+                   sharedObject);
 }
 
 Module* Module::load(const void* image) {

@@ -4,8 +4,6 @@
 #include <nccl_device/host.h>
 #pragma GCC visibility pop
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <chrono>
 #include <cstring>
@@ -14,6 +12,7 @@
 #include "emulator/stream.h"
 #include "emulator/window.h"
 #include "jit_templates/parameters.h"
+#include "runtime/format.h"
 
 using namespace laneway::emulator;  // NOLINT(google-build-using-namespace): the entry points must be global
 
@@ -36,7 +35,7 @@ ncclResult_t guarded(Body body) {
   } catch (const std::bad_alloc&) {
     return ncclUnhandledCudaError;
   } catch (const std::exception& error) {
-    fmt::print(stderr, "laneway emulator: {}\n", error.what());
+    laneway::printTo(stderr, "laneway emulator: {}\n", error.what());
     return ncclSystemError;
   }
 }

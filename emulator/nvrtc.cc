@@ -5,7 +5,6 @@
 
 #include <dlfcn.h>
 #include <fcntl.h>
-#include <fmt/format.h>
 #include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -19,6 +18,7 @@
 #include "emulator/module.h"
 #include "emulator/scratch_folder.h"
 #include "runtime/embedded_sources.h"
+#include "runtime/format.h"
 
 namespace fs = std::filesystem;
 
@@ -66,8 +66,9 @@ bool succeeds(std::vector<std::string> command, const fs::path& log) {
   const int error = posix_spawnp(&child, arguments[0], &actions, nullptr, arguments.data(), environ);
   posix_spawn_file_actions_destroy(&actions);
   if (error != 0) {
-    throw std::system_error(error, std::generic_category(),
-                            fmt::format("cannot run {}; LANEWAY_EMULATOR_CXX names another compiler", command[0]));
+    throw std::system_error(
+        error, std::generic_category(),
+        laneway::formatted("cannot run {}; LANEWAY_EMULATOR_CXX names another compiler", command[0]));
   }
   int status = 0;
   while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
@@ -95,7 +96,7 @@ nvrtcResult nvrtcVersion(int* major, int* minor) {
   constexpr int kFirst = 1'000'000'000;
   *major = 13;
   const size_t hash =
-      std::hash<std::string>()(fmt::format("{} {}", laneway::embeddedSources().digest, LANEWAY_KERNEL_FLAGS));
+      std::hash<std::string>()(laneway::formatted("{} {}", laneway::embeddedSources().digest, LANEWAY_KERNEL_FLAGS));
   *minor = kFirst + static_cast<int>(hash % kFirst);
   return NVRTC_SUCCESS;
 }
@@ -113,7 +114,7 @@ nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const 
   }
   for (const laneway::SourceFile& file : laneway::embeddedSources().files) files.try_emplace(file.name, file.text);
   for (const char* layer : {"hardware.cuh", "network.cuh"}) {
-    files[fmt::format("jit_templates/{}", layer)] = fmt::format("#include \"emulator/{}\"\n", layer);
+    files[laneway::formatted("jit_templates/{}", layer)] = laneway::formatted("#include \"emulator/{}\"\n", layer);
   }
   return NVRTC_SUCCESS;
 }

@@ -1,11 +1,10 @@
 #include "emulator/stream.h"
 
-#include <fmt/format.h>
-
 #include <cstdlib>
 #include <utility>
 
 #include "emulator/control.h"
+#include "runtime/format.h"
 
 namespace laneway::emulator {
 namespace {
@@ -111,8 +110,7 @@ void Context::run(const Launch& launch) {
   std::array<uint32_t, 1> launchSeed{};
   mixer.generate(launchSeed.begin(), launchSeed.end());
   if (const auto refusal = Grid::run(launch, launchSeed[0])) {
-    fmt::print(stderr, "laneway emulator: in {}, {}. LANEWAY_SEED={}\n", launch.function->name, *refusal,
-               seed().load());
+    printTo(stderr, "laneway emulator: in {}, {}. LANEWAY_SEED={}\n", launch.function->name, *refusal, seed().load());
     failed_ = true;
   }
 }

@@ -1,5 +1,6 @@
 #include "engine/boundary.h"
 
+#include "runtime/format.h"
 #include "runtime/log.h"
 
 namespace laneway {
@@ -15,7 +16,7 @@ std::string& lastErrorOfThread() {
 ncclResult_t reportError(const char* call) noexcept {
   try {
     const Error error = currentError();
-    lastErrorOfThread() = fmt::format("{}: {}", call, error.what());
+    lastErrorOfThread() = formatted("{}: {}", call, error.what());
     logError(lastErrorOfThread());
     return error.code();
   } catch (...) {

@@ -6,6 +6,7 @@
 
 #include "engine/agreement.h"
 #include "runtime/error.h"
+#include "runtime/format.h"
 #include "runtime/kernel_cache.h"
 #include "runtime/log.h"
 
@@ -18,7 +19,7 @@ Topology usableTopology(ncclComm_t comm) {
   requireUsage(topology.hasDeviceApi,
                "the communicator does not support NCCL's device API. It needs GPUs with peer access and "
                "NCCL_CUMEM_ENABLE left on.");
-  if (topology.teams != 1) failNotBuilt(fmt::format("a group across {} LSA teams", topology.teams));
+  if (topology.teams != 1) failNotBuilt(formatted("a group across {} LSA teams", topology.teams));
   return topology;
 }
 
@@ -101,9 +102,9 @@ void Group::logSummary(Settings& settings) const {
   const bool verbose = settings.flag("NCCL_EP_ENV_VERBOSE", false);
   for (const std::string& warning : settings.warnings()) logWarningOnce(warning);
   if (topology_.rank != 0 || !(debug || verbose)) return;
-  logInfo(fmt::format("{} ranks, {} SMs for dispatch and {} for combine, timeout {:g} s, {} bytes of buffers. Set: {}",
-                      topology_.ranks, config().sms.dispatch, config().sms.combine,
-                      static_cast<double>(config().timeoutNs) * 1e-9, bufferBytes(), fmt::join(settings.found(), " ")));
+  logInfo(formatted("{} ranks, {} SMs for dispatch and {} for combine, timeout {:g} s, {} bytes of buffers. Set: {}",
+                    topology_.ranks, config().sms.dispatch, config().sms.combine,
+                    static_cast<double>(config().timeoutNs) * 1e-9, bufferBytes(), fmt::join(settings.found(), " ")));
 }
 
 // Peers keep their own mapping of this rank's window, so they may go on using it after it is freed here.

@@ -5,6 +5,7 @@
 #include "engine/versioned_struct.h"
 #include "jit_templates/ll/parameters.h"
 #include "runtime/error.h"
+#include "runtime/format.h"
 
 namespace laneway {
 namespace {
@@ -85,7 +86,7 @@ void resolveCapacity(const ncclEpGroupConfig_t& given, GroupConfig& config) {
 uint64_t resolveTimeout(uint64_t givenNs, uint64_t defaultNs, Settings& settings) {
   const uint64_t configured = givenNs == 0 ? defaultNs : std::min(givenNs, kLongestTimeoutNs);
   const auto milliseconds = settings.count("NCCL_EP_TIMEOUT_MS", kLongestTimeoutNs / kNsPerMs,
-                                           fmt::format("{} ms", static_cast<double>(configured) / kNsPerMs));
+                                           formatted("{} ms", static_cast<double>(configured) / kNsPerMs));
   return milliseconds ? *milliseconds * kNsPerMs : configured;
 }
 

@@ -1,8 +1,8 @@
 #include "engine/kernel_spec.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
+
+#include "runtime/format.h"
 
 namespace laneway {
 namespace {
@@ -31,23 +31,23 @@ std::array<Crew, kPlainFormats> combineCrewsFor(const GroupConfig& config) {
 }
 
 std::string crewLine(const char* name, Crew crew) {
-  return fmt::format("constexpr ht::Crew {}{{.producers = {}, .consumers = {}}};\n", name, crew.producers,
-                     crew.consumers);
+  return formatted("constexpr ht::Crew {}{{.producers = {}, .consumers = {}}};\n", name, crew.producers,
+                   crew.consumers);
 }
 
 std::string header(const KernelSpec& spec, int blocks, const std::string& lines) {
-  return fmt::format(
+  return formatted(
       "#pragma once\n#include \"jit_templates/{}/parameters.h\"\n#define NBLOCKS {}\nnamespace laneway::spec {{\n"
       "constexpr int kRanks = {};\n{}}}\n",
       spec.lowLatency ? "ll" : "ht", blocks, spec.ranks, lines);
 }
 
 std::string rowKernelLines(const KernelSpec& spec) {
-  const std::string clip = fmt::format("constexpr bool kClip = {};\n", spec.clip);
-  if (spec.lowLatency) return clip + fmt::format("constexpr bool kMasks = {};\n", spec.masks);
+  const std::string clip = formatted("constexpr bool kClip = {};\n", spec.clip);
+  if (spec.lowLatency) return clip + formatted("constexpr bool kMasks = {};\n", spec.masks);
   return clip +
-         fmt::format("constexpr int kDispatchWarps = {};\nconstexpr int kTailSession = {};\n",
-                     spec.dispatchWorkers + ht::kFlagWarps, spec.tailSession) +
+         formatted("constexpr int kDispatchWarps = {};\nconstexpr int kTailSession = {};\n",
+                   spec.dispatchWorkers + ht::kFlagWarps, spec.tailSession) +
          crewLine("kBf16Crew", spec.combineCrews[0]) + crewLine("kFp16Crew", spec.combineCrews[1]) +
          crewLine("kFp32Crew", spec.combineCrews[2]);
 }
@@ -84,7 +84,7 @@ Program programFor(const KernelSpec& spec, Operation operation, int architecture
   Program program{{}, header(spec, blocks, rowKernelLines(spec)), architecture};
   for (const auto& [name, budgets] : {std::pair("dispatch", spec.dispatchBlocks), {"combine", spec.combineBlocks}}) {
     if (std::ranges::count(budgets, blocks) == 0) continue;
-    program.files.push_back(fmt::format("jit_templates/{}/{}.cu", spec.lowLatency ? "ll" : "ht", name));
+    program.files.push_back(formatted("jit_templates/{}/{}.cu", spec.lowLatency ? "ll" : "ht", name));
   }
   return program;
 }

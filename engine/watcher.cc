@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "runtime/error.h"
+#include "runtime/format.h"
 #include "runtime/log.h"
 
 namespace laneway {
@@ -55,50 +56,50 @@ void Watcher::forgetMasked() const {
 }
 
 std::string Watcher::describe(const Incident& incident) const {
-  std::string subject = fmt::format("{}: rank {}", callName(incident.operation), rank_);
+  std::string subject = formatted("{}: rank {}", callName(incident.operation), rank_);
   const uint32_t call = incident.call - kCallBeforeFirst;
   switch (incident.kind) {
     case IncidentKind::kOverflow:
-      return fmt::format(
+      return formatted(
           "{} receives {} rows, but max_recv_tokens_per_rank is {} (call {}). Raise it, or use NCCL_EP_OVERFLOW_DROP.",
           subject, incident.found, incident.limit, call);
     case IncidentKind::kUnprepared:
       if (incident.limit >= 0) {
-        return fmt::format("{} has {} tokens, but the routing in handle_mem has {} (call {}).", subject, incident.found,
-                           incident.limit, call);
+        return formatted("{} has {} tokens, but the routing in handle_mem has {} (call {}).", subject, incident.found,
+                         incident.limit, call);
       }
-      return fmt::format(
+      return formatted(
           "{} found no routing of this group, layout, top-k and alignment in handle_mem (call {}). Call "
           "ncclEpUpdateHandle first, and keep the memory unchanged.",
           subject, call);
     case IncidentKind::kNoSignal:
-      return fmt::format("{} waited {:g} s for flag {} of combine_signal (call {}).", subject,
-                         static_cast<double>(timeoutNs_) * 1e-9, incident.found, call);
+      return formatted("{} waited {:g} s for flag {} of combine_signal (call {}).", subject,
+                       static_cast<double>(timeoutNs_) * 1e-9, incident.found, call);
     case IncidentKind::kMismatch:
       if (incident.operation != Operation::kRoute) {
-        return fmt::format(
+        return formatted(
             "{} and rank {} are in different calls (call {}). They must agree on the operation, the handle, the row "
             "sizes, the recipe, the weights and, in low latency, send_only and which outputs are windows.",
             subject, incident.peer, call);
       }
-      return fmt::format("{} has top-k {}, but rank {} has {} (call {}). All ranks must update the same handle.",
-                         subject, incident.limit, incident.peer, incident.found, call);
+      return formatted("{} has top-k {}, but rank {} has {} (call {}). All ranks must update the same handle.", subject,
+                       incident.limit, incident.peer, incident.found, call);
     case IncidentKind::kTimeout:
-      return fmt::format("{} waited {:g} s for {} (lane {}, call {}), which has stopped or is in another call.",
-                         subject, static_cast<double>(timeoutNs_) * 1e-9,
-                         incident.peer < 0 ? "a peer" : fmt::format("rank {}", incident.peer), incident.lane, call);
+      return formatted("{} waited {:g} s for {} (lane {}, call {}), which has stopped or is in another call.", subject,
+                       static_cast<double>(timeoutNs_) * 1e-9,
+                       incident.peer < 0 ? "a peer" : formatted("rank {}", incident.peer), incident.lane, call);
     case IncidentKind::kBadExpert:
-      return fmt::format("{} skipped expert id {}, since num_experts is {} (call {}). Use -1 for no expert.", subject,
-                         incident.found, incident.limit, call);
+      return formatted("{} skipped expert id {}, since num_experts is {} (call {}). Use -1 for no expert.", subject,
+                       incident.found, incident.limit, call);
     case IncidentKind::kShortTensor:
-      return fmt::format("{} received {} rows, but a tensor for them has only {} (call {}). The rest were left out.",
-                         subject, incident.limit, incident.found, call);
+      return formatted("{} received {} rows, but a tensor for them has only {} (call {}). The rest were left out.",
+                       subject, incident.limit, incident.found, call);
     case IncidentKind::kRepeats:
-      return fmt::format("{} named expert {} more than {} times in one batch (call {}), and skipped the rest.", subject,
-                         incident.found, incident.limit, call);
+      return formatted("{} named expert {} more than {} times in one batch (call {}), and skipped the rest.", subject,
+                       incident.found, incident.limit, call);
     case IncidentKind::kMasked:
-      return fmt::format("{} masked rank {}, which is in another call or did not come within {:g} s.", subject,
-                         incident.peer, static_cast<double>(timeoutNs_) * 1e-9);
+      return formatted("{} masked rank {}, which is in another call or did not come within {:g} s.", subject,
+                       incident.peer, static_cast<double>(timeoutNs_) * 1e-9);
   }
   return subject;
 }

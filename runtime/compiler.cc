@@ -8,6 +8,7 @@
 
 #include "runtime/embedded_sources.h"
 #include "runtime/error.h"
+#include "runtime/format.h"
 #include "runtime/settings.h"
 #include "runtime/shared_library.h"
 
@@ -42,7 +43,7 @@ struct NvrtcApi {
     int major = 0;
     int minor = 0;
     nvrtcVersion(&major, &minor);
-    return fmt::format("{}.{}", major, minor);
+    return formatted("{}.{}", major, minor);
   }
 };
 
@@ -62,7 +63,7 @@ void check(nvrtcResult result) {
 
 // The entries of a program are optimized on up to six threads.
 std::vector<std::string> optionsFor(const Program& program) {
-  return {fmt::format("--gpu-architecture=sm_{}", program.architecture), "--std=c++20",
+  return {formatted("--gpu-architecture=sm_{}", program.architecture), "--std=c++20",
           "--device-as-default-execution-space", "--no-source-include", "--split-compile=6"};
 }
 
@@ -79,7 +80,7 @@ OwnedProgram createProgram(const Program& program) {
     texts.push_back(file.text);
   }
   std::string source;
-  for (const std::string& file : program.files) source += fmt::format("#include \"{}\"\n", file);
+  for (const std::string& file : program.files) source += formatted("#include \"{}\"\n", file);
   nvrtcProgram created = nullptr;
   check(nvrtc().nvrtcCreateProgram(&created, source.c_str(), "laneway.cu", static_cast<int>(names.size()), texts.data(),
                                    names.data()));
@@ -98,8 +99,8 @@ std::string fetch(const OwnedProgram& program, GetSize getSize, Get get) {
 }  // namespace
 
 std::string cacheKey(const Program& program) {
-  return fmt::format("sources {}\nNVRTC {}\n{}\n{}\n{}", embeddedSources().digest, nvrtc().version(),
-                     fmt::join(optionsFor(program), " "), fmt::join(program.files, " and "), program.spec);
+  return formatted("sources {}\nNVRTC {}\n{}\n{}\n{}", embeddedSources().digest, nvrtc().version(),
+                   fmt::join(optionsFor(program), " "), fmt::join(program.files, " and "), program.spec);
 }
 
 std::string compile(const Program& program) {

@@ -1,11 +1,11 @@
 #include "runtime/device.h"
 
-#include <fmt/format.h>
-
 #include <array>
 #include <cstring>
 #include <map>
 #include <mutex>
+
+#include "runtime/format.h"
 
 namespace laneway {
 
@@ -55,7 +55,7 @@ void FreeDeviceMemory::operator()(char* memory) const { driver().cuMemFree(devic
 
 DeviceMemory allocateDevice(size_t bytes) {
   CUdeviceptr memory = 0;
-  check(driver().cuMemAlloc(&memory, bytes), fmt::format("allocate {} bytes of device memory", bytes));
+  check(driver().cuMemAlloc(&memory, bytes), formatted("allocate {} bytes of device memory", bytes));
   return DeviceMemory(reinterpret_cast<char*>(memory));  // NOLINT(performance-no-int-to-ptr): the driver's pointer type
 }
 
@@ -64,7 +64,7 @@ void FreeHostMemory::operator()(char* memory) const { driver().cuMemFreeHost(mem
 HostMemory allocateHost(size_t bytes) {
   void* memory = nullptr;
   check(driver().cuMemHostAlloc(&memory, bytes, CU_MEMHOSTALLOC_DEVICEMAP),
-        fmt::format("allocate {} bytes of pinned host memory", bytes));
+        formatted("allocate {} bytes of pinned host memory", bytes));
   std::memset(memory, 0, bytes);
   return HostMemory(static_cast<char*>(memory));
 }
@@ -106,7 +106,7 @@ Module::Module(const std::string& cubin) {
 
 Kernel Module::load(const char* name, int blocks, int threads, int mostSharedBytes) const {
   Kernel kernel{.blocks = blocks, .threads = threads};
-  const std::string action = fmt::format("load the kernel {}", name);
+  const std::string action = formatted("load the kernel {}", name);
   check(driver().cuModuleGetFunction(&kernel.function, module_, name), action);
   check(driver().cuFuncLoad(kernel.function), action);
   check(driver().cuFuncSetAttribute(kernel.function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, mostSharedBytes),

@@ -1,12 +1,13 @@
 // The one exception type. The C boundary turns it into a code and a log line.
 #pragma once
 
-#include <fmt/format.h>
 #include <nccl.h>
 
 #include <stdexcept>
 #include <string>
 #include <utility>
+
+#include "runtime/format.h"
 
 namespace laneway {
 
@@ -21,7 +22,7 @@ class Error : public std::runtime_error {
 
 template <class... Args>
 [[noreturn]] void fail(ncclResult_t code, fmt::format_string<Args...> format, Args&&... args) {
-  throw Error(code, fmt::format(format, std::forward<Args>(args)...));
+  throw Error(code, formatted(format, std::forward<Args>(args)...));
 }
 
 // Fails with ncclInvalidArgument unless the condition holds.

@@ -1,7 +1,6 @@
 #include "runtime/kernel_cache.h"
 
 #include <fcntl.h>
-#include <fmt/format.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -14,6 +13,7 @@
 #include <system_error>
 #include <thread>
 
+#include "runtime/format.h"
 #include "runtime/log.h"
 
 namespace laneway {
@@ -54,7 +54,7 @@ class File {
 
 std::string digest(const std::string& bytes) {
   const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
-  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+  return formatted("{:016x}{:016x}", hash.high64, hash.low64);
 }
 
 // An entry is the digest of the key and the payload, then the payload.
@@ -71,7 +71,7 @@ std::optional<std::string> readEntry(const File& folder, const std::string& name
 
 // Readers see the whole entry or none, since it gets its name last.
 bool writeEntry(const File& folder, const std::string& name, const std::string& key, const std::string& payload) {
-  const std::string draft = fmt::format("{}.{:08x}.draft", name, std::random_device()());
+  const std::string draft = formatted("{}.{:08x}.draft", name, std::random_device()());
   const std::string entry = digest(key + payload) + payload;
   const File file(folder, draft, O_WRONLY | O_CREAT | O_EXCL);
   if (write(file.get(), entry.data(), entry.size()) == static_cast<ssize_t>(entry.size()) &&
@@ -100,15 +100,15 @@ int openFolder(const std::filesystem::path& path) {
 
 void warnUnusable(const std::filesystem::path& path, std::string_view reason) {
   logWarningOnce(
-      fmt::format("the kernel cache {} {}, so every start compiles. Set NCCL_EP_JIT_CACHE_DIR to a folder "
-                  "that you can write.",
-                  path.string(), reason));
+      formatted("the kernel cache {} {}, so every start compiles. Set NCCL_EP_JIT_CACHE_DIR to a folder "
+                "that you can write.",
+                path.string(), reason));
 }
 
 }  // namespace
 
 std::filesystem::path cacheFolder(Settings& settings) {
-  const std::string own = fmt::format("laneway-{}", geteuid());
+  const std::string own = formatted("laneway-{}", geteuid());
   for (const char* variable : {"NCCL_EP_JIT_CACHE_DIR", "XDG_CACHE_HOME"}) {
     if (const auto base = settings.text(variable)) return std::filesystem::path(*base) / own;
   }

@@ -1,3 +1,7 @@
+# A library of its own, since the emulator needs it too.
+formatting = static_library('formatting', 'format.cc', dependencies: common, gnu_symbol_visibility: 'hidden', pic: true)
+precompiled = meson.current_source_dir() / 'precompiled.h'
+
 runtime_sources = files(
   'compiler.cc',
   'device.cc',

@@ -1,11 +1,11 @@
 #include "runtime/settings.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cctype>
 #include <charconv>
 #include <cstdlib>
+
+#include "runtime/format.h"
 
 namespace laneway {
 
@@ -18,7 +18,7 @@ std::optional<std::string> Settings::text(const char* name) {
   value.erase(0, value.find_first_not_of(kBlanks));
   value.erase(value.find_last_not_of(kBlanks) + 1);
   if (value.empty()) return std::nullopt;
-  found_.push_back(fmt::format("{}={}", name, value));
+  found_.push_back(formatted("{}={}", name, value));
   return value;
 }
 
@@ -29,8 +29,8 @@ bool Settings::flag(const char* name, bool fallback) {
   std::ranges::transform(word, word.begin(), [](unsigned char letter) { return std::tolower(letter); });
   if (word == "1" || word == "on" || word == "true") return true;
   if (word == "0" || word == "off" || word == "false") return false;
-  warnings_.push_back(fmt::format("{}='{}' is none of 1, on, true, 0, off and false. Using {}.", name, *value,
-                                  fallback ? "on" : "off"));
+  warnings_.push_back(
+      formatted("{}='{}' is none of 1, on, true, 0, off and false. Using {}.", name, *value, fallback ? "on" : "off"));
   return fallback;
 }
 
@@ -42,7 +42,7 @@ std::optional<uint64_t> Settings::count(const char* name, uint64_t largest, cons
   const auto [rest, error] = std::from_chars(value->data() + (value->front() == '+' ? 1 : 0), end, number);
   if (error == std::errc() && rest == end && number >= 1 && number <= largest) return number;
   warnings_.push_back(
-      fmt::format("{}='{}' is not a whole number from 1 to {}. Using {}.", name, *value, largest, otherwise));
+      formatted("{}='{}' is not a whole number from 1 to {}. Using {}.", name, *value, largest, otherwise));
   return std::nullopt;
 }
 

@@ -1,6 +1,7 @@
 #include "runtime/sm_budget.h"
 
 #include "runtime/error.h"
+#include "runtime/format.h"
 
 namespace laneway {
 
@@ -13,8 +14,8 @@ SmBudget resolveSmBudget(const SmRequest& request, int defaultSms, int deviceSms
   const int all = field("max_num_sms", request.all, std::min(defaultSms, deviceSms));
   const int dispatch = field("dispatch_num_sms", request.dispatch, all);
   const int combine = field("combine_num_sms", request.combine, all);
-  const auto common = settings.count("NCCL_EP_COMM_SMS", deviceSms,
-                                     fmt::format("{} for dispatch and {} for combine", dispatch, combine));
+  const auto common =
+      settings.count("NCCL_EP_COMM_SMS", deviceSms, formatted("{} for dispatch and {} for combine", dispatch, combine));
   const auto variable = [&](const char* name, int configured) {
     const uint64_t otherwise = common.value_or(configured);
     return static_cast<int>(settings.count(name, deviceSms, std::to_string(otherwise)).value_or(otherwise));

@@ -1,6 +1,6 @@
 #include "runtime/window.h"
 
-#include <fmt/format.h>
+#include "runtime/format.h"
 
 namespace laneway {
 namespace {
@@ -25,7 +25,7 @@ Topology topologyOf(ncclComm_t comm) {
 
 Window::Window(size_t bytes) : bytes_((bytes + kPageBytes - 1) / kPageBytes * kPageBytes) {
   void* memory = nullptr;
-  check(nccl().ncclMemAlloc(&memory, bytes_), fmt::format("allocate a window of {} bytes", bytes_));
+  check(nccl().ncclMemAlloc(&memory, bytes_), formatted("allocate a window of {} bytes", bytes_));
   memory_ = static_cast<char*>(memory);
 }
 

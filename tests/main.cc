@@ -1,11 +1,11 @@
 // The test program. With --serve-ranks it is one process of a cluster instead.
 #define CATCH_CONFIG_RUNNER
-#include <fmt/format.h>
 
 #include <cstdlib>
 #include <map>
 #include <optional>
 
+#include "runtime/format.h"
 #include "tests/catch.h"
 #include "tests/harness/server.h"
 #include "tests/scenario_tests.h"
@@ -54,8 +54,8 @@ int run(int count, char** words) {
   addScenarioTests();
   const int status = Catch::Session().run(count, words);
   const Tally& counts = tally();
-  for (const auto& [reason, tests] : counts.skipped) fmt::print("{} skipped: {}\n", tests, reason);
-  fmt::print("{} passed, {} failed\n", counts.passed, counts.failed);
+  for (const auto& [reason, tests] : counts.skipped) printTo(stdout, "{} skipped: {}\n", tests, reason);
+  printTo(stdout, "{} passed, {} failed\n", counts.passed, counts.failed);
   return status == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 

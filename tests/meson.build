@@ -11,6 +11,7 @@ laneway_tests = executable(
   'runtime/kernel_cache_test.cc', 'runtime/settings_test.cc', 'runtime/sm_budget_test.cc', 'tools/command_test.cc',
   # Optimizing the tests would double their build time and save less.
   override_options: ['optimization=0'],
+  cpp_pch: precompiled,
   dependencies: [workload, catch2],
   link_depends: emulator,
   build_rpath: vendor_rpath,

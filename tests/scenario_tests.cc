@@ -1,10 +1,9 @@
 #include "tests/scenario_tests.h"
 
-#include <fmt/format.h>
-
 #include <cstdlib>
 #include <memory>
 
+#include "runtime/format.h"
 #include "tests/catch.h"
 #include "tests/harness/cluster.h"
 
@@ -72,8 +71,7 @@ void addScenarioTests() {
       allTags += scenario.has(kLowLatency) ? "[ll]" : "[ht]";
       if (target.emulated && scenario.has(kProtocol)) allTags += "[protocol]";
       if (target.emulated && scenario.has(kProperty)) allTags += "[property]";
-      addTestCase(fmt::format("{}: {}", name, scenario.name), allTags,
-                  [index, on = target] { runScenario(index, on); });
+      addTestCase(formatted("{}: {}", name, scenario.name), allTags, [index, on = target] { runScenario(index, on); });
     }
   }
 }

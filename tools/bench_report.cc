@@ -1,8 +1,8 @@
 #include "tools/bench_report.h"
 
-#include <fmt/format.h>
-
 #include <nlohmann/json.hpp>
+
+#include "runtime/format.h"
 
 namespace laneway {
 namespace {
@@ -22,7 +22,7 @@ const char* layoutName(const Shape& shape) {
 
 std::string modeName(const BenchOptions& options) {
   std::string name =
-      fmt::format("{}, {}", options.shape.lowLatency ? "low latency" : "high throughput", layoutName(options.shape));
+      formatted("{}, {}", options.shape.lowLatency ? "low latency" : "high throughput", layoutName(options.shape));
   for (const auto& [used, words] :
        {std::pair(options.shape.backward, ", backward"),
         {options.shape.weighted, ", weighted"},
@@ -36,7 +36,7 @@ std::string modeName(const BenchOptions& options) {
         {options.graph, ", in a graph"}}) {
     if (used) name += words;
   }
-  return options.tokens == options.shape.tokens ? name : fmt::format("{}, sized for {}", name, options.shape.tokens);
+  return options.tokens == options.shape.tokens ? name : formatted("{}, sized for {}", name, options.shape.tokens);
 }
 
 bool sharesGpus(const BenchResult& result) { return result.devices < result.options.shape.ranks; }
@@ -46,41 +46,41 @@ double gigabytesPerSecond(const BenchResult& result, const Timing& timing) {
 }
 
 std::string timeTable(const BenchResult& result, const PerOperation<Timing>& timings) {
-  std::string text = fmt::format("{:<10}{:>11}{:>10}{:>10}{:>13}{:>9}\n", "", "median us", "fastest", "slowest",
-                                 "GB/s a rank", "host us");
+  std::string text = formatted("{:<10}{:>11}{:>10}{:>10}{:>13}{:>9}\n", "", "median us", "fastest", "slowest",
+                               "GB/s a rank", "host us");
   for (size_t operation = firstOperation(result.options.shape); operation < timings.size(); ++operation) {
     const Timing& timing = timings[operation];
-    text += fmt::format("{:<10}{:>11.1f}{:>10.1f}{:>10.1f}{:>13}{:>9.1f}\n", kOperationNames[operation],
-                        timing.medianUs, timing.fastestUs, timing.slowestUs,
-                        movesRows(operation) ? fmt::format("{:.1f}", gigabytesPerSecond(result, timing)) : "-",
-                        timing.hostUs);
+    text +=
+        formatted("{:<10}{:>11.1f}{:>10.1f}{:>10.1f}{:>13}{:>9.1f}\n", kOperationNames[operation], timing.medianUs,
+                  timing.fastestUs, timing.slowestUs,
+                  movesRows(operation) ? formatted("{:.1f}", gigabytesPerSecond(result, timing)) : "-", timing.hostUs);
   }
-  text += fmt::format("\nLibrary buffers: {:.1f} MiB a rank ({:.1f} MiB with NCCL's and the driver's share)\n",
-                      static_cast<double>(result.bufferBytes) / kMiB, result.deviceBytes / kMiB);
-  text += fmt::format(
+  text += formatted("\nLibrary buffers: {:.1f} MiB a rank ({:.1f} MiB with NCCL's and the driver's share)\n",
+                    static_cast<double>(result.bufferBytes) / kMiB, result.deviceBytes / kMiB);
+  text += formatted(
       "Start-up: {:.2f} s ({})\n", result.startupSeconds,
-      result.compiledPrograms == 0 ? "warm cache" : fmt::format("{} programs compiled", result.compiledPrograms));
+      result.compiledPrograms == 0 ? "warm cache" : formatted("{} programs compiled", result.compiledPrograms));
   if (sharesGpus(result)) text += "The ranks shared a GPU, so these are not NVLink times.\n";
   return text;
 }
 
 std::string trafficTable(const BenchResult& result) {
-  std::string text = fmt::format("{:<10}{:>5}{:>6}{:>14}{:>14}{:>8}{:>7}\n", "", "rank", "peer", "bytes loaded",
-                                 "bytes stored", "flags", "polls");
+  std::string text = formatted("{:<10}{:>5}{:>6}{:>14}{:>14}{:>8}{:>7}\n", "", "rank", "peer", "bytes loaded",
+                               "bytes stored", "flags", "polls");
   for (size_t operation = firstOperation(result.options.shape); operation < result.traffic.size(); ++operation) {
     const auto& links = result.traffic[operation];
     for (size_t rank = 0; rank < links.size(); ++rank) {
       for (size_t peer = 0; peer < links.size(); ++peer) {
         const LanewayLinkTraffic& link = links[rank][peer];
         if (peer == rank) continue;
-        text += fmt::format("{:<10}{:>5}{:>6}{:>14}{:>14}{:>8}{:>7}\n", kOperationNames[operation], rank, peer,
-                            link.loadedBytes, link.storedBytes, link.flags, link.polls);
+        text += formatted("{:<10}{:>5}{:>6}{:>14}{:>14}{:>8}{:>7}\n", kOperationNames[operation], rank, peer,
+                          link.loadedBytes, link.storedBytes, link.flags, link.polls);
       }
     }
   }
   return text +
-         fmt::format("\nLibrary buffers: {:.1f} MiB a rank\nThe emulator runs on the CPU, so there are no times.\n",
-                     static_cast<double>(result.bufferBytes) / kMiB);
+         formatted("\nLibrary buffers: {:.1f} MiB a rank\nThe emulator runs on the CPU, so there are no times.\n",
+                   static_cast<double>(result.bufferBytes) / kMiB);
 }
 
 nlohmann::ordered_json linksAsJson(const std::vector<std::vector<LanewayLinkTraffic>>& links) {
@@ -104,10 +104,10 @@ nlohmann::ordered_json linksAsJson(const std::vector<std::vector<LanewayLinkTraf
 
 std::string asTable(const BenchResult& result) {
   const Shape& shape = result.options.shape;
-  return fmt::format(
+  return formatted(
       "{} ranks on {}, {} SMs for dispatch and {} for combine\n{} tokens a rank, hidden {} {}, top-{} of {}, {}\n"
       "Every row was checked.\n\n{}",
-      shape.ranks, result.timings ? fmt::format("{} x {}", result.devices, result.device) : "the emulator",
+      shape.ranks, result.timings ? formatted("{} x {}", result.devices, result.device) : "the emulator",
       result.dispatchSms, result.combineSms, result.options.tokens, shape.hidden, dtypeName(shape.dtype), shape.topk,
       shape.experts, modeName(result.options),
       result.timings ? timeTable(result, *result.timings) : trafficTable(result));

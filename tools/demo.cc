@@ -8,6 +8,7 @@
 #include <numeric>
 #include <random>
 
+#include "runtime/format.h"
 #include "tools/workload/device_tensor.h"
 #include "tools/workload/owners.h"
 
@@ -168,22 +169,22 @@ int tokensFor(const Batch& batch, int rank) {
 }
 
 void showTraffic(const std::vector<Batch>& batches, const std::vector<RankOutcome>& outcomes) {
-  fmt::print("\n        experts   tokens from ranks 0 to 3   rows received   rows for each expert\n");
+  printTo(stdout, "\n        experts   tokens from ranks 0 to 3   rows received   rows for each expert\n");
   for (int rank = 0; rank < kShape.ranks; ++rank) {
     std::vector<int> sources(batches.size());
     std::ranges::transform(batches, sources.begin(), [&](const Batch& batch) { return tokensFor(batch, rank); });
-    fmt::print("rank {}  {:>2} - {:>2}   {:>6}   {:>13}   {:>5}\n", rank, rank * kShape.localExperts(),
-               (rank + 1) * kShape.localExperts() - 1, fmt::join(sources, ""), outcomes[rank].rows,
-               fmt::join(outcomes[rank].expertRows, ""));
+    printTo(stdout, "rank {}  {:>2} - {:>2}   {:>6}   {:>13}   {:>5}\n", rank, rank * kShape.localExperts(),
+            (rank + 1) * kShape.localExperts() - 1, fmt::join(sources, ""), outcomes[rank].rows,
+            fmt::join(outcomes[rank].expertRows, ""));
   }
 }
 
 }  // namespace
 
 void runDemo() {
-  fmt::print("One MoE layer on {}: {} ranks of {} tokens, hidden {}, top-{} of {} experts.\n",
-             onEmulator() ? "the emulator, which runs the real kernels on the CPU" : deviceName(0), kShape.ranks,
-             kTokens, kHidden, kTopk, kShape.experts);
+  printTo(stdout, "One MoE layer on {}: {} ranks of {} tokens, hidden {}, top-{} of {} experts.\n",
+          onEmulator() ? "the emulator, which runs the real kernels on the CPU" : deviceName(0), kShape.ranks, kTokens,
+          kHidden, kTopk, kShape.experts);
   std::fflush(stdout);
   const Model model;
   std::vector<Batch> batches(kShape.ranks);
@@ -205,8 +206,8 @@ void runDemo() {
       largest = std::max(largest, std::abs(found - wanted[at]));
     }
   }
-  fmt::print("\nAll {} tokens match the same layer computed in one process (largest difference {:.1e}).\n",
-             kShape.ranks * kTokens, largest);
+  printTo(stdout, "\nAll {} tokens match the same layer computed in one process (largest difference {:.1e}).\n",
+          kShape.ranks * kTokens, largest);
 }
 
 }  // namespace laneway

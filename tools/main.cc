@@ -5,6 +5,7 @@
 #include "engine/group_config.h"
 #include "jit_templates/parameters.h"
 #include "runtime/error.h"
+#include "runtime/format.h"
 #include "tools/bench_report.h"
 #include "tools/demo.h"
 #include "tools/presets.h"
@@ -137,7 +138,7 @@ void bench(BenchCommand command) {
           command.dtype);
   checkShape(shape);
   const BenchResult result = runBench(command.options);
-  fmt::print("{}", command.json ? asJson(result) : asTable(result));
+  printTo(stdout, "{}", command.json ? asJson(result) : asTable(result));
 }
 
 int run(int count, char** words) {

@@ -7,6 +7,7 @@ workload = declare_dependency(
     'workload',
     'workload/backend.cc', 'workload/device_tensor.cc', 'workload/elements.cc', 'workload/layer.cc',
     'workload/layer_checks.cc', 'workload/quantization.cc', 'workload/rank.cc', 'workload/reference.cc', 'workload/workload.cc',
+    cpp_pch: precompiled,
     dependencies: common,
   ),
   dependencies: library,

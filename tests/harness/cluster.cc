@@ -7,6 +7,7 @@
 
 #include <set>
 
+#include "runtime/format.h"
 #include "tests/harness/server.h"
 
 namespace laneway {
@@ -61,22 +62,21 @@ std::string Cluster::run(size_t scenario, uint64_t seed, std::chrono::seconds li
       if (polled[rank].revents == 0) continue;
       std::array<char, 4096> bytes{};
       const ssize_t size = recv(polled[rank].fd, bytes.data(), bytes.size(), 0);
-      if (size <= 0) return fmt::format("rank {} ended without an answer", rank);
+      if (size <= 0) return formatted("rank {} ended without an answer", rank);
       const std::string_view answer(bytes.data(), size);
-      if (answer != kPassed) return fmt::format("rank {}: {}", rank, answer);
+      if (answer != kPassed) return formatted("rank {}: {}", rank, answer);
       polled[rank].fd = -1;
       running.erase(rank);
     }
   }
-  return running.empty() ? ""
-                         : fmt::format("still running after {} s: rank {}", limit.count(), fmt::join(running, ", "));
+  return running.empty() ? "" : formatted("still running after {} s: rank {}", limit.count(), fmt::join(running, ", "));
 }
 
 std::string Cluster::close() {
   sockets_.clear();
   for (Process& process : processes_) {
     const std::optional<int> status = process.wait(std::chrono::seconds(30));
-    if (status != 0) return status ? fmt::format("a rank ended with status {}", *status) : "a rank did not end";
+    if (status != 0) return status ? formatted("a rank ended with status {}", *status) : "a rank did not end";
   }
   return "";
 }

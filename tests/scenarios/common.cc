@@ -3,6 +3,8 @@
 #include <cstdlib>
 #include <thread>
 
+#include "runtime/format.h"
+
 namespace laneway {
 
 ncclEpGroupConfig_t testConfigFor(const Shape& shape, int sms) {
@@ -28,9 +30,9 @@ void during(const std::string& label, const std::function<void()>& step) {
 
 void checkOn(const Trial& trial, const OwnedGroup& group, const Workload& workload, const CallStyle& style) {
   const Shape& shape = workload.shape();
-  during(fmt::format("{} tokens, hidden {}, dtype {}, top-{} of {}, layout {}, {} SMs", shape.tokens, shape.hidden,
-                     static_cast<int>(shape.dtype), shape.topk, shape.experts, static_cast<int>(shape.layout()),
-                     infoOf(group).dispatch_sms),
+  during(formatted("{} tokens, hidden {}, dtype {}, top-{} of {}, layout {}, {} SMs", shape.tokens, shape.hidden,
+                   static_cast<int>(shape.dtype), shape.topk, shape.experts, static_cast<int>(shape.layout()),
+                   infoOf(group).dispatch_sms),
          [&] {
            Layer layer(trial.rank, workload, style);
            layer.run(initHandle(group, shape));

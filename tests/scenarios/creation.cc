@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "emulator/scratch_folder.h"
+#include "runtime/format.h"
 #include "runtime/kernel_cache.h"
 #include "tests/scenarios/common.h"
 
@@ -26,7 +27,7 @@ int64_t compiledForOneGroup(const Trial& trial) {
 void sharedCache(const Trial& trial) {
   const bool first = trial.rank.index() == 0;
   const auto folder =
-      std::filesystem::temp_directory_path() / fmt::format("laneway-test-{}", trial.sum(first ? getpid() : 0));
+      std::filesystem::temp_directory_path() / formatted("laneway-test-{}", trial.sum(first ? getpid() : 0));
   const Variable variable(trial, kCacheVariable, folder);
   expect(compiledForOneGroup(trial) == programsOf(trial), "the ranks did not compile each program once");
   expect(compiledForOneGroup(trial) == 0, "a rank compiled although the cache was warm");

@@ -3,6 +3,7 @@
 #include <csignal>
 #include <thread>
 
+#include "runtime/format.h"
 #include "tests/scenarios/common.h"
 
 namespace laneway {
@@ -41,7 +42,7 @@ void checkAbsence(const Trial& trial, int calls) {
 
 void absentRank(const Trial& trial) {
   for (int calls = trial.lowLatency ? 1 : 0; calls < 3; ++calls)
-    during(fmt::format("after {} calls", calls), [&] { checkAbsence(trial, calls); });
+    during(formatted("after {} calls", calls), [&] { checkAbsence(trial, calls); });
   checkBothLayouts(trial, kShape);
 }
 

@@ -6,6 +6,7 @@
 #include <random>
 #include <set>
 
+#include "runtime/format.h"
 #include "tests/scenarios/common.h"
 
 namespace laneway {
@@ -165,7 +166,7 @@ void randomCases(const Trial& trial) {
     for (int layers = 1 + dice.upTo(2); layers > 0; --layers) workloads.push_back(drawWorkload(dice, shape));
     const Dice sequence(dice.upTo(1 << 30));
     for (const int sms : {kUsualSms, dice.among({1, 16})}) {
-      during(fmt::format("case {} on {} SMs", number, sms), [&] {
+      during(formatted("case {} on {} SMs", number, sms), [&] {
         ncclEpGroupConfig_t config = droppingConfigFor(shape, sms);
         config.enable_mask = masks ? 1 : 0;
         const OwnedGroup group = createGroup(trial.rank, config);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "runtime/error.h"
+#include "runtime/format.h"
 
 namespace laneway {
 
@@ -63,7 +64,7 @@ void runThreadRanks(int ranks, const std::function<void(Rank&)>& body) {
       rank->meet();
     } catch (const std::exception& error) {
       firstFailure.lock();
-      fmt::print(stderr, "laneway: rank {}: {}\n", index, error.what());
+      printTo(stderr, "laneway: rank {}: {}\n", index, error.what());
       std::fflush(nullptr);
       std::_Exit(EXIT_FAILURE);
     }
