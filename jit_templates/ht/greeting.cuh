@@ -62,6 +62,8 @@ inline LANEWAY_APART bool hearGreetings(const PipeCall& call) {
     lane().direct = direct;
     hw::announce(&lane().greeted, 1);
   }
+  // Whatever any thread of this warp announces from here on also publishes `direct`.
+  hw::syncWarp();
   return true;
 }
 
