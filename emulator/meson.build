@@ -1,10 +1,12 @@
-# Kernels are built with the sanitizers of the program that will run them.
+# Kernels are built with the sanitizers of the program that will run them. UBSan's checks take far longer to optimize
+# than to run.
 kernel_flags = [
-  '-std=c++20', '-O1', '-shared', '-fPIC', '-fvisibility=hidden', '-fno-exceptions', '-fno-strict-aliasing',
+  sanitizers.contains('undefined') ? '-Og' : '-O1',
+  '-std=c++20', '-shared', '-fPIC', '-fvisibility=hidden', '-fno-exceptions', '-fno-strict-aliasing',
   '-ffp-contract=off', '-Wfatal-errors',
 ]
 if sanitizers != 'none'
-  kernel_flags += ['-g', '-fsanitize=' + sanitizers, '-fno-sanitize-recover=all']
+  kernel_flags += ['-g1', '-fsanitize=' + sanitizers, '-fno-sanitize-recover=all']
 endif
 
 emulator_sources = custom_target(
