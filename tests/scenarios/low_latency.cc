@@ -225,7 +225,7 @@ void differentCalls(const Trial& trial) {
   const OwnedHandle handle = initHandle(group, trial.fit());
   layer.update(handle);
   trial.rank.meet();
-  layer.dispatch(handle);
+  layer.startDispatch(handle);
   trial.rank.meet();
   expectIncident(group, LANEWAY_INCIDENT_MISMATCH, 1, 1 - trial.rank.index());
 }
