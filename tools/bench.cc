@@ -34,6 +34,9 @@ std::vector<Lap> timeRounds(const Rank& rank, const std::function<void()>& opera
   };
   Stopwatch stopwatch(rank);
   std::optional<Graph> graph;
+  // Before the stopwatch holds the stream, since the first eager dispatch after an Update waits for it.
+  rank.meet();
+  operation();
   rank.meet();
   if (options.graph) graph.emplace(rank, calls);
   std::vector<Lap> laps(options.rounds);

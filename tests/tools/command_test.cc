@@ -64,7 +64,7 @@ TEST_CASE("the benchmark verifies each training mode, and its result names the m
 
 TEST_CASE("a benchmark on a GPU gives times", "[gpu]") {
   if (!hasGpu()) return skip("there is no GPU");
-  const Finished bench = laneway(smallBench(GENERATE("--json", "--json --graph")));
+  const Finished bench = laneway(smallBench(GENERATE("--json", "--json --graph", "--json --eager")));
   INFO(bench.output);
   REQUIRE(bench.status == 0);
   CHECK(nlohmann::json::parse(bench.output)["dispatch"]["median_us"] > 0);

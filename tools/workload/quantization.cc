@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <cstdint>
 
 namespace laneway {
 namespace {
@@ -28,6 +29,13 @@ int nearest(std::span<const float> sizes, float value) {
   return size > middle || (size == middle && above % 2 == 0) ? above : above - 1;
 }
 
+// Equals nearest(kE4m3, value), and is fast enough to check gigabytes.
+int e4m3Code(float value) {
+  const float size = std::isnan(value) ? 0 : std::min(std::abs(value), kE4m3.back());
+  const int octave = std::max(static_cast<int>(std::bit_cast<uint32_t>(size) >> 23) - 127 + 6, 0);
+  return 8 * octave + static_cast<int>(std::rint(size * 512 / static_cast<float>(1 << octave)));
+}
+
 float largestSize(std::span<const float> values) {
   float largest = 0;
   for (const float value : values) largest = std::max(largest, std::abs(value));
@@ -36,7 +44,7 @@ float largestSize(std::span<const float> values) {
 
 constexpr size_t kMxBlock = 32;
 
-char e4m3Byte(float value) { return static_cast<char>(nearest(kE4m3, value) + (std::signbit(value) ? 128 : 0)); }
+char e4m3Byte(float value) { return static_cast<char>(e4m3Code(value) + (std::signbit(value) ? 128 : 0)); }
 
 // The least e from 0 for which 2^(e - 127) covers the block's largest size over 448. Below the normal floats it is 1.
 int mxExponent(std::span<const float> block) {
@@ -92,7 +100,7 @@ void addAsFp4(std::span<float> sum, std::span<const float> row, float weight) {
   const float inverse = std::isinf(1 / rowScale) ? 1 : 1 / rowScale;
   for (size_t first = 0; first < row.size(); first += kBlock) {
     const float largest = largestSize(row.subspan(first, kBlock));
-    const float scale = kE4m3[nearest(kE4m3, rowScale * (largest / 6))];
+    const float scale = kE4m3[e4m3Code(rowScale * (largest / 6))];
     // A scale of 0 makes every term of the block 0.
     for (size_t index = first; index < first + kBlock && scale != 0; ++index) {
       const float value = std::copysign(kE2m1[nearest(kE2m1, row[index] / (scale / rowScale))], row[index]);
