@@ -11,7 +11,7 @@ endif
 
 emulator_sources = custom_target(
   'emulator_sources',
-  input: 'network.cuh',
+  input: ['lsa.cuh', 'gin.cuh'],
   output: 'emulator_sources.cc',
   depfile: 'emulator_sources.d',
   command: embed_command,

@@ -113,7 +113,7 @@ nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const 
     if (name == "spec.h" || name.starts_with("jit_templates/")) files[name] = headers[index];
   }
   for (const laneway::SourceFile& file : laneway::embeddedSources().files) files.try_emplace(file.name, file.text);
-  for (const char* layer : {"hardware.cuh", "network.cuh"}) {
+  for (const char* layer : {"hardware.cuh", "lsa.cuh", "gin.cuh"}) {
     files[laneway::formatted("jit_templates/{}", layer)] = laneway::formatted("#include \"emulator/{}\"\n", layer);
   }
   return NVRTC_SUCCESS;

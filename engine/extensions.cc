@@ -33,7 +33,7 @@ void copyStatistics(const Group& group, const lanewayStatistics_t& wanted, CUstr
     tensor.requireEntries(entries);
     return {tensor.data(space), from, entries};
   };
-  RankState* state = group.team().state;
+  RankState* state = group.peers().state;
   for (const Copy& copy :
        {plan("statistics.expert_tokens", wanted.expert_tokens, state->expertTokens(), group.config().localExperts()),
         plan("statistics.dropped_rows", wanted.dropped_rows, &state->droppedRows, 1),

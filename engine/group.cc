@@ -19,7 +19,7 @@ Topology usableTopology(ncclComm_t comm) {
   requireUsage(topology.hasDeviceApi,
                "the communicator does not support NCCL's device API. It needs GPUs with peer access and "
                "NCCL_CUMEM_ENABLE left on.");
-  if (topology.teams != 1) failNotBuilt(formatted("a group across {} LSA teams", topology.teams));
+  if (topology.teams() != 1) failNotBuilt(formatted("a group across {} LSA teams", topology.teams()));
   return topology;
 }
 
@@ -62,7 +62,7 @@ Group::Group(ncclComm_t comm, const ncclEpGroupConfig_t& given)
       mailbox_(std::make_unique<Mailbox>(comm, topology_)) {
   Settings settings;
   const uint64_t id = agree(*mailbox_, plan_.config, [&] {
-    const GroupConfig config = resolveGroupConfig(given, topology_.ranks, device_.limits(), settings);
+    const GroupConfig config = resolveGroupConfig(given, topology_, device_.limits(), settings);
     for (const std::string& warning : settings.warnings()) logWarningOnce(warning);
     plan_ = GroupPlan(config);
   });
@@ -82,18 +82,18 @@ Group::Group(ncclComm_t comm, const ncclEpGroupConfig_t& given)
 void Group::connect() {
   local_->window.share(comm_);
   if (plan_.barrierSessions() != 0) devComm_ = std::make_unique<DevComm>(comm_, BarrierPlan(plan_.config.sms));
-  team_.window = local_->window.handle();
-  team_.localWindow = local_->window.local();
-  team_.state = reinterpret_cast<RankState*>(local_->state.get());
-  team_.records = local_->watcher.records();
-  team_.timeoutNs = plan_.config.timeoutNs;
-  team_.rank = topology_.rank;
+  peers_.window = local_->window.handle();
+  peers_.localWindow = local_->window.local();
+  peers_.state = reinterpret_cast<RankState*>(local_->state.get());
+  peers_.records = local_->watcher.records();
+  peers_.timeoutNs = plan_.config.timeoutNs;
+  peers_.rank = topology_.rank;
 
   RankState state{};
   for (int rank = 0; rank < topology_.ranks; ++rank) state.windows[rank] = local_->window.peer(rank);
   std::ranges::fill(state.active, 1);
   const Stream stream;
-  stream.copy(team_.state, &state, sizeof(state));
+  stream.copy(peers_.state, &state, sizeof(state));
   stream.synchronize();
 }
 

@@ -56,7 +56,7 @@ class Group {
   const Device& device() const { return device_; }
   const GroupPlan& plan() const { return plan_; }
   const GroupConfig& config() const { return plan_.config; }
-  const Team& team() const { return team_; }
+  const Peers& peers() const { return peers_; }
   DevCommBytes devComm() const;
   const Kernels& kernels() const { return local_->kernels; }
   const Watcher& watcher() const { return local_->watcher; }
@@ -101,7 +101,7 @@ class Group {
   std::unique_ptr<Local> local_;
   std::unique_ptr<DevComm> devComm_;
   std::unique_ptr<ll::Inboxes> inboxes_;
-  Team team_{};
+  Peers peers_{};
 };
 
 }  // namespace laneway

@@ -47,6 +47,24 @@ void resolveModes(const ncclEpGroupConfig_t& given, GroupConfig& config) {
                "alloc has only one of alloc_fn and free_fn. Pass both or neither.");
 }
 
+// High throughput crosses the network only on rails. Low latency sends each result straight to its home.
+void resolveNetwork(const ncclEpGroupConfig_t& given, const Wiring& wiring, GroupConfig& config) {
+  requireUsage(wiring.fullGin != NCCL_GIN_TYPE_NONE || wiring.railGin != NCCL_GIN_TYPE_NONE,
+               "the ranks form {} LSA teams of {}, but NCCL has no GIN to connect them. It needs a NIC with GPUDirect "
+               "RDMA and NCCL_GIN_ENABLE left on; NCCL_DEBUG=INFO shows what it found.",
+               config.teams(), config.teamSize);
+  const bool railsSuffice = !config.lowLatency || config.teamSize == 1;
+  config.railsOnly = railsSuffice && wiring.railGin != NCCL_GIN_TYPE_NONE;
+  config.gin = config.railsOnly ? wiring.railGin : wiring.fullGin;
+  requireUsage(config.gin != NCCL_GIN_TYPE_NONE,
+               "the low-latency algorithm needs GIN between every pair of ranks, but NCCL has it only along rails. "
+               "Check NCCL_CROSS_NIC, or use the high-throughput algorithm.");
+  requireUsage(config.gin <= NCCL_GIN_TYPE_EFA_GDA,
+               "NCCL uses GIN backend {}, which is newer than this build. Choose another with NCCL_GIN_TYPE.",
+               static_cast<int>(config.gin));
+  config.mostContexts = static_cast<int>(std::min<unsigned>(given.num_qp_per_rank, config.device.sms));
+}
+
 void resolveShape(const ncclEpGroupConfig_t& given, GroupConfig& config) {
   config.experts = bounded("num_experts", given.num_experts, kMaxExperts);
   require(given.num_attn_ranks < static_cast<unsigned>(config.ranks),
@@ -92,15 +110,17 @@ uint64_t resolveTimeout(uint64_t givenNs, uint64_t defaultNs, Settings& settings
 
 }  // namespace
 
-GroupConfig resolveGroupConfig(const ncclEpGroupConfig_t& given, int ranks, const DeviceLimits& device,
+GroupConfig resolveGroupConfig(const ncclEpGroupConfig_t& given, const Wiring& wiring, const DeviceLimits& device,
                                Settings& settings) {
-  requireUsage(ranks <= kMaxRanks, "the communicator has {} ranks, but the limit is {}.", ranks, kMaxRanks);
+  requireUsage(wiring.ranks <= kMaxRanks, "the communicator has {} ranks, but the limit is {}.", wiring.ranks, kMaxRanks);
   requireUsage(device.architecture >= kOldestArchitecture, "the GPU is sm_{}, but Laneway needs sm_{} or newer.",
                device.architecture, kOldestArchitecture);
   GroupConfig config;
-  config.ranks = ranks;
+  config.ranks = wiring.ranks;
+  config.teamSize = wiring.teamSize;
   config.device = device;
   resolveModes(given, config);
+  if (config.acrossTeams()) resolveNetwork(given, wiring, config);
   resolveShape(given, config);
   if (!config.lowLatency) resolveCapacity(given, config);
   SmRequest request{given.max_num_sms, given.dispatch_num_sms, given.combine_num_sms, given.dispatch_bwd_num_sms,
@@ -140,6 +160,7 @@ AgreedValues agreedValues(const GroupConfig& config) {
           entry("zero_copy", config.windowsRequired ? NCCL_EP_ZERO_COPY_ON : NCCL_EP_ZERO_COPY_AUTO),
           entry("ht_flow", config.flow),
           entry("meta_exchange_policy", config.counterPolicy),
+          entry("num_qp_per_rank", config.mostContexts),
           entry("the GPU's shared memory per block", config.device.sharedBytes)};
 }
 

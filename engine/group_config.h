@@ -9,6 +9,7 @@
 #include "runtime/device.h"
 #include "runtime/settings.h"
 #include "runtime/sm_budget.h"
+#include "runtime/topology.h"
 
 namespace laneway {
 
@@ -19,6 +20,7 @@ constexpr uint64_t kMaxInboxBytes = uint64_t{64} << 30;
 
 struct GroupConfig {
   int ranks = 0;
+  int teamSize = 0;
   int attentionRanks = 0;  // the first ranks, which then hold all tokens and no experts
   int experts = 0;
   int maxTokens = 0;
@@ -39,12 +41,18 @@ struct GroupConfig {
   bool markUnusedRows = false;  // clients of the first release expect unused flat rows to name no expert
   ncclEpHtFlow_t flow = NCCL_EP_HT_FLOW_AUTO;
   ncclEpMetaExchangePolicy_t counterPolicy = NCCL_EP_META_EXCHANGE_AUTO;
+  // Across teams.
+  ncclGinType_t gin = NCCL_GIN_TYPE_NONE;
+  bool railsOnly = false;
+  int mostContexts = 0;  // 0 leaves it to the library
 
+  int teams() const { return ranks / teamSize; }
+  bool acrossTeams() const { return teamSize < ranks; }
   int localExperts() const { return experts / (ranks - attentionRanks); }
 };
 
 // Fails for a bad value or one beyond a limit. It allocates nothing.
-GroupConfig resolveGroupConfig(const ncclEpGroupConfig_t& given, int ranks, const DeviceLimits& device,
+GroupConfig resolveGroupConfig(const ncclEpGroupConfig_t& given, const Wiring& wiring, const DeviceLimits& device,
                                Settings& settings);
 
 // A value that must be equal on all ranks, under the name that its user knows.
@@ -52,7 +60,7 @@ struct AgreedValue {
   const char* name;
   uint64_t value;
 };
-using AgreedValues = std::array<AgreedValue, 20>;
+using AgreedValues = std::array<AgreedValue, 21>;
 AgreedValues agreedValues(const GroupConfig& config);
 
 }  // namespace laneway

@@ -35,11 +35,25 @@ std::string crewLine(const char* name, Crew crew) {
                    crew.consumers);
 }
 
+// Only the backend in use is compiled.
+std::string ginLines(ncclGinType_t gin) {
+  if (gin == NCCL_GIN_TYPE_NONE) return "";
+  std::string lines;
+  for (const auto& [type, name] : {std::pair(NCCL_GIN_TYPE_PROXY, "PROXY"),
+                                   {NCCL_GIN_TYPE_GDAKI, "GDAKI"},
+                                   {NCCL_GIN_TYPE_GPI, "GPI"},
+                                   {NCCL_GIN_TYPE_EFA_GDA, "EFA_GDA"}}) {
+    lines += formatted("#define NCCL_GIN_{}_ENABLE {:d}\n", name, type == gin);
+    if (type == gin) lines += formatted("#define LANEWAY_GIN_BACKEND NCCL_NET_DEVICE_GIN_{}\n", name);
+  }
+  return lines;
+}
+
 std::string header(const KernelSpec& spec, int blocks, const std::string& lines) {
   return formatted(
-      "#pragma once\n#include \"jit_templates/{}/parameters.h\"\n#define NBLOCKS {}\nnamespace laneway::spec {{\n"
-      "constexpr int kRanks = {};\n{}}}\n",
-      spec.lowLatency ? "ll" : "ht", blocks, spec.ranks, lines);
+      "#pragma once\n#include \"jit_templates/{}/parameters.h\"\n#define NBLOCKS {}\n{}namespace laneway::spec {{\n"
+      "constexpr int kRanks = {};\nconstexpr int kTeamSize = {};\n{}}}\n",
+      spec.lowLatency ? "ll" : "ht", blocks, ginLines(spec.gin), spec.ranks, spec.teamSize, lines);
 }
 
 std::string rowKernelLines(const KernelSpec& spec) {
@@ -56,6 +70,8 @@ std::string rowKernelLines(const KernelSpec& spec) {
 
 KernelSpec kernelSpecFor(const GroupConfig& config) {
   return {.ranks = config.ranks,
+          .teamSize = config.teamSize,
+          .gin = config.gin,
           .dispatchBlocks = {config.sms.dispatch, config.sms.dispatchBackward},
           .combineBlocks = {config.sms.combine, config.sms.combineBackward},
           .clip = config.clip,
@@ -86,6 +102,8 @@ Program programFor(const KernelSpec& spec, Operation operation, int architecture
     if (std::ranges::count(budgets, blocks) == 0) continue;
     program.files.push_back(formatted("jit_templates/{}/{}.cu", spec.lowLatency ? "ll" : "ht", name));
   }
+  if (spec.teamSize < spec.ranks && blocks == spec.dispatchBlocks[kForward])
+    program.files.emplace_back("jit_templates/drain.cu");
   return program;
 }
 

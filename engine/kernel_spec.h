@@ -16,6 +16,8 @@ constexpr uint32_t kLargestTile = 16 << 10;
 // Token counts, row widths and top-k are not here, so no call ever compiles.
 struct KernelSpec {
   int ranks = 0;
+  int teamSize = 0;
+  ncclGinType_t gin = NCCL_GIN_TYPE_NONE;
   PerPass<int> dispatchBlocks{};
   PerPass<int> combineBlocks{};
   bool clip = false;

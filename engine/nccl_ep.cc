@@ -44,7 +44,7 @@ Handle& handleFor(ncclEpHandle_t given, Caller caller) {
   requireUsage(group.config().attentionRanks != 0, "this call needs a group with num_attn_ranks.");
   requireUsage(group.hasExperts() == (caller == Caller::kExpert),
                "this call is for {} ranks, but rank {} is none: num_attn_ranks is {}.",
-               caller == Caller::kExpert ? "expert" : "attention", group.team().rank, group.config().attentionRanks);
+               caller == Caller::kExpert ? "expert" : "attention", group.peers().rank, group.config().attentionRanks);
   return handle;
 }
 

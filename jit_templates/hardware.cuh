@@ -1,4 +1,4 @@
-// Everything that the kernels ask of the GPU, as PTX. The emulator replaces this file and network.cuh.
+// Everything that the kernels ask of the GPU, as PTX. The emulator replaces this file, lsa.cuh and gin.cuh.
 #pragma once
 
 #include "jit_templates/parameters.h"
@@ -116,7 +116,7 @@ inline uint64_t compareExchange(uint64_t* word, uint64_t expected, uint64_t valu
 
 // Peers.
 
-inline char* peerWindow(const Team& team, int rank) { return team.state->windows[rank]; }
+inline char* peerWindow(const Peers& peers, int place) { return peers.state->windows[place]; }
 
 // Reads data in a window that a flag has announced.
 template <class Word>

@@ -7,7 +7,7 @@ namespace laneway {
 
 constexpr int kThreadsPerWarp = 32;
 constexpr int kMaxWarps = 32;
-constexpr int kMaxRanks = 256;
+constexpr int kMaxRanks = 1024;
 constexpr int kMaxTopk = 256;
 constexpr int kMaxExperts = 16384;
 constexpr int kTokenBits = 18;
@@ -67,9 +67,17 @@ struct IncidentRecord {
   uint64_t logged;  // set by the host
 };
 
+// NCCL's ncclDevComm. Only the calls that meet on a barrier carry it, since a launch takes longer with it.
+struct DevCommBytes {
+  alignas(8) unsigned char bytes[512];
+};
+
 // A rank's own device state. A count of tokens for each local expert follows it.
 struct RankState {
-  char* windows[kMaxRanks];   // where each rank's window lies in this rank's address space
+  DevCommBytes devComm;
+  char* windows[kMaxRanks];   // [place]: where each teammate's window lies in this rank's address space
+  uint16_t seats[kMaxRanks];  // [rank]; see teams.cuh
+  uint16_t ranks[kMaxRanks];  // [seat]
   int32_t active[kMaxRanks];  // the mask: 1 or 0
   uint64_t waitedNs[kMaxRanks];
   uint64_t droppedRows;
@@ -80,19 +88,19 @@ struct RankState {
   uint64_t* expertTokens() { return reinterpret_cast<uint64_t*>(this + 1); }
 };
 
-// NCCL's ncclDevComm. Only the calls that need it carry it, since a launch takes longer with it.
-struct DevCommBytes {
-  alignas(8) unsigned char bytes[512];
-};
-
-// The ranks that share memory, as one of them sees them.
-struct Team {
+// The ranks of a group, as one of them sees them.
+struct Peers {
   void* window;  // NCCL's ncclWindow_t
   char* localWindow;
   RankState* state;
   IncidentRecord* records;  // [kRecords]
   uint64_t timeoutNs;
   int32_t rank;
+  int16_t seat;
+  int16_t contexts;  // of GIN; 0 in one team
 };
+
+// Backends count signals in at least this many bits.
+constexpr int kSignalBits = 31;
 
 }  // namespace laneway

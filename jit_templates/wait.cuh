@@ -11,23 +11,23 @@ constexpr uint64_t flagValue(uint32_t call, uint32_t progress) { return uint64_t
 // Negative while the flag still speaks of an earlier call.
 constexpr int64_t progressIn(uint32_t call, uint64_t flag) { return static_cast<int64_t>(flag - flagValue(call, 0)); }
 
-inline bool hasFailed(const Team& team) { return hw::peek(&team.state->failed) != 0; }
+inline bool hasFailed(const Peers& peers) { return hw::peek(&peers.state->failed) != 0; }
 
 // Hands the first incident of its kind to the host. A grave one fails the group, which ends every wait of this rank.
-inline LANEWAY_APART void report(const Team& team, Incident incident) {
+inline LANEWAY_APART void report(const Peers& peers, Incident incident) {
   const int kind = static_cast<int>(incident.kind);
   // A wait that another incident has ended is no news.
-  if (incident.kind == IncidentKind::kTimeout && hasFailed(team)) return;
-  if (hw::exchange(&team.state->reported[kind], 1) != 0) return;
-  team.records[kind].incident = incident;
-  hw::postFlag(&team.records[kind].posted, 1);
-  if (failsGroup(incident.kind)) hw::exchange(&team.state->failed, 1);
+  if (incident.kind == IncidentKind::kTimeout && hasFailed(peers)) return;
+  if (hw::exchange(&peers.state->reported[kind], 1) != 0) return;
+  peers.records[kind].incident = incident;
+  hw::postFlag(&peers.records[kind].posted, 1);
+  if (failsGroup(incident.kind)) hw::exchange(&peers.state->failed, 1);
 }
 
 // Masks a late peer, and tells the host.
-inline LANEWAY_APART void maskRank(const Team& team, Operation operation, int peer, uint32_t call) {
-  hw::exchange(reinterpret_cast<uint32_t*>(&team.state->active[peer]), 0);
-  IncidentRecord& record = team.records[kFirstMaskedRecord + peer];
+inline LANEWAY_APART void maskRank(const Peers& peers, Operation operation, int peer, uint32_t call) {
+  hw::exchange(reinterpret_cast<uint32_t*>(&peers.state->active[peer]), 0);
+  IncidentRecord& record = peers.records[kFirstMaskedRecord + peer];
   if (hw::loadFlag(&record.posted) != 0) return;
   record.incident = {IncidentKind::kMasked, operation, peer, hw::block(), call, 0, 0};
   hw::postFlag(&record.posted, 1);
@@ -38,7 +38,7 @@ constexpr uint64_t kNoLimit = ~uint64_t{0};
 // Polls until `ready()` holds and returns true. Returns false once the group has failed, or after `limitNs`.
 // Each thread waits on its own.
 template <class Ready>
-bool pollFor(const Team& team, uint64_t limitNs, Ready ready) {
+bool pollFor(const Peers& peers, uint64_t limitNs, Ready ready) {
   constexpr uint32_t kPollsPerCheck = 64;
   uint64_t start = 0;
   bool givenUp = false;
@@ -49,7 +49,7 @@ bool pollFor(const Team& team, uint64_t limitNs, Ready ready) {
     if (polls % kPollsPerCheck != 0) continue;
     const uint64_t now = hw::nanoseconds();
     if (start == 0) start = now;
-    givenUp = hasFailed(team) || now - start > limitNs;
+    givenUp = hasFailed(peers) || now - start > limitNs;
   }
   return true;
 }
@@ -58,8 +58,8 @@ bool pollFor(const Team& team, uint64_t limitNs, Ready ready) {
 // has left its loop still waits for the rest of its warp, and only by the first lane, which stands for all.
 class WaitMeter {
  public:
-  WaitMeter(const Team& team, int peer, int peersLane)
-      : total_(&team.state->waitedNs[peer]), on_(hw::block() == 0 && peersLane == 0 && peer != team.rank) {}
+  WaitMeter(const Peers& peers, int peer, int peersLane)
+      : total_(&peers.state->waitedNs[peer]), on_(hw::block() == 0 && peersLane == 0 && peer != peers.rank) {}
 
   // Takes the result of each poll, and passes it on.
   bool operator()(bool came) {

@@ -15,5 +15,6 @@ runtime_sources = files(
   'shared_library.cc',
   'sm_budget.cc',
   'stream.cc',
+  'topology.cc',
   'window.cc',
 )

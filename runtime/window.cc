@@ -10,19 +10,6 @@ constexpr size_t kPageBytes = size_t{2} << 20;
 
 }  // namespace
 
-Topology topologyOf(ncclComm_t comm) {
-  ncclCommProperties_t properties{};
-  properties.size = sizeof(properties);
-  properties.magic = NCCL_API_MAGIC;
-  properties.version = NCCL_VERSION_CODE;
-  check(nccl().ncclCommQueryProperties(comm, &properties), "query the communicator");
-  return {.rank = properties.rank,
-          .ranks = properties.nRanks,
-          .teams = properties.nLsaTeams,
-          .device = properties.cudaDev,
-          .hasDeviceApi = properties.deviceApiSupport};
-}
-
 Window::Window(size_t bytes) : bytes_((bytes + kPageBytes - 1) / kPageBytes * kPageBytes) {
   void* memory = nullptr;
   check(nccl().ncclMemAlloc(&memory, bytes_), formatted("allocate a window of {} bytes", bytes_));

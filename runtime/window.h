@@ -7,19 +7,9 @@
 
 #include "runtime/nccl_api.h"
 #include "runtime/sm_budget.h"
+#include "runtime/topology.h"
 
 namespace laneway {
-
-// A rank's place in a communicator.
-struct Topology {
-  int rank = 0;
-  int ranks = 0;
-  int teams = 0;
-  int device = 0;
-  bool hasDeviceApi = false;
-};
-
-Topology topologyOf(ncclComm_t comm);
 
 // Allocating is local and may fail on one rank. Sharing is collective, so the ranks first agree that all have memory.
 class Window {

@@ -15,7 +15,7 @@ SPEC = """#pragma once
 #include "jit_templates/ht/parameters.h"
 #define NBLOCKS 16
 namespace laneway::spec {
-constexpr int kRanks = 8, kTailSession = 16, kDispatchWarps = 18;
+constexpr int kRanks = 8, kTeamSize = 4, kTailSession = 16, kDispatchWarps = 18;
 constexpr bool kClip = true, kMasks = true;
 constexpr ht::Crew kBf16Crew{7, 14}, kFp16Crew{7, 14}, kFp32Crew{7, 14};
 }
@@ -32,7 +32,7 @@ def template_flags(build: Path) -> Command:
     folder = build / "lint"
     (folder / "jit_templates").mkdir(parents=True, exist_ok=True)
     (folder / "spec.h").write_text(SPEC)
-    for layer in ("hardware.cuh", "network.cuh"):
+    for layer in ("hardware.cuh", "lsa.cuh", "gin.cuh"):
         (folder / "jit_templates" / layer).write_text(f'#include "emulator/{layer}"\n')
     return ["-xc++", "-std=c++20", "-Wall", "-Wextra", "-Wshadow", "-I", folder, "-I", ROOT]
 

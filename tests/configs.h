@@ -23,7 +23,7 @@ inline Settings settingsWith(std::map<std::string, std::string> variables) {
 inline GroupConfig resolvedFor(const Shape& shape, std::map<std::string, std::string> variables = {},
                                const DeviceLimits& device = kH100) {
   Settings settings = settingsWith(std::move(variables));
-  return resolveGroupConfig(groupConfigFor(shape), shape.ranks, device, settings);
+  return resolveGroupConfig(groupConfigFor(shape), {shape.ranks}, device, settings);
 }
 
 }  // namespace laneway

@@ -102,7 +102,7 @@ void checkShape(const Shape& shape) {
           "--alignment needs --algorithm ht and --layout expert-major.");
   const Device device(0);
   Settings settings;
-  resolveGroupConfig(groupConfigFor(shape), shape.ranks, device.limits(), settings);
+  resolveGroupConfig(groupConfigFor(shape), {shape.ranks}, device.limits(), settings);
   const int visits = shape.expertMajor ? shape.topk : std::min(shape.topk, shape.ranks);
   const double rowsPerToken = 2 + 2.0 * (shape.lowLatency ? shape.rowCapacity() / shape.tokens + visits : visits);
   const int sharers = onEmulator() ? shape.ranks : ranksPerDevice(shape.ranks);

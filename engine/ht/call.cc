@@ -6,7 +6,7 @@ namespace laneway::ht {
 namespace {
 
 RowMap rowMapOf(const Handle& handle, const Launch& launch) {
-  return rowMapIn(launch.handleMemory(), handle.group().config(), handle.group().team().rank, handle.shape());
+  return rowMapIn(launch.handleMemory(), handle.group().config(), handle.group().peers().rank, handle.shape());
 }
 
 }  // namespace
@@ -31,7 +31,7 @@ Counters countersOf(const ncclEpLayoutInfo_t& info, const RowMap& map, const Add
 
 void startCall(PipeCall& call, const Handle& handle, const Launch& launch, const Tensor& batch) {
   call.tokens = handle.batchOf(batch);
-  call.team = handle.group().team();
+  call.peers = handle.group().peers();
   call.devComm = handle.group().devComm();
   call.map = rowMapOf(handle, launch);
 }
@@ -87,7 +87,7 @@ void update(Handle& handle, const Tensor& ids, const ncclEpLayoutInfo_t& info, C
   const RowMap map = rowMapOf(handle, launch);
   requireUsage(plan.config.counterPolicy != NCCL_EP_META_EXCHANGE_REQUIRE_FUSED || !hasCounters(info),
                "layout_info has a counter, but under NCCL_EP_META_EXCHANGE_REQUIRE_FUSED only a dispatch takes them.");
-  RouteCall call{.team = group.team(),
+  RouteCall call{.peers = group.peers(),
                  .layout = plan.window.route,
                  .map = map,
                  .counters = countersOf(info, map, launch.addresses()),

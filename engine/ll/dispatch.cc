@@ -57,7 +57,7 @@ class DispatchBuilder {
     call.outputWeights =
         weightsOf("outputs.topk_weights", outputs_.topk_weights, {ids.rows(), ids.columns(), topk_}, space_);
     if (idKind == NCCL_EP_EXPERT_ID_GLOBAL)
-      call.firstExpertId = (call.common.team.rank - call.attentionRanks) * call.localExperts;
+      call.firstExpertId = (call.common.peers.rank - call.attentionRanks) * call.localExperts;
     if (info.src_rank_counters != nullptr)
       addCounters("layout_info.src_rank_counters", info.src_rank_counters, config_.ranks);
   }

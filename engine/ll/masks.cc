@@ -5,7 +5,7 @@
 namespace laneway::ll {
 namespace {
 
-MaskCall maskCallFor(const Group& group) { return {group.team(), group.plan().control.layout, {}}; }
+MaskCall maskCallFor(const Group& group) { return {group.peers(), group.plan().control.layout, {}}; }
 
 }  // namespace
 
@@ -18,7 +18,7 @@ void queryMask(const Group& group, int* deviceMask, CUstream stream) {
   const ContextScope context(group.device().context());
   require(captureOf(stream) || group.device().reaches(deviceMask),
           "mask_status is at {}, which is not memory that the GPU can reach.", fmt::ptr(deviceMask));
-  copyOn(stream, deviceMask, &group.team().state->active[0], group.config().ranks * sizeof(int));
+  copyOn(stream, deviceMask, &group.peers().state->active[0], group.config().ranks * sizeof(int));
 }
 
 // The mask travels in the kernel's argument, so the caller's array is free at once and nothing waits.

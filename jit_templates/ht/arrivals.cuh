@@ -32,7 +32,7 @@ class Arrivals {
   Arrivals(const PipeCall& call, Share share)
       : map_(call.map),
         tiling_(call.tiling),
-        rank_(call.team.rank),
+        rank_(call.peers.rank),
         share_(share),
         steps_(stepsFor(tiling_, longestBatch(map_))),
         turn_(share.wholeRows ? 0 : share.worker),

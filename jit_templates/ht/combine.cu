@@ -67,7 +67,7 @@ struct Sum {
 Sum sumAt(const CombineCall& call, uint32_t step) {
   const int token = tileAt(call.tiling, step).token;
   if (token >= call.tokens) return {};
-  return {arrivalWord(call.map, call.team.rank, token), call.map.terms[token]};
+  return {arrivalWord(call.map, call.peers.rank, token), call.map.terms[token]};
 }
 
 // One warp's part of one step: bytes `begin` to `end` of the tile.
@@ -139,7 +139,7 @@ void reduceTokens(const CombineCall& call, const Pipe& pipe, uint32_t reducer, b
     const Slice slice{.tile = tile,
                       .begin = index % slices * kSliceBytes,
                       .end = lesser((index % slices + 1) * kSliceBytes, tile.bytes),
-                      .records = pipe.record(call.ring, call.team.rank, step),
+                      .records = pipe.record(call.ring, call.peers.rank, step),
                       .output = tileIn(call.output, call.tiling, tile.token, tile),
                       .terms = static_cast<int>(lesser(sum.terms, call.ring.recordsPerStep))};
     quantizes ? reduceQuantizedSlice<kTerms>(call, slice)
@@ -204,7 +204,7 @@ void combine(const CombineCall& call, bool quantizes) {
   if (!completed) return poisonOutput(call, kCrew.warps());
   // The last lane to finish meets the peers. After that every ring is empty, so the next call may fill it at once, and
   // no peer reads this rank's input.
-  if (hw::warp() == 0 && finishesLast(call.team)) meet(call, spec::kTailSession);
+  if (hw::warp() == 0 && finishesLast(call.peers)) meet(call, spec::kTailSession);
 }
 
 }  // namespace

@@ -53,7 +53,7 @@ void makeRecord(const DispatchCall& call, Slot& slot, const Tile& tile) {
     const int topk = call.map.topk;
     warpFor(topk, [&](int column) { slot.weights()[column] = call.inputWeights[tile.token * topk + column]; });
   }
-  fetchColumns(call, slot, call.team.rank, tile);
+  fetchColumns(call, slot, call.peers.rank, tile);
   if (!copies) quantizeTile(input, tile.bytes, call.fp8, slot.tile(), slot.scales());
   slot.endLoad();
   Slot::seal();
@@ -77,7 +77,7 @@ void pushTile(const DispatchCall& call, const Slot& slot, const Tile& tile) {
 // Copies this rank's tokens into its ring. Those that it needs itself go to their rows from the same slot.
 template <bool kComputes>
 void stageTokens(const DispatchCall& call, const Pipe& pipe, Slot& slot, int stager) {
-  const int rank = call.team.rank;
+  const int rank = call.peers.rank;
   const uint32_t steps = stepsFor(call.tiling, call.tokens);
   pipe.reach(stager);
   for (uint32_t step = stager; step < steps; step += call.crew.producers) {

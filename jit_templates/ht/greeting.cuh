@@ -6,7 +6,7 @@
 #pragma once
 
 #include "jit_templates/ht/lane.cuh"
-#include "jit_templates/network.cuh"
+#include "jit_templates/lsa.cuh"
 
 namespace laneway::ht {
 
@@ -24,10 +24,10 @@ inline LANEWAY_APART void greet(const PipeCall& call, bool publishes) {
   const bool offers = call.window != nullptr && lane().failedAtEntry == 0;
   const uint64_t flag = flagValue(lane().call, lane().signature + (offers ? 1 : 0));
   warpFor(spec::kRanks, [&](int rank) {
-    Greeting* greeting = greetingIn(lane().windows[rank], call, call.team.rank);
+    Greeting* greeting = greetingIn(lane().windows[rank], call, call.peers.rank);
     if (offers) {
       const int32_t first = lesser(greater(call.map.firstRows[rank], 0), call.rows);
-      hw::storePeer(&greeting->windowKey, hw::windowKey(call.team, call.window));
+      hw::storePeer(&greeting->windowKey, hw::windowKey(call.peers, call.window));
       hw::storePeer(&greeting->offset, call.windowOffset + static_cast<uint64_t>(first) * call.tiling.rowBytes);
       hw::storePeer(&greeting->rows, int64_t{call.rows - first});
     }
@@ -40,9 +40,9 @@ inline LANEWAY_APART bool hearGreetings(const PipeCall& call) {
   bool heard = true;
   bool direct = call.window != nullptr;
   warpFor(spec::kRanks, [&](int rank) {
-    const Greeting* greeting = greetingIn(call.team.localWindow, call, rank);
+    const Greeting* greeting = greetingIn(call.peers.localWindow, call, rank);
     int64_t words = 0;
-    WaitMeter meter(call.team, rank, hw::block());
+    WaitMeter meter(call.peers, rank, hw::block());
     heard = heard && awaitPeers(call, [&] {
               return meter((words = progressIn(lane().call, hw::loadFlag(&greeting->flag))) >= 0);
             });
@@ -51,7 +51,7 @@ inline LANEWAY_APART bool hearGreetings(const PipeCall& call) {
       heard = false;
     }
     direct = direct && heard && words % 2 == 1 &&
-             hw::loadPeer(&greeting->windowKey) == hw::windowKey(call.team, call.window);
+             hw::loadPeer(&greeting->windowKey) == hw::windowKey(call.peers, call.window);
     if (!direct) return;
     lane().offers[rank] = {hw::windowOn(call.window, rank) + hw::loadPeer(&greeting->offset),
                            hw::loadPeer(&greeting->rows)};

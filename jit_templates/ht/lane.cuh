@@ -41,18 +41,18 @@ inline uint64_t* flagIn(char* window, const PipeLayout& layout, Side side, int l
 }
 
 inline int64_t progressOf(const PipeCall& call, Side side, int laneIndex, int rank) {
-  return progressIn(lane().call, hw::loadFlag(flagIn(call.team.localWindow, call.layout, side, laneIndex, rank)));
+  return progressIn(lane().call, hw::loadFlag(flagIn(call.peers.localWindow, call.layout, side, laneIndex, rank)));
 }
 
 inline void reportOn(const PipeCall& call, IncidentKind kind, int peer, int64_t found = 0, int64_t limit = 0) {
-  report(call.team, {kind, lane().operation, peer, hw::block(), lane().call, found, limit});
+  report(call.peers, {kind, lane().operation, peer, hw::block(), lane().call, found, limit});
 }
 
 // A running rank consumes all that has been produced and produces beyond what has been consumed, so it never has the
 // lowest flag.
 inline LANEWAY_APART void reportTimeout(const PipeCall& call) {
-  if (hasFailed(call.team)) return;  // saves the search
-  reportOn(call, IncidentKind::kTimeout, suspect(call.team, [&](int rank, int laneIndex) {
+  if (hasFailed(call.peers)) return;  // saves the search
+  reportOn(call, IncidentKind::kTimeout, suspect(call.peers, [&](int rank, int laneIndex) {
              constexpr int64_t kAbsent = -1;
              return lesser(2 * greater(progressOf(call, kProduced, laneIndex, rank), kAbsent),
                            2 * greater(progressOf(call, kConsumed, laneIndex, rank), kAbsent) + 1);
@@ -62,7 +62,7 @@ inline LANEWAY_APART void reportTimeout(const PipeCall& call) {
 // Returns false if the group has failed.
 template <class Ready>
 bool awaitPeers(const PipeCall& call, Ready ready) {
-  if (await(call.team, ready)) return true;
+  if (await(call.peers, ready)) return true;
   reportTimeout(call);
   return false;
 }
@@ -78,8 +78,8 @@ inline bool awaitWord(const PipeCall& call, const uint32_t* word, uint32_t least
 }
 
 // Collective over a warp, once its block has synchronized. True in the last block of the kernel to get here.
-inline bool finishesLast(const Team& team) {
-  uint32_t* finished = &team.state->finishedLanes[lane().operation == Operation::kCombine ? 1 : 0];
+inline bool finishesLast(const Peers& peers) {
+  uint32_t* finished = &peers.state->finishedLanes[lane().operation == Operation::kCombine ? 1 : 0];
   const bool last = leadsWarp() && hw::countFinished(finished) == NBLOCKS - 1;
   if (last) hw::exchange(finished, 0);
   return !warpAll(!last);

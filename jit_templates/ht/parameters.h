@@ -88,7 +88,7 @@ struct RouteLayout {
 };
 
 struct RouteCall {
-  Team team;
+  Peers peers;
   RouteLayout layout;
   RowMap map;
   Counters counters;
@@ -154,7 +154,7 @@ struct Signal {
 
 // What dispatch and combine have in common.
 struct PipeCall {
-  Team team;
+  Peers peers;
   DevCommBytes devComm;
   PipeLayout layout;
   Tiling tiling;

@@ -102,7 +102,7 @@ class ChunkOrder {
 
   void mark(int token, int64_t id) const {
     if (id >= experts_) {
-      report(call_.team, {IncidentKind::kBadExpert, Operation::kRoute, -1, hw::block(), callNumber_, id, experts_});
+      report(call_.peers, {IncidentKind::kBadExpert, Operation::kRoute, -1, hw::block(), callNumber_, id, experts_});
     } else if (id >= 0) {
       const int rank = static_cast<int>(id) / call_.map.localExperts;
       hw::setBits(&wordOf(static_cast<int>(id) + rank, token), bitOf(token));

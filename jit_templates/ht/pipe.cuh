@@ -29,7 +29,7 @@ class Pipe {
   // Collective over the block. If `lane().failedAtEntry` after it, nothing may trust the row map.
   Pipe(const PipeCall& call, Crew crew, Operation operation) : call_(call), crew_(crew) {
     blockFor(crew.warps(), spec::kRanks, [&](int rank) {
-      lane().windows[rank] = hw::peerWindow(call.team, rank);
+      lane().windows[rank] = hw::peerWindow(call.peers, rank);
       lane().heard[kProduced][rank] = lane().heard[kConsumed][rank] = 0;
     });
     if (leadsWarp()) lane().positions[hw::warp()] = 0;
@@ -78,7 +78,7 @@ class Pipe {
   // Readers of this rank's own ring pass over the steps that they do not need, even those that are still being written.
   bool awaitOwnRoom(const Ring& ring, uint32_t step) const {
     return step < ring.depth ||
-           (awaitAll(kConsumed, step - ring.depth + 1) && awaitProduced(call_.team.rank, step - ring.depth));
+           (awaitAll(kConsumed, step - ring.depth + 1) && awaitProduced(call_.peers.rank, step - ring.depth));
   }
 
   // One warp meets the peers on this lane's session, and the others wait for it and for the greetings.
@@ -105,11 +105,11 @@ class Pipe {
   void startCall(Operation operation) const {
     const RowMap& map = call_.map;
     const RowMapHeader header = *map.header;
-    const int32_t batch = map.batches[call_.team.rank];
-    const bool failed = hasFailed(call_.team);
+    const int32_t batch = map.batches[call_.peers.rank];
+    const bool failed = hasFailed(call_.peers);
     // Handle memory is the caller's, and may hold anything.
     const bool unprepared = !failed && (header.stamp != map.stamp || batch != call_.tokens);
-    lane().call = ++reinterpret_cast<uint32_t*>(call_.team.localWindow + call_.layout.calls)[hw::block()];
+    lane().call = ++reinterpret_cast<uint32_t*>(call_.peers.localWindow + call_.layout.calls)[hw::block()];
     lane().signature = unprepared ? kNoSignature : signatureOf(call_.signature, header.update);
     lane().operation = operation;
     lane().greeted = lane().entered = 0;
@@ -135,7 +135,7 @@ class Pipe {
   void herald(Side side, int firstWorker, int workers) const {
     for (uint32_t position = 0;;) {
       warpFor(spec::kRanks, [&](int rank) {
-        uint64_t* flag = flagIn(lane().windows[rank], call_.layout, side, hw::block(), call_.team.rank);
+        uint64_t* flag = flagIn(lane().windows[rank], call_.layout, side, hw::block(), call_.peers.rank);
         const uint64_t value = flagValue(lane().call, position);
         side == kProduced&& position != 0 ? hw::postFlag(flag, value) : hw::postCredit(flag, value);
       });
@@ -154,7 +154,7 @@ class Pipe {
   // It needs no deadline of its own, since it ends when the workers have finished or one of them has given up.
   void listen() const {
     const uint32_t* heralds = &lane().positions[crew_.workers()];
-    pollFor(call_.team, kNoLimit, [&] {
+    pollFor(call_.peers, kNoLimit, [&] {
       warpFor(2 * spec::kRanks, [&](int index) {
         const Side side = index < spec::kRanks ? kProduced : kConsumed;
         const int rank = index % spec::kRanks;

@@ -14,7 +14,7 @@ inline float* returnsOf(const CombineCall& call, int home, int token) {
 
 // What a home multiplies a term of its own token with.
 inline float weightOfTerm(const CombineCall& call, int token, int term) {
-  return call.weighing == Weighing::kApply ? hw::loadPeer(returnsOf(call, call.team.rank, token) + term) : 1;
+  return call.weighing == Weighing::kApply ? hw::loadPeer(returnsOf(call, call.peers.rank, token) + term) : 1;
 }
 
 // A single row is weighted at home, which saves a pass over it and a rounding. A sum of several already is.
@@ -61,8 +61,8 @@ inline LANEWAY_APART void writeWeightGradients(const CombineCall& call, int warp
     const int column = index % topk;
     float gradient = hw::bitCast<float>(0x7FFFFFFF);
     if (!failed) {
-      const bool named = columnsOf(call.map, call.team.rank, token)[column] != kNowhere;
-      gradient = named ? hw::loadPeer(returnsOf(call, call.team.rank, token) + column) : 0;
+      const bool named = columnsOf(call.map, call.peers.rank, token)[column] != kNowhere;
+      gradient = named ? hw::loadPeer(returnsOf(call, call.peers.rank, token) + column) : 0;
     }
     call.outputWeights[token * topk + column] = gradient;
   });

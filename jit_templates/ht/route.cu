@@ -47,31 +47,31 @@ class Bank {
 LANEWAY_APART void reportTimeout(const RouteCall& call) {
   const Bank bank(call);
   const uint32_t number = shared().call;
-  const int peer = suspect(call.team, [&](int home, int block) {
-    return lesser<int64_t>(progressIn(number, hw::loadFlag(bank.flag(call.team.rank, home, block))), 0);
+  const int peer = suspect(call.peers, [&](int home, int block) {
+    return lesser<int64_t>(progressIn(number, hw::loadFlag(bank.flag(call.peers.rank, home, block))), 0);
   });
-  report(call.team, {IncidentKind::kTimeout, Operation::kRoute, peer, hw::block(), number, 0, 0});
+  report(call.peers, {IncidentKind::kTimeout, Operation::kRoute, peer, hw::block(), number, 0, 0});
 }
 
 // Tells every rank that this block's picks are ready and waits for all of theirs. The flag carries the batch's shape.
 bool exchangeFlags(const RouteCall& call, const Bank& bank) {
   constexpr uint32_t kTopkUnit = 2 * kMaxTokens;
-  const Team& team = call.team;
+  const Peers& peers = call.peers;
   const uint32_t number = shared().call;
   const uint64_t own = flagValue(number, call.map.topk * kTopkUnit + call.tokens);
-  blockFor(kMaxWarps, spec::kRanks, [&](int rank) { hw::postFlag(bank.flag(rank, team.rank, hw::block()), own); });
+  blockFor(kMaxWarps, spec::kRanks, [&](int rank) { hw::postFlag(bank.flag(rank, peers.rank, hw::block()), own); });
   blockFor(kMaxWarps, spec::kRanks * NBLOCKS, [&](int index) {
     const int home = index / NBLOCKS;
     const int block = index % NBLOCKS;
     int64_t shape = 0;
-    WaitMeter meter(team, home, block);
-    const bool came = await(team, [&] {
-      return meter((shape = progressIn(number, hw::loadFlag(bank.flag(team.rank, home, block)))) >= 0);
+    WaitMeter meter(peers, home, block);
+    const bool came = await(peers, [&] {
+      return meter((shape = progressIn(number, hw::loadFlag(bank.flag(peers.rank, home, block)))) >= 0);
     });
     if (!came) reportTimeout(call);
     const int64_t topk = shape / kTopkUnit;
     if (came && topk != call.map.topk) {
-      report(team, {IncidentKind::kMismatch, Operation::kRoute, home, block, number, topk, call.map.topk});
+      report(peers, {IncidentKind::kMismatch, Operation::kRoute, home, block, number, topk, call.map.topk});
     }
     if (!came || topk != call.map.topk) hw::setBits(&shared().failed, 1);
     if (block == 0) shared().batches[home] = static_cast<int32_t>(shape % kTopkUnit);
@@ -90,7 +90,7 @@ class Starts {
         chunkStarts_(reinterpret_cast<int32_t*>(scratch())),
         totals_(chunkStarts_ + keyCount(call.map)),
         zoneStarts_(totals_ + keyCount(call.map)) {
-    blockFor(kMaxWarps, keyCount(map_) + spec::kRanks, [&](int index) { sumChunks(bank, index, call.team.rank); });
+    blockFor(kMaxWarps, keyCount(map_) + spec::kRanks, [&](int index) { sumChunks(bank, index, call.peers.rank); });
     hw::syncBlock();
     blockFor(kMaxWarps, keys_, [&](int key) { sumHomes(key); });
     hw::syncBlock();
@@ -169,7 +169,7 @@ void forEachHome(int rank, Visit visit) {
 }
 
 void clearArrivals(const RouteCall& call) {
-  forEachHome(call.team.rank, [&](int home, int first, int stride) {
+  forEachHome(call.peers.rank, [&](int home, int first, int stride) {
     const Chunk chunk = chunkOf(shared().batches[home]);
     LANEWAY_ROLLED
     for (int token = first; token < chunk.tokens; token += stride) {
@@ -183,7 +183,7 @@ void enterVisits(const RouteCall& call, const Bank& bank) {
   const RowMap& map = call.map;
   const Chunk chunk = chunkOf(call.tokens);
   blockFor(kMaxWarps, chunk.tokens * map.topk, [&](int index) {
-    const auto pick = hw::bitCast<Pick>(hw::loadPeer(bank.picks(call.team.rank) + chunk.first * map.topk + index));
+    const auto pick = hw::bitCast<Pick>(hw::loadPeer(bank.picks(call.peers.rank) + chunk.first * map.topk + index));
     if (pick.leads == 0) return;
     const uint32_t rank = static_cast<uint32_t>(pick.key) / keysPerRank(map);
     visitOf(map, chunk.first + index / map.topk, pick.term) = {
@@ -194,7 +194,7 @@ void enterVisits(const RouteCall& call, const Bank& bank) {
 // Enters one pick into the row map. `index` counts the home's columns from its first token.
 void enterPick(const RouteCall& call, const Starts& starts, int home, int index, const Pick& pick) {
   const RowMap& map = call.map;
-  const int expert = static_cast<int>(pick.key) - call.team.rank * keysPerRank(map);
+  const int expert = static_cast<int>(pick.key) - call.peers.rank * keysPerRank(map);
   int32_t column = pick.key == kNoKey ? kNowhere : kElsewhere;
   if (within(expert, map.localExperts)) {
     const int32_t flatRow = starts.flatRow(home, pick);
@@ -209,7 +209,7 @@ void enterPick(const RouteCall& call, const Starts& starts, int home, int index,
                   .dropped = dropped});
     }
     const bool lost = map.expertMajor ? column >= (dropped ? 0 : map.capacity) : dropped && pick.leads != 0;
-    if (lost) hw::tally(&call.team.state->droppedRows, 1);
+    if (lost) hw::tally(&call.peers.state->droppedRows, 1);
   }
   columnsOf(map, home, 0)[index] = column;
 }
@@ -217,7 +217,7 @@ void enterPick(const RouteCall& call, const Starts& starts, int home, int index,
 void enterPicks(const RouteCall& call, const Bank& bank, const Starts& starts) {
   // Each load crosses a link, so several are in flight at once.
   constexpr int kBatch = 8;
-  forEachHome(call.team.rank, [&](int home, int first, int stride) {
+  forEachHome(call.peers.rank, [&](int home, int first, int stride) {
     const Chunk chunk = chunkOf(shared().batches[home]);
     const int end = (chunk.first + chunk.tokens) * call.map.topk;
     LANEWAY_ROLLED
@@ -243,7 +243,7 @@ void writeSummary(const RouteCall& call, const Starts& starts) {
   blockFor(kMaxWarps, spec::kRanks, [&](int home) { map.batches[home] = shared().batches[home]; });
   blockFor(kMaxWarps, map.localExperts, [&](int expert) {
     map.zones[expert] = starts.zone(expert);
-    hw::tally(call.team.state->expertTokens() + expert, starts.zone(expert).count);
+    hw::tally(call.peers.state->expertTokens() + expert, starts.zone(expert).count);
   });
   if (threadInBlock() == 0) {
     int32_t longestBatch = 0;
@@ -257,8 +257,8 @@ void writeSummary(const RouteCall& call, const Starts& starts) {
 // A trap may take the process down, so the host first gets a moment to say why.
 LANEWAY_APART void trapOnOverflow(const RouteCall& call, int32_t rows) {
   constexpr uint64_t kMomentNs = 1'000'000'000;
-  report(call.team, {IncidentKind::kOverflow, Operation::kRoute, -1, 0, shared().call, rows, call.map.capacity});
-  const uint64_t* logged = &call.team.records[static_cast<int>(IncidentKind::kOverflow)].logged;
+  report(call.peers, {IncidentKind::kOverflow, Operation::kRoute, -1, 0, shared().call, rows, call.map.capacity});
+  const uint64_t* logged = &call.peers.records[static_cast<int>(IncidentKind::kOverflow)].logged;
   const uint64_t start = hw::nanoseconds();
   while (hw::loadFlag(logged) == 0 && hw::nanoseconds() - start < kMomentNs) hw::pause();
   hw::trap();
@@ -267,17 +267,17 @@ LANEWAY_APART void trapOnOverflow(const RouteCall& call, int32_t rows) {
 }  // namespace
 
 LANEWAY_KERNEL(route, kMaxWarps, RouteCall) {
-  const Team& team = call.team;
-  blockFor(kMaxWarps, spec::kRanks, [&](int rank) { shared().windows[rank] = hw::peerWindow(team, rank); });
+  const Peers& peers = call.peers;
+  blockFor(kMaxWarps, spec::kRanks, [&](int rank) { shared().windows[rank] = hw::peerWindow(peers, rank); });
   if (hw::warp() == kMaxWarps - 1 && leadsWarp()) {
-    shared().failed = hasFailed(team) ? 1 : 0;
-    shared().call = ++reinterpret_cast<uint32_t*>(team.localWindow + call.layout.calls)[hw::block()];
+    shared().failed = hasFailed(peers) ? 1 : 0;
+    shared().call = ++reinterpret_cast<uint32_t*>(peers.localWindow + call.layout.calls)[hw::block()];
   }
   hw::syncBlock();
   if (shared().failed != 0) return;
 
   const Bank bank(call);
-  ChunkOrder(call, shared().call, scratch()).write(bank.picks(team.rank), bank.counts(team.rank, hw::block()));
+  ChunkOrder(call, shared().call, scratch()).write(bank.picks(peers.rank), bank.counts(peers.rank, hw::block()));
   if (!exchangeFlags(call, bank)) return;
   clearArrivals(call);
   const Starts starts(call, bank);

@@ -24,7 +24,7 @@ Fp4Record fp4RecordOf(const CombineCall& call) { return {call.rowBytes / 2 / kFp
 // A home reads its own rows where they lie, if it can.
 template <bool kFp4>
 bool staysInPlace(const CombineCall& call, int rank) {
-  return !kFp4 && call.inputAligned && rank == call.common.team.rank;
+  return !kFp4 && call.inputAligned && rank == call.common.peers.rank;
 }
 
 struct Return {
@@ -43,7 +43,7 @@ void sendPiece(const CombineCall& call, const Exchange& exchange, int home, int 
   LANEWAY_ROLLED
   for (int index = 0; index < count; ++index) {
     const auto [row, column] = returns[index];
-    char* record = recordOn(call, exchange, home, call.common.team.rank, token, column);
+    char* record = recordOn(call, exchange, home, call.common.peers.rank, token, column);
     if constexpr (kFp4) {
       quantizeFp4(inputRow(call, row), fp4RecordOf(call),
                   call.inputScales == nullptr ? nullptr : call.inputScales + row, record);
@@ -59,7 +59,7 @@ void sendPiece(const CombineCall& call, const Exchange& exchange, int home, int 
 // it at the dispatch and has no rows for it.
 template <bool kFp4>
 int listTerms(const CombineCall& call, const Exchange& exchange, int token, Term* terms) {
-  const int self = call.common.team.rank;
+  const int self = call.common.peers.rank;
   return listColumns(terms, call.map.topk, [&](int column, Term& term) {
     const int index = token * call.map.topk + column;
     const int maker = call.map.makers[index];
@@ -181,7 +181,7 @@ void combine(const CombineCall& call) {
   hw::syncBlock();
   const bool healthy = !Exchange::failedAtEntry();
   if (healthy && call.common.sends) {
-    forEachPiece(0, call.common.team.rank, static_cast<int>(call.pieces), /*mayShare=*/!kFp4,
+    forEachPiece(0, call.common.peers.rank, static_cast<int>(call.pieces), /*mayShare=*/!kFp4,
                  [&](int home, const Chunk& chunk, int token, uint32_t piece) {
                    sendPiece<kFp4>(call, exchange, home, token, chunk.shareOf(piece, call.pieceBytes, call.rowBytes));
                  });

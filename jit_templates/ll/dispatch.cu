@@ -37,7 +37,7 @@ bool needsReceivers(const DispatchCall& call, const Part& part) { return call.pu
 
 // Collective over the warp. Lists where the token's row of this part must go.
 int listTargets(const DispatchCall& call, const Exchange& exchange, const Part& part, int token, char** targets) {
-  const int self = call.common.team.rank;
+  const int self = call.common.peers.rank;
   const bool staysHome = !needsReceivers(call, part);
   return listColumns(targets, staysHome ? 1 : call.map.topk, [&](int column, char*& target) {
     target = recordIn(call, exchange.region(self, self), token, part);
@@ -118,7 +118,7 @@ void send(const DispatchCall& call, const Exchange& exchange, const BatchOrder& 
 
 int32_t countFrom(const DispatchCall& call, const Exchange& exchange, int home, int key) {
   if (Exchange::batches()[home] <= 0) return 0;
-  return hw::loadPeer(countsIn(call, exchange.region(call.common.team.rank, home)) + key);
+  return hw::loadPeer(countsIn(call, exchange.region(call.common.peers.rank, home)) + key);
 }
 
 // Collective over the block. Leaves in the scratch the first expert-major row of each home and expert.
@@ -141,7 +141,7 @@ void placeHomes(const DispatchCall& call, const Exchange& exchange) {
 }
 
 int32_t localExpertOf(const DispatchCall& call, const Pick& pick) {
-  const int expert = static_cast<int>(pick.expert) - (call.common.team.rank - call.attentionRanks) * call.localExperts;
+  const int expert = static_cast<int>(pick.expert) - (call.common.peers.rank - call.attentionRanks) * call.localExperts;
   return within(expert, call.localExperts) ? expert : -1;
 }
 
@@ -168,7 +168,7 @@ void describeRow(const DispatchCall& call, int32_t row, int column, const Pick& 
 void countPick(const DispatchCall& call, const Pick& pick, int32_t row) {
   const int32_t expert = localExpertOf(call, pick);
   if (expert < 0) return;
-  RankState& state = *call.common.team.state;
+  RankState& state = *call.common.peers.state;
   hw::tally(state.expertTokens() + expert, 1);
   if (call.map.expertMajor && row < 0) hw::tally(&state.droppedRows, 1);
 }
@@ -176,7 +176,7 @@ void countPick(const DispatchCall& call, const Pick& pick, int32_t row) {
 template <bool kQuantizes>
 void receivePiece(const DispatchCall& call, const Exchange& exchange, int home, const Chunk& chunk, int token,
                   uint32_t index) {
-  const int self = call.common.team.rank;
+  const int self = call.common.peers.rank;
   const bool describes = index == 0 && chunk.share() == 0;
   const char* picks = exchange.region(self, home) + picksOffset(call, chunk, token);
   int32_t* rows = warpList<int32_t>(call.map.topk);
@@ -226,7 +226,7 @@ void closeBlocks(const DispatchCall& call, const Exchange& exchange) {
 
 template <bool kQuantizes>
 void receive(const DispatchCall& call, const Exchange& exchange) {
-  const int self = call.common.team.rank;
+  const int self = call.common.peers.rank;
   if (hw::block() == NBLOCKS - 1)
     blockFor(kWarps, spec::kRanks, [&](int home) { call.map.batches[home] = Exchange::batches()[home]; });
   if (self < call.attentionRanks) return;

@@ -6,7 +6,7 @@
 
 #include "jit_templates/ll/chunk.cuh"
 #include "jit_templates/ll/parameters.h"
-#include "jit_templates/network.cuh"
+#include "jit_templates/lsa.cuh"
 #include "jit_templates/wait.cuh"
 #include "spec.h"
 
@@ -16,9 +16,9 @@ namespace laneway::ll {
 class Exchange {
  public:
   // The block must synchronize before any other call.
-  Exchange(const Common& common, Operation operation) : common_(common), team_(common.team), operation_(operation) {
+  Exchange(const Common& common, Operation operation) : common_(common), peers_(common.peers), operation_(operation) {
     blockFor(kWarps, spec::kRanks, [&](int rank) {
-      shared().controls[rank] = hw::peerWindow(team_, rank);
+      shared().controls[rank] = hw::peerWindow(peers_, rank);
       shared().inboxes[rank] = hw::windowOn(common.inbox.window, rank);
       if (spec::kMasks) shared().active[rank] = hw::peek(activeWord(rank)) != 0;
       shared().late[rank] = 0;
@@ -53,7 +53,7 @@ class Exchange {
     hw::syncBlock();
     fromLastWarp(spec::kRanks, [&](int rank) {
       const uint32_t words = common_.signature << kBatchBits | (batchFor(rank) & kBatchMask);
-      if (active(rank)) hw::postFlag(flag(rank, team_.rank, hw::block()), flagValue(call(), words));
+      if (active(rank)) hw::postFlag(flag(rank, peers_.rank, hw::block()), flagValue(call(), words));
     });
   }
 
@@ -101,8 +101,8 @@ class Exchange {
     for (int index = kThreads - 1 - threadInBlock(); index < count; index += kThreads) visit(index);
   }
 
-  uint32_t* activeWord(int rank) const { return reinterpret_cast<uint32_t*>(&team_.state->active[rank]); }
-  uint64_t* ownWords(uint64_t offset) const { return reinterpret_cast<uint64_t*>(team_.localWindow + offset); }
+  uint32_t* activeWord(int rank) const { return reinterpret_cast<uint32_t*>(&peers_.state->active[rank]); }
+  uint64_t* ownWords(uint64_t offset) const { return reinterpret_cast<uint64_t*>(peers_.localWindow + offset); }
   uint64_t* flag(int rank, int sender, int lane) const {
     auto* flags = reinterpret_cast<uint64_t*>(shared().controls[rank] + common_.control.flags);
     return flags + (call() % 2 * spec::kRanks + sender) * common_.control.lanes + lane;
@@ -116,7 +116,7 @@ class Exchange {
   void startCall() const {
     uint64_t* clocks = ownWords(common_.control.clocks);
     auto clock = hw::bitCast<Clock>(clocks[hw::block()]);
-    const bool failedBefore = hasFailed(team_);
+    const bool failedBefore = hasFailed(peers_);
     if (spec::kMasks && common_.sends) {
       int32_t ahead = 0;
       warpFor(spec::kRanks, [&](int rank) {
@@ -141,9 +141,9 @@ class Exchange {
 
   void awaitFlag(int sender, int lane) const {
     uint64_t value = 0;
-    WaitMeter meter(team_, sender, lane);
+    WaitMeter meter(peers_, sender, lane);
     const bool came = awaitWhileAlive(sender, [&] {
-      value = hw::loadFlag(flag(team_.rank, sender, lane));
+      value = hw::loadFlag(flag(peers_.rank, sender, lane));
       return meter(value >> 32 == call()) || (spec::kMasks && hw::peek(&shared().late[sender]) != 0);
     });
     if (value >> 32 == call() && static_cast<uint32_t>(value) >> kBatchBits == common_.signature) {
@@ -151,7 +151,7 @@ class Exchange {
     } else if constexpr (spec::kMasks) {
       hw::setBits(&shared().late[sender], 1);
     } else {
-      report(team_, {came ? IncidentKind::kMismatch : IncidentKind::kTimeout, operation_, sender, lane, call(), 0, 0});
+      report(peers_, {came ? IncidentKind::kMismatch : IncidentKind::kTimeout, operation_, sender, lane, call(), 0, 0});
       hw::setBits(&shared().failed, 1);
     }
   }
@@ -164,8 +164,8 @@ class Exchange {
     uint64_t lastPulse = 0;
     LANEWAY_ROLLED
     for (int quiet = 0; quiet < kPulsesPerTimeout; ++quiet) {
-      if (pollFor(team_, team_.timeoutNs / kPulsesPerTimeout, ready)) return true;
-      if (hasFailed(team_)) return false;
+      if (pollFor(peers_, peers_.timeoutNs / kPulsesPerTimeout, ready)) return true;
+      if (hasFailed(peers_)) return false;
       const uint64_t pulse = exchangePulses(sender);
       if (pulse != lastPulse && pulse >> 32 == call() - 1) quiet = -1;
       lastPulse = pulse;
@@ -178,7 +178,7 @@ class Exchange {
     LANEWAY_ROLLED
     for (int rank = 0; rank < spec::kRanks; ++rank) {
       auto* pulses = reinterpret_cast<uint64_t*>(shared().controls[rank] + common_.control.pulses);
-      if (active(rank)) hw::postCredit(pulses + team_.rank, own);
+      if (active(rank)) hw::postCredit(pulses + peers_.rank, own);
     }
     return hw::loadFlag(ownWords(common_.control.pulses) + sender);
   }
@@ -192,18 +192,18 @@ class Exchange {
     if (verdict >> 32 != call()) {
       const uint64_t own = flagValue(call(), late ? 0 : 1);
       const uint64_t before = hw::compareExchange(word, verdict, own);
-      if (before == verdict && late && active(sender)) maskRank(team_, operation_, sender, call());
+      if (before == verdict && late && active(sender)) maskRank(peers_, operation_, sender, call());
       verdict = before == verdict ? own : before;
     }
     if (verdict % 2 == 0) {
       shared().batches[sender] = -1;
     } else if (late) {
-      shared().batches[sender] = batchIn(hw::loadFlag(flag(team_.rank, sender, hw::block())));
+      shared().batches[sender] = batchIn(hw::loadFlag(flag(peers_.rank, sender, hw::block())));
     }
   }
 
   const Common& common_;
-  const Team& team_;
+  const Peers& peers_;
   Operation operation_;
 };
 

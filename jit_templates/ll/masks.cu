@@ -10,7 +10,7 @@ namespace laneway::ll {
 namespace {
 
 uint64_t* wordsOn(const MaskCall& call, int rank, uint64_t offset) {
-  return reinterpret_cast<uint64_t*>(hw::peerWindow(call.team, rank) + offset);
+  return reinterpret_cast<uint64_t*>(hw::peerWindow(call.peers, rank) + offset);
 }
 
 bool reached(uint64_t word, uint32_t era) { return static_cast<int32_t>(static_cast<uint32_t>(word) - era) >= 0; }
@@ -18,26 +18,26 @@ bool reached(uint64_t word, uint32_t era) { return static_cast<int32_t>(static_c
 }  // namespace
 
 LANEWAY_KERNEL(mask_update, 1, MaskCall) {
-  warpFor(spec::kRanks, [&](int rank) { call.team.state->active[rank] = call.activeBits[rank / 32] >> rank % 32 & 1; });
+  warpFor(spec::kRanks, [&](int rank) { call.peers.state->active[rank] = call.activeBits[rank / 32] >> rank % 32 & 1; });
 }
 
 // The barrier comes first, since an active rank that is a call behind must finish that call in the old era.
 LANEWAY_KERNEL(mask_clean, 1, MaskCall) {
-  const Team& team = call.team;
-  const auto clock = hw::bitCast<Clock>(*wordsOn(call, team.rank, call.control.clocks));
-  const uint64_t announced = hw::loadFlag(wordsOn(call, team.rank, call.control.eras) + team.rank);
+  const Peers& peers = call.peers;
+  const auto clock = hw::bitCast<Clock>(*wordsOn(call, peers.rank, call.control.clocks));
+  const uint64_t announced = hw::loadFlag(wordsOn(call, peers.rank, call.control.eras) + peers.rank);
   const uint32_t era = (reached(announced, clock.era) ? static_cast<uint32_t>(announced) : clock.era) + 1;
-  warpFor(spec::kRanks, [&](int rank) { hw::postFlag(wordsOn(call, rank, call.control.cleaning) + team.rank, era); });
+  warpFor(spec::kRanks, [&](int rank) { hw::postFlag(wordsOn(call, rank, call.control.cleaning) + peers.rank, era); });
   warpFor(spec::kRanks, [&](int rank) {
-    const uint64_t* cleaning = wordsOn(call, team.rank, call.control.cleaning) + rank;
+    const uint64_t* cleaning = wordsOn(call, peers.rank, call.control.cleaning) + rank;
     // The peer may first have to sit out a timeout of its own.
-    const bool came = team.state->active[rank] == 0 ||
-                      pollFor(team, 2 * team.timeoutNs, [&] { return reached(hw::loadFlag(cleaning), era); });
-    if (!came) maskRank(team, Operation::kMask, rank, clock.call);
-    team.state->active[rank] = 1;
+    const bool came = peers.state->active[rank] == 0 ||
+                      pollFor(peers, 2 * peers.timeoutNs, [&] { return reached(hw::loadFlag(cleaning), era); });
+    if (!came) maskRank(peers, Operation::kMask, rank, clock.call);
+    peers.state->active[rank] = 1;
   });
   hw::syncWarp();
-  warpFor(spec::kRanks, [&](int rank) { hw::postFlag(wordsOn(call, rank, call.control.eras) + team.rank, era); });
+  warpFor(spec::kRanks, [&](int rank) { hw::postFlag(wordsOn(call, rank, call.control.eras) + peers.rank, era); });
 }
 
 }  // namespace laneway::ll

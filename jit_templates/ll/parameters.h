@@ -42,7 +42,7 @@ struct InboxLayout {
 
 // What dispatch and combine have in common. One kernel may do both halves of a call, or each may have its own.
 struct Common {
-  Team team;
+  Peers peers;
   ControlLayout control;
   InboxLayout inbox;
   uint32_t signature;  // equal on all ranks if they are in the same call
@@ -146,7 +146,7 @@ struct Term {
 };
 
 struct MaskCall {
-  Team team;
+  Peers peers;
   ControlLayout control;
   uint32_t activeBits[kMaxRanks / 32];
 };

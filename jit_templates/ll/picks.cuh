@@ -85,7 +85,7 @@ class BatchOrder {
     warpFor(keyCount(call_), [&](int key) {
       const int rank = key / keysPerRank(call_);
       if (!Exchange::active(rank)) return;
-      int32_t* counts = countsIn(call_, exchange_.region(rank, call_.common.team.rank));
+      int32_t* counts = countsIn(call_, exchange_.region(rank, call_.common.peers.rank));
       hw::storePeer(counts + key % keysPerRank(call_), lesser(totals_[key], call_.map.maxTokens));
     });
   }
@@ -129,11 +129,11 @@ class BatchOrder {
   }
 
   void sendPick(int index, Pick pick, int32_t place) const {
-    const Team& team = call_.common.team;
+    const Peers& peers = call_.common.peers;
     // An expert has room for a full batch from each home, which only repeats can exceed.
     const bool beyond = place >= call_.map.maxTokens;
     if (beyond || idAt(index) >= experts_) {
-      report(team, {beyond ? IncidentKind::kRepeats : IncidentKind::kBadExpert, Operation::kDispatch, -1, hw::block(),
+      report(peers, {beyond ? IncidentKind::kRepeats : IncidentKind::kBadExpert, Operation::kDispatch, -1, hw::block(),
                     Exchange::call(), idAt(index), beyond ? call_.map.maxTokens : experts_});
     }
     const int maker = keyOf(pick) < 0 || beyond ? -1 : rankOf(call_, pick.expert);
@@ -145,10 +145,10 @@ class BatchOrder {
       pick.rankPlace = place;
       pick.value = hw::bitCast<uint32_t>(weightAt(call_.inputWeights, index));
     }
-    const uint64_t offset = exchange_.regionOffset(team.rank) + picksOffset(call_, chunk_, chunk_.first) +
+    const uint64_t offset = exchange_.regionOffset(peers.rank) + picksOffset(call_, chunk_, chunk_.first) +
                             sizeof(Pick) * (index - chunk_.first * call_.map.topk);
     for (int rank = 0; rank < spec::kRanks; ++rank) {
-      if (rank != team.rank && (rank < call_.attentionRanks || !Exchange::active(rank))) continue;
+      if (rank != peers.rank && (rank < call_.attentionRanks || !Exchange::active(rank))) continue;
       hw::storePeer(reinterpret_cast<uint64_t*>(Exchange::inbox(rank) + offset), hw::bitCast<uint64_t>(pick));
     }
   }

@@ -103,7 +103,7 @@ TEST_CASE("eager mode takes no more memory than a fixed capacity") {
   const auto bytesWith = [&](unsigned capacity) {
     config.max_recv_tokens_per_rank = capacity;
     Settings settings = settingsWith({});
-    const GroupPlan plan(resolveGroupConfig(config, 8, kH100, settings));
+    const GroupPlan plan(resolveGroupConfig(config, {8}, kH100, settings));
     return plan.windowBytes() + handleBytes(plan.config, 8);
   };
   CHECK(bytesWith(0) == bytesWith(4096));
@@ -117,7 +117,7 @@ TEST_CASE("the rings grow with neither the batch nor the ranks") {
     ncclEpGroupConfig_t config = groupConfigFor(shape);
     config.num_topk = shape.topk;
     Settings settings = settingsWith({});
-    const WindowPlan window = GroupPlan(resolveGroupConfig(config, ranks, kH100, settings)).window;
+    const WindowPlan window = GroupPlan(resolveGroupConfig(config, {ranks}, kH100, settings)).window;
     return window.bytes - window.dispatch[kForward].ring;
   };
   CHECK(ringBytes(64, 65536) == ringBytes(8, 128));
@@ -136,7 +136,7 @@ TEST_CASE("the timeout comes from the variable, the config or the default") {
   ncclEpGroupConfig_t config = groupConfigFor(kDeepSeekV3);
   const auto timeoutWith = [&](const char* milliseconds) {
     Settings settings = settingsWith({{"NCCL_EP_TIMEOUT_MS", milliseconds}});
-    return resolveGroupConfig(config, 8, kH100, settings).timeoutNs;
+    return resolveGroupConfig(config, {8}, kH100, settings).timeoutNs;
   };
   CHECK(timeoutWith("") == 1'800'000'000'000);
   config.algorithm = NCCL_EP_ALGO_LOW_LATENCY;

@@ -9,13 +9,13 @@ namespace laneway {
 namespace {
 
 constexpr const char* kWrongKernels = R"(
-#include "jit_templates/network.cuh"
+#include "jit_templates/lsa.cuh"
 using namespace laneway;
-struct Call { Team team; DevCommBytes devComm; };
+struct Call { Peers peers; DevCommBytes devComm; };
 LANEWAY_KERNEL(sessionBeyond, 1, Call) { hw::Barrier(call.devComm, 2 + hw::block()); }
 LANEWAY_KERNEL(sessionShared, 1, Call) { hw::Barrier(call.devComm, 0); }
-LANEWAY_KERNEL(beyondWindow, 1, Call) { hw::storeVector(hw::peerWindow(call.team, 0) + (2 << 20), {}, {}); }
-LANEWAY_KERNEL(misaligned, 1, Call) { hw::storeVector(hw::peerWindow(call.team, 0) + 8, {}, {}); }
+LANEWAY_KERNEL(beyondWindow, 1, Call) { hw::storeVector(hw::peerWindow(call.peers, 0) + (2 << 20), {}, {}); }
+LANEWAY_KERNEL(misaligned, 1, Call) { hw::storeVector(hw::peerWindow(call.peers, 0) + 8, {}, {}); }
 LANEWAY_KERNEL(halfBarrier, 1, Call) { if (hw::thread() == 0) hw::syncBlock(); }
 )";
 
@@ -27,12 +27,12 @@ void expectRefusal(const Trial& trial, const char* kernel) {
   RankState state{};
   state.windows[0] = window.local();
   struct {
-    Team team;
+    Peers peers;
     DevCommBytes devComm;
   } call{};
   std::memcpy(&call.devComm, devComm.bytes().data(), devComm.bytes().size());
-  call.team.window = window.handle();
-  call.team.state = &state;
+  call.peers.window = window.handle();
+  call.peers.state = &state;
   const Module module(compile({.files = {"spec.h"}, .spec = kWrongKernels, .architecture = 90}));
   module.load(kernel, 2, kThreadsPerWarp, 0).launch(&call, sizeof(call), 0, trial.rank.stream().get());
   expect(driver().cuStreamSynchronize(trial.rank.stream().get()) == CUDA_ERROR_LAUNCH_FAILED,

@@ -1,4 +1,4 @@
-// The emulator's stand-in for jit_templates/network.cuh.
+// The emulator's stand-in for jit_templates/lsa.cuh.
 #pragma once
 
 #include "emulator/hardware.cuh"
@@ -7,7 +7,7 @@ namespace laneway::hw {
 
 inline char* windowOn(const void* window, int rank) { return emulator::useWindow(window, rank); }
 
-inline uint64_t windowKey(const Team& /*team*/, const void* window) { return emulator::windowNumber(window); }
+inline uint64_t windowKey(const Peers& /*peers*/, const void* window) { return emulator::windowNumber(window); }
 
 class Barrier {
  public:

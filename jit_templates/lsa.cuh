@@ -1,7 +1,9 @@
-// Everything that the kernels ask of NCCL's device API. Its headers take NVRTC a second, so only their users include
+// Everything that the kernels ask of NCCL inside a team. Its headers take NVRTC a second, so only their users include
 // it.
 #pragma once
 
+#include "spec.h"
+// That chooses the GIN backend, which NCCL's headers ask for.
 #include <stdint.h>
 // That must come first: nccl.h includes it inside extern "C", where its templates would not compile.
 #include <nccl_device/impl/core__funcs.h>
@@ -12,13 +14,13 @@
 
 namespace laneway::hw {
 
-// Where a rank's part of any window lies.
-inline char* windowOn(void* window, int rank) {
-  return static_cast<char*>(ncclGetLsaPointer(static_cast<ncclWindow_t>(window), 0, rank));
+// Where a teammate's part of any window lies.
+inline char* windowOn(void* window, int place) {
+  return static_cast<char*>(ncclGetLsaPointer(static_cast<ncclWindow_t>(window), 0, place));
 }
 
 // Equal on two ranks only if they name the same window: NCCL gives each one place in the address space of every rank.
-inline uint64_t windowKey(const Team& team, void* window) { return windowOn(window, 0) - windowOn(team.window, 0); }
+inline uint64_t windowKey(const Peers& peers, void* window) { return windowOn(window, 0) - windowOn(peers.window, 0); }
 
 // One warp's use of an LSA barrier session. It orders earlier reads before the peers' later writes, and carries no
 // data. Every thread constructs it and arrives, then polls `passed` until that is true once.

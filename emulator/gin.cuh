@@ -1,0 +1,27 @@
+// The emulator's stand-in for jit_templates/gin.cuh.
+#pragma once
+
+#include "emulator/hardware.cuh"
+
+namespace laneway::hw {
+
+inline emulator::Link linkOf(const Peers& peers, int context, int seat) {
+  return {peers.state->devComm.bytes, context, seat};
+}
+
+inline void put(const Peers& peers, int context, int seat, void* window, uint64_t to, uint64_t from, uint32_t bytes,
+                int signal) {
+  emulator::put(linkOf(peers, context, seat), window, to, from, bytes, signal);
+}
+inline void raise(const Peers& peers, int context, int seat, int signal, uint32_t amount) {
+  emulator::raise(linkOf(peers, context, seat), signal, amount);
+}
+inline void putWord(const Peers& peers, int context, int seat, uint64_t to, uint64_t value) {
+  emulator::putWord(linkOf(peers, context, seat), peers.window, to, value);
+}
+inline uint32_t readSignal(const Peers& peers, int context, int signal) {
+  return observe(emulator::ownSignal(peers.state->devComm.bytes, context, signal)) % (1U << kSignalBits);
+}
+inline bool flush(const Peers& peers, int context) { return emulator::flush(peers.state->devComm.bytes, context); }
+
+}  // namespace laneway::hw

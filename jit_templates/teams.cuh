@@ -1,0 +1,54 @@
+// Where the ranks sit.
+//
+// Rows, experts and masks go by a rank's number in the caller's communicator. Its seat is its number in the one that
+// the library uses, where teams are runs of seats. Its place is its position in its team, and the ranks with one place
+// are a rail. What a rank sends to another team goes to its relay there, which is the rank on its rail.
+#pragma once
+
+#include "jit_templates/gin.cuh"
+#include "jit_templates/wait.cuh"
+#include "spec.h"
+
+namespace laneway {
+
+constexpr int kTeams = spec::kRanks / spec::kTeamSize;
+constexpr bool kAcrossTeams = kTeams > 1;
+
+inline int seatOf(const Peers& peers, int rank) { return kAcrossTeams ? peers.state->seats[rank] : rank; }
+inline int rankAt(const Peers& peers, int seat) { return kAcrossTeams ? peers.state->ranks[seat] : seat; }
+constexpr int teamOf(int seat) { return kAcrossTeams ? seat / spec::kTeamSize : 0; }
+constexpr int placeOf(int seat) { return kAcrossTeams ? seat % spec::kTeamSize : seat; }
+constexpr int seatAt(int team, int place) { return team * spec::kTeamSize + place; }
+
+inline int ownSeat(const Peers& peers) { return kAcrossTeams ? peers.seat : peers.rank; }
+inline int ownTeam(const Peers& peers) { return teamOf(ownSeat(peers)); }
+inline int ownPlace(const Peers& peers) { return placeOf(ownSeat(peers)); }
+inline bool isTeammate(const Peers& peers, int seat) { return teamOf(seat) == ownTeam(peers); }
+// The seat on this rank's rail in a team.
+inline int railSeat(const Peers& peers, int team) { return seatAt(team, ownPlace(peers)); }
+// The teammate through which a seat reaches this team. A teammate is its own relay.
+inline int relayOf(const Peers& peers, int seat) { return seatAt(ownTeam(peers), placeOf(seat)); }
+
+// Deals the other teams over the threads of the warp. Each team starts at the one after it, so that none is hot.
+template <class Visit>
+void forOtherTeams(const Peers& peers, Visit visit) {
+  if constexpr (kAcrossTeams) warpFor(kTeams - 1, [&](int index) { visit((ownTeam(peers) + 1 + index) % kTeams); });
+}
+
+// Whether a signal has reached a count, both modulo 2^kSignalBits.
+constexpr bool hasReached(uint32_t signal, uint32_t count) {
+  return static_cast<int32_t>((signal - count) << (32 - kSignalBits)) >= 0;
+}
+
+// Waits until the sources of all puts so far may be overwritten. Returns false after `limitNs`.
+inline bool flushAll(const Peers& peers, uint64_t limitNs) {
+  const uint64_t start = hw::nanoseconds();
+  for (int context = 0; context < peers.contexts; ++context) {
+    while (!hw::flush(peers, context)) {
+      if (hw::nanoseconds() - start > limitNs) return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace laneway

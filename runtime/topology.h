@@ -1,0 +1,29 @@
+// How the ranks of a communicator are connected.
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/nccl_api.h"
+
+namespace laneway {
+
+// The part that is the same on all ranks.
+struct Wiring {
+  int ranks = 0;
+  int teamSize = ranks;
+  ncclGinType_t fullGin = NCCL_GIN_TYPE_NONE;  // the backend that connects every pair of ranks
+  ncclGinType_t railGin = NCCL_GIN_TYPE_NONE;  // and those with the same place in their teams
+
+  int teams() const { return ranks / teamSize; }
+};
+
+struct Topology : Wiring {
+  int rank = 0;
+  int device = 0;
+  uint64_t commHash = 0;
+  bool hasDeviceApi = false;
+};
+
+Topology topologyOf(ncclComm_t comm);
+
+}  // namespace laneway
