@@ -12,11 +12,15 @@ struct LanewayLinkTraffic {
   uint64_t storedBytes;
   uint64_t flags;
   uint64_t polls;
+  // Across teams.
+  uint64_t putBytes;
+  uint64_t messages;  // puts, signals and words
 };
 
 #pragma GCC visibility push(default)
 
-// Returns the counts since the last call. `rank` must be a rank of this process.
+// Returns the counts since the last call. `rank` must be a rank of this process. Ranks have the numbers that
+// ncclCommInitRank gave them.
 LanewayLinkTraffic lanewayEmulatorTakeTraffic(int rank, int peer);
 
 // Sets the seed of all later delays. It starts as LANEWAY_SEED, or 1.

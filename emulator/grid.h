@@ -65,7 +65,8 @@ class Grid {
   // The windows through which the kernel has reached for its peers.
   std::array<const Window*, 4> windows{};
 
-  bool oneIn(uint32_t chances) { return random_() % chances == 0; }
+  uint32_t below(uint32_t limit) { return random_() % limit; }
+  bool oneIn(uint32_t chances) { return below(chances) == 0; }
   void syncBlock();
   const uint64_t* exchangeInWarp(uint64_t value);
   void pause();

@@ -73,9 +73,9 @@ inline uint64_t compareExchange(uint64_t* word, uint64_t expected, uint64_t valu
 }
 inline uint32_t countFinished(uint32_t* word) { return __atomic_fetch_add(word, 1, __ATOMIC_ACQ_REL); }
 
-inline char* peerWindow(const Peers& peers, int rank) {
-  emulator::useWindow(peers.window, rank);
-  return peers.state->windows[rank];
+inline char* peerWindow(const Peers& peers, int place) {
+  emulator::useWindow(peers.window, place);
+  return peers.state->windows[place];
 }
 
 template <class Word>

@@ -5,7 +5,7 @@
 
 namespace laneway::hw {
 
-inline char* windowOn(const void* window, int rank) { return emulator::useWindow(window, rank); }
+inline char* windowOn(const void* window, int place) { return emulator::useWindow(window, place); }
 
 inline uint64_t windowKey(const Peers& /*peers*/, const void* window) { return emulator::windowNumber(window); }
 

@@ -1,26 +1,17 @@
-// The rules that a running kernel must keep, and the counts of what it sends.
+// The rules that a running kernel must keep inside its team.
 #include "emulator/machine.h"
 
 #include <algorithm>
-#include <atomic>
 #include <chrono>
 #include <cstring>
 
-#include "emulator/control.h"
 #include "emulator/grid.h"
+#include "emulator/traffic.h"
 #include "jit_templates/parameters.h"
 #include "runtime/format.h"
 
 namespace laneway::emulator {
 namespace {
-
-constexpr int kAccessKinds = 4;
-using LinkCounts = std::array<std::atomic<uint64_t>, kAccessKinds>;
-
-LinkCounts& linkCounts(int rank, int peer) {
-  static std::array<std::array<LinkCounts, kMaxRanks>, kMaxRanks> counts;
-  return counts[rank][peer];
-}
 
 void remember(const Window& window) {
   for (const Window*& known : Grid::current().windows) {
@@ -33,11 +24,14 @@ void remember(const Window& window) {
 // Counts the access if a window holds it.
 bool countInWindow(Range range, Access access) {
   for (const Window* window : Grid::current().windows) {
-    for (int peer = 0; window != nullptr && peer < static_cast<int>(window->peers.size()); ++peer) {
+    for (int place = 0; window != nullptr && place < window->teamSize; ++place) {
+      const int peer = window->teammate(place);
       if (!Range(window->peers[peer]->data(), window->sizes[peer]).holds(range)) continue;
       if (peer == window->rank) return true;
       const uint64_t amount = access == Access::kLoad || access == Access::kStore ? range.end - range.begin : 1;
-      linkCounts(window->rank, peer)[static_cast<int>(access)].fetch_add(amount, std::memory_order_relaxed);
+      using Link = LanewayLinkTraffic;
+      constexpr std::array kKinds{&Link::loadedBytes, &Link::storedBytes, &Link::flags, &Link::polls};
+      countTraffic(window->origins[window->rank], window->origins[peer], kKinds[static_cast<int>(access)], amount);
       return true;
     }
   }
@@ -91,11 +85,11 @@ void checkAccess(const void* at, size_t bytes, size_t alignment, Access access) 
   Grid::current().refuse(formatted("an access of {} bytes is outside every window and allocation", bytes));
 }
 
-char* useWindow(const void* window, int rank) {
+char* useWindow(const void* window, int place) {
   const auto& known = *static_cast<const Window*>(window);
-  if (rank < 0 || rank >= static_cast<int>(known.peers.size())) refuse("a peer is outside the team");
+  if (place < 0 || place >= known.teamSize) refuse("a peer is outside the team");
   remember(known);
-  return known.peers[rank]->data();
+  return known.peers[known.teammate(place)]->data();
 }
 
 uint64_t windowNumber(const void* window) { return static_cast<const Window*>(window)->number; }
@@ -143,7 +137,8 @@ Session openSession(const void* devComm, int session) {
   }
   owner = user;
   remember(comm.window);
-  return {comm.window.rank, static_cast<int>(comm.window.peers.size()), comm.words(comm.window.rank, session)};
+  const int own = comm.window.rank % comm.window.teamSize;
+  return {own, comm.window.teamSize, comm.words(own, session)};
 }
 
 uint32_t* sessionInbox(const void* devComm, int session, int owner, int sender) {
@@ -151,8 +146,3 @@ uint32_t* sessionInbox(const void* devComm, int session, int owner, int sender) 
 }
 
 }  // namespace laneway::emulator
-
-LanewayLinkTraffic lanewayEmulatorTakeTraffic(int rank, int peer) {
-  auto& counts = laneway::emulator::linkCounts(rank, peer);
-  return {counts[0].exchange(0), counts[1].exchange(0), counts[2].exchange(0), counts[3].exchange(0)};
-}

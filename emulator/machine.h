@@ -1,4 +1,4 @@
-// What a kernel that was compiled for the CPU asks of the emulator. Only hardware.cuh calls these.
+// What a kernel that was compiled for the CPU asks of the emulator. Only its stand-in headers call these.
 #pragma once
 
 #include <stddef.h>
@@ -36,8 +36,8 @@ enum class Access : uint8_t { kLoad, kStore, kFlag, kPoll };
 // Refuses an access that is misaligned, or outside the windows and this process's device memory. Counts one that
 // crosses a link.
 void checkAccess(const void* at, size_t bytes, size_t alignment, Access access);
-// Lets the kernel access a window, and returns the rank's part. Refuses a rank that has none.
-char* useWindow(const void* window, int rank);
+// Lets the kernel access a window, and returns a teammate's part.
+char* useWindow(const void* window, int place);
 // Which of its communicator's windows this is.
 uint64_t windowNumber(const void* window);
 
@@ -57,6 +57,18 @@ struct Session {
 // Refuses a session that the DevComm lacks, or that another block or operation uses.
 Session openSession(const void* devComm, int session);
 uint32_t* sessionInbox(const void* devComm, int session, int owner, int sender);
+
+// Messages land late and in any order. These refuse a peer, context, signal or byte that the DevComm or window lacks.
+struct Link {
+  const void* devComm;
+  int context;
+  int peer;
+};
+void put(Link link, const void* window, uint64_t to, uint64_t from, uint32_t bytes, int signal);
+void raise(Link link, int signal, uint32_t amount);
+void putWord(Link link, const void* window, uint64_t to, uint64_t value);
+const uint32_t* ownSignal(const void* devComm, int context, int signal);
+bool flush(const void* devComm, int context);
 
 }  // namespace laneway::emulator
 #pragma GCC visibility pop

@@ -20,7 +20,7 @@ emulator_sources = custom_target(
 # The fibers of a kernel share these parts by taking turns, which ThreadSanitizer must not count as order or as races.
 emulator_core = static_library(
   'emulator_core',
-  'fiber.cc', 'grid.cc', 'machine.cc',
+  'fiber.cc', 'grid.cc', 'machine.cc', 'network.cc', 'traffic.cc',
   cpp_args: sanitizers == 'thread' ? ['-fno-sanitize=thread'] : [],
   dependencies: common,
   gnu_symbol_visibility: 'hidden',
@@ -29,7 +29,8 @@ emulator_core = static_library(
 # No precompiled header: these files export the vendors' calls by being the first to include their headers.
 emulator = shared_library(
   'laneway_emulator',
-  'driver.cc', 'events.cc', 'graphs.cc', 'memory.cc', 'module.cc', 'nccl.cc', 'nvrtc.cc', 'stream.cc', emulator_sources,
+  'driver.cc', 'events.cc', 'graphs.cc', 'memory.cc', 'module.cc', 'nccl.cc', 'nic.cc', 'nvrtc.cc', 'stream.cc',
+  'communicator.cc', emulator_sources,
   cpp_args: [
     '-DLANEWAY_HOST_COMPILER="@0@"'.format(cpp.cmd_array()[-1]),
     '-DLANEWAY_KERNEL_FLAGS="@0@"'.format(' '.join(kernel_flags)),

@@ -1,16 +1,15 @@
-// The calls of NCCL that the project makes. All ranks are on this machine and form one LSA team.
+// The calls of NCCL that the project makes.
 #pragma GCC visibility push(default)
 #include <nccl.h>
 #include <nccl_device/host.h>
 #pragma GCC visibility pop
 
 #include <algorithm>
-#include <chrono>
 #include <cstring>
 #include <list>
 
+#include "emulator/communicator.h"
 #include "emulator/stream.h"
-#include "emulator/window.h"
 #include "jit_templates/parameters.h"
 #include "runtime/format.h"
 
@@ -20,13 +19,6 @@ namespace {
 
 // Just below the wrap of NCCL's 32-bit barrier counts.
 constexpr uint32_t kFirstEpoch = 0xFFFFFFFD;
-
-// Where the ranks of a communicator meet. A unique id names it.
-struct Lobby {
-  std::atomic<uint64_t> arrivals;
-  std::array<SharedName, laneway::kMaxRanks> names;
-  std::array<size_t, laneway::kMaxRanks> sizes;
-};
 
 template <class Body>
 ncclResult_t guarded(Body body) {
@@ -42,31 +34,14 @@ ncclResult_t guarded(Body body) {
 
 }  // namespace
 
-struct ncclComm {
-  int rank;
-  int ranks;
-  int device;
-  std::shared_ptr<SharedMemory> memory;
-  std::list<Window> windows;
-  uint64_t meetings = 0;
+struct ncclComm : Communicator {
+  int device = Context::current()->device();
+  std::list<Window> windows{};
 
-  Lobby& lobby() const { return *reinterpret_cast<Lobby*>(memory->data()); }
-
-  // Like NCCL's own bootstrap, this has no deadline.
-  void meet() {
-    ++lobby().arrivals;
-    ++meetings;
-    while (lobby().arrivals < meetings * ranks) std::this_thread::sleep_for(std::chrono::microseconds(200));
-  }
-
-  Window share(const SharedMemory& own, size_t bytes) {
-    lobby().names[rank] = own.name();
-    lobby().sizes[rank] = bytes;
-    meet();
-    Window window{rank, meetings, {lobby().sizes.begin(), lobby().sizes.begin() + ranks}, {}};
-    for (int peer = 0; peer < ranks; ++peer) window.peers.push_back(SharedMemory::open(lobby().names[peer]));
-    meet();
-    return window;
+  // As in NCCL, two variables take GIN away: all of it, or that between the rails.
+  ncclGinType_t gin(bool railsOnly) const {
+    const bool connected = numberIn("NCCL_GIN_ENABLE", 1) != 0 && (railsOnly || numberIn("NCCL_CROSS_NIC", 1) != 0);
+    return connected && teamSize() < ranks() ? NCCL_GIN_TYPE_PROXY : NCCL_GIN_TYPE_NONE;
   }
 
   std::list<Window>::iterator find(ncclWindow_t handle) {
@@ -89,7 +64,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
     static std::mutex mutex;
     static std::vector<std::shared_ptr<SharedMemory>> lobbies;
     const std::scoped_lock lock(mutex);
-    const SharedName name = lobbies.emplace_back(SharedMemory::create(sizeof(Lobby)))->name();
+    const SharedName name = lobbies.emplace_back(Communicator::makeLobby())->name();
     *id = {};
     std::memcpy(id->internal, &name, sizeof(name));
     return ncclSuccess;
@@ -102,10 +77,28 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int 
   return guarded([&] {
     SharedName name{};
     std::memcpy(&name, id.internal, sizeof(name));
-    *comm = new ncclComm{rank, ranks, Context::current()->device(), SharedMemory::open(name), {}};
-    (*comm)->meet();
+    *comm = new ncclComm{{SharedMemory::open(name), rank, ranks, rank}};
     return ncclSuccess;
   });
+}
+
+// Takes only splits that keep every rank.
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* split, ncclConfig_t* /*config*/) {
+  if (color != 0 || key < 0) return ncclInvalidArgument;
+  return guarded([&] {
+    *split = new ncclComm{comm->reordered(key)};
+    return ncclSuccess;
+  });
+}
+
+// Takes only bytes, and no other call on the communicator may overlap it.
+ncclResult_t ncclAllGather(const void* own, void* all, size_t bytes, ncclDataType_t dtype, ncclComm_t comm,
+                           cudaStream_t stream) {
+  if (dtype != ncclUint8 || bytes == 0) return ncclInvalidArgument;
+  Context::of(comm->device).stream(stream).submit([=] {
+    std::ranges::copy(comm->gather({static_cast<const char*>(own), bytes}), static_cast<char*>(all));
+  });
+  return ncclSuccess;
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
@@ -120,11 +113,14 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t /*comm*/, ncclResult_t* error) {
 
 ncclResult_t ncclCommQueryProperties(ncclComm_t comm, ncclCommProperties_t* properties) {
   if (properties->magic != NCCL_API_MAGIC) return ncclInvalidUsage;
-  properties->rank = comm->rank;
-  properties->nRanks = comm->ranks;
+  properties->rank = comm->rank();
+  properties->nRanks = comm->ranks();
   properties->cudaDev = comm->device;
-  properties->deviceApiSupport = true;
-  properties->nLsaTeams = 1;
+  properties->nLsaTeams = comm->ranks() / comm->teamSize();
+  properties->ginType = comm->gin(/*railsOnly=*/false);
+  properties->railedGinType = comm->gin(/*railsOnly=*/true);
+  properties->deviceApiSupport = properties->nLsaTeams == 1 || properties->railedGinType != NCCL_GIN_TYPE_NONE;
+  properties->commHash = comm->hash();
   return ncclSuccess;
 }
 
@@ -156,23 +152,38 @@ ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window) {
 
 ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t window, void** address) {
   if (comm->find(window) == comm->windows.end()) return ncclInvalidArgument;
-  return ncclGetLsaDevicePointer(window, 0, comm->rank, address);
+  return ncclGetLsaDevicePointer(window, 0, comm->rank() % comm->teamSize(), address);
 }
 
-ncclResult_t ncclGetLsaDevicePointer(ncclWindow_t window, size_t offset, int rank, void** address) {
+ncclResult_t ncclGetLsaDevicePointer(ncclWindow_t window, size_t offset, int place, void** address) {
   const auto& known = *reinterpret_cast<const Window*>(window);
-  if (rank < 0 || rank >= static_cast<int>(known.peers.size()) || offset >= known.sizes[rank])
-    return ncclInvalidArgument;
-  *address = known.peers[rank]->data() + offset;
+  if (place < 0 || place >= known.teamSize || offset >= known.sizes[known.teammate(place)]) return ncclInvalidArgument;
+  *address = known.peers[known.teammate(place)]->data() + offset;
   return ncclSuccess;
 }
 
+// Its GIN is the weakest there is, without strong signals or signals by address. The number of contexts is only a
+// hint, which LANEWAY_EMULATOR_CONTEXTS overrules.
 ncclResult_t ncclDevCommCreate(ncclComm_t comm, const ncclDevCommRequirements_t* requirements, ncclDevComm_t* devComm) {
+  const bool crosses = requirements->ginConnectionType != NCCL_GIN_CONNECTION_NONE;
+  const bool railsOnly = requirements->ginConnectionType == NCCL_GIN_CONNECTION_RAIL;
+  if (crosses && (comm->gin(railsOnly) == NCCL_GIN_TYPE_NONE || requirements->ginStrongSignalsRequired ||
+                  requirements->ginVaSignalsRequired)) {
+    return ncclInvalidArgument;
+  }
   return guarded([&] {
-    const size_t words = static_cast<size_t>(std::max(requirements->lsaBarrierCount, 1)) * (1 + comm->ranks);
-    const auto own = SharedMemory::create(words * sizeof(uint32_t));
-    std::fill_n(reinterpret_cast<uint32_t*>(own->data()), words, kFirstEpoch);
-    auto* made = new DevComm{comm->share(*own, own->bytes()), std::vector<SessionOwner>(requirements->lsaBarrierCount)};
+    const int contexts = crosses ? numberIn("LANEWAY_EMULATOR_CONTEXTS", requirements->ginContextCount) : 0;
+    const size_t barrierWords = static_cast<size_t>(requirements->lsaBarrierCount) * (1 + comm->teamSize());
+    const size_t signalWords = static_cast<size_t>(contexts) * requirements->ginSignalCount;
+    const auto own = SharedMemory::create((barrierWords + signalWords + 1) * sizeof(uint32_t));
+    std::fill_n(reinterpret_cast<uint32_t*>(own->data()), barrierWords, kFirstEpoch);
+    auto* made = new DevComm{.window = comm->share(*own, own->bytes()),
+                             .sessions = std::vector<SessionOwner>(requirements->lsaBarrierCount),
+                             .contexts = contexts,
+                             .signals = requirements->ginSignalCount,
+                             .railsOnly = railsOnly,
+                             .nic = crosses ? std::make_unique<Nic>() : nullptr};
+    devComm->ginContextCount = contexts;
     std::memcpy(static_cast<void*>(devComm), static_cast<const void*>(&made), sizeof(void*));
     return ncclSuccess;
   });

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "emulator/grid.h"
+#include "jit_templates/parameters.h"
 
 namespace laneway::emulator {
 
@@ -54,7 +55,7 @@ class Stream {
 // The primary context of one emulated device.
 class Context {
  public:
-  static constexpr int kDevices = 256;
+  static constexpr int kDevices = kMaxRanks;
   static Context& of(int device);
   // This thread's, or null.
   static Context*& current();

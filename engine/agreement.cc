@@ -8,12 +8,6 @@
 #include "runtime/error.h"
 
 namespace laneway {
-namespace {
-
-// A short timeout is meant for kernels. It must not fail a rank that compiles while the others found the cache warm.
-constexpr std::chrono::nanoseconds kShortestPatience = std::chrono::minutes(2);
-
-}  // namespace
 
 void judge(std::span<const Verdict> verdicts) {
   for (size_t rank = 1; rank < verdicts.size(); ++rank) {
@@ -49,7 +43,8 @@ uint64_t agree(Mailbox& mailbox, const GroupConfig& config, const std::function<
   std::random_device random;
   own.groupId = uint64_t{random()} << 32 | random();
 
-  const auto verdicts = mailbox.exchange(own, std::max(kShortestPatience, std::chrono::nanoseconds(config.timeoutNs)));
+  const auto verdicts =
+      mailbox.exchange(own, std::max(Mailbox::kShortestPatience, std::chrono::nanoseconds(config.timeoutNs)));
   // A rank's own message is not cut to the size of a letter.
   if (ownError) throw Error(*ownError);
   judge(verdicts);

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "engine/agreement.h"
+#include "engine/digest.h"
 #include "runtime/error.h"
 #include "runtime/format.h"
 #include "runtime/kernel_cache.h"
@@ -16,10 +17,7 @@ namespace {
 // All ranks see the same answers here, so they need no exchange to fail together.
 Topology usableTopology(ncclComm_t comm) {
   const Topology topology = topologyOf(comm);
-  requireUsage(topology.hasDeviceApi,
-               "the communicator does not support NCCL's device API. It needs GPUs with peer access and "
-               "NCCL_CUMEM_ENABLE left on.");
-  if (topology.teams() != 1) failNotBuilt(formatted("a group across {} LSA teams", topology.teams()));
+  requireDeviceApi(topology);
   return topology;
 }
 
@@ -32,15 +30,6 @@ void requireRoom(const GroupConfig& config, int roommates) {
 }
 
 }  // namespace
-
-GroupPlan::GroupPlan(const GroupConfig& resolved) : config(resolved), spec(kernelSpecFor(config)) {
-  if (config.lowLatency) {
-    control = ll::planControl(config);
-    return;
-  }
-  window = ht::planWindow(config, spec);
-  routeScratch = ht::planRouteScratch(config, spec);
-}
 
 Group::Local::Local(const GroupPlan& plan, int rank, const ncclEpAllocConfig_t& allocator, Settings& settings)
     : kernels(plan.spec, plan.config.device, cacheFolder(settings)),
@@ -59,15 +48,16 @@ Group::Group(ncclComm_t comm, const ncclEpGroupConfig_t& given)
     : comm_(comm),
       topology_(usableTopology(comm)),
       device_(topology_.device),
-      mailbox_(std::make_unique<Mailbox>(comm, topology_)) {
+      mailbox_(std::make_unique<Mailbox>(comm, topology_)),
+      seating_(std::make_unique<Seating>(comm, topology_, *mailbox_)) {
   Settings settings;
   const uint64_t id = agree(*mailbox_, plan_.config, [&] {
-    const GroupConfig config = resolveGroupConfig(given, topology_, device_.limits(), settings);
+    const GroupConfig config = resolveGroupConfig(given, seating_->topology(), device_.limits(), settings);
     for (const std::string& warning : settings.warnings()) logWarningOnce(warning);
     plan_ = GroupPlan(config);
   });
   agree(*mailbox_, plan_.config, [&] {
-    roommates_ = Roommates::join(id, topology_.device);
+    roommates_ = Roommates::join(id, topology_.device, topology_.rank);
     local_ = std::make_unique<Local>(plan_, topology_.rank, given.alloc, settings);
   });
   // Each step ends with an exchange. After the last no rank allocates or loads, so any of them may launch.
@@ -75,26 +65,48 @@ Group::Group(ncclComm_t comm, const ncclEpGroupConfig_t& given)
     connect();
     requireRoom(plan_.config, roommates_->count());
   });
-  if (config().lowLatency) inboxes_ = std::make_unique<ll::Inboxes>(config(), comm_, *mailbox_);
+  if (config().lowLatency) inboxes_ = std::make_unique<ll::Inboxes>(config(), seating_->comm(), *mailbox_);
   logSummary(settings);
 }
 
 void Group::connect() {
-  local_->window.share(comm_);
-  if (plan_.barrierSessions() != 0) devComm_ = std::make_unique<DevComm>(comm_, BarrierPlan(plan_.config.sms));
+  local_->window.share(seating_->comm());
+  if (plan_.devComm.needed()) devComm_ = std::make_unique<DevComm>(seating_->comm(), plan_.devComm);
   peers_.window = local_->window.handle();
   peers_.localWindow = local_->window.local();
   peers_.state = reinterpret_cast<RankState*>(local_->state.get());
   peers_.records = local_->watcher.records();
   peers_.timeoutNs = plan_.config.timeoutNs;
   peers_.rank = topology_.rank;
+  peers_.seat = seating_->topology().rank;
+  peers_.contexts = devComm_ ? devComm_->contexts() : 0;
+  peers_.laneSignals = plan_.devComm.laneSignals;
 
-  RankState state{};
-  for (int rank = 0; rank < topology_.ranks; ++rank) state.windows[rank] = local_->window.peer(rank);
-  std::ranges::fill(state.active, 1);
+  const auto state = std::make_unique<RankState>();
+  if (devComm_) state->devComm = devComm();
+  for (int place = 0; place < config().teamSize; ++place) state->windows[place] = local_->window.peer(place);
+  sitting_ = digestOf(topology_.rank);
+  for (int rank = 0; rank < topology_.ranks; ++rank) {
+    const int seat = seating_->seats()[rank];
+    state->seats[rank] = static_cast<uint16_t>(seat);
+    state->ranks[seat] = static_cast<uint16_t>(rank);
+    state->active[rank] = 1;
+    sitting_ = digestOf(sitting_, seat);
+  }
   const Stream stream;
-  stream.copy(peers_.state, &state, sizeof(state));
+  stream.copy(peers_.state, state.get(), sizeof(RankState));
   stream.synchronize();
+}
+
+void Group::drain() const {
+  try {
+    const Stream stream;
+    Peers argument = peers_;
+    kernels().drain().launch(&argument, sizeof(argument), 0, stream.get());
+    stream.synchronize();
+  } catch (const std::exception& error) {
+    logWarning(formatted("rank {} may not have sent its last messages: {}", topology_.rank, error.what()));
+  }
 }
 
 void Group::logSummary(Settings& settings) const {
@@ -102,9 +114,11 @@ void Group::logSummary(Settings& settings) const {
   const bool verbose = settings.flag("NCCL_EP_ENV_VERBOSE", false);
   for (const std::string& warning : settings.warnings()) logWarningOnce(warning);
   if (topology_.rank != 0 || !(debug || verbose)) return;
-  logInfo(formatted("{} ranks, {} SMs for dispatch and {} for combine, timeout {:g} s, {} bytes of buffers. Set: {}",
-                    topology_.ranks, config().sms.dispatch, config().sms.combine,
-                    static_cast<double>(config().timeoutNs) * 1e-9, bufferBytes(), fmt::join(settings.found(), " ")));
+  logInfo(formatted(
+      "{} ranks in teams of {}{}, {} SMs for dispatch and {} for combine, timeout {:g} s, {} bytes of buffers. Set: {}",
+      topology_.ranks, config().teamSize, seating_->reordered() ? " after ordering them by host" : "",
+      config().sms.dispatch, config().sms.combine, static_cast<double>(config().timeoutNs) * 1e-9, bufferBytes(),
+      fmt::join(settings.found(), " ")));
 }
 
 // Peers keep their own mapping of this rank's window, so they may go on using it after it is freed here.
@@ -112,9 +126,14 @@ Group::~Group() {
   const ContextScope scope(device_.context());
   roommates_->meet();
   driver().cuCtxSynchronize();
+  if (config().acrossTeams()) {
+    drain();
+    roommates_->meet();
+  }
   inboxes_.reset();
   devComm_.reset();
   local_.reset();
+  seating_.reset();
   mailbox_.reset();
   roommates_->meet();
 }

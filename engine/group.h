@@ -5,34 +5,16 @@
 #include <memory>
 #include <optional>
 
+#include "engine/group_plan.h"
 #include "engine/handle_pool.h"
-#include "engine/ht/buffer_plan.h"
 #include "engine/kernels.h"
 #include "engine/ll/inboxes.h"
 #include "engine/watcher.h"
 #include "runtime/mailbox.h"
 #include "runtime/roommates.h"
-#include "runtime/window.h"
+#include "runtime/seating.h"
 
 namespace laneway {
-
-// The decisions that follow from a config.
-struct GroupPlan {
-  GroupPlan() = default;
-  explicit GroupPlan(const GroupConfig& resolved);
-
-  // Of the group's window.
-  uint64_t windowBytes() const { return config.lowLatency ? control.bytes : window.bytes; }
-  uint64_t controlBytes() const { return config.lowLatency ? control.bytes : window.controlBytes; }
-  size_t stateBytes() const { return sizeof(RankState) + config.localExperts() * sizeof(uint64_t); }
-  int barrierSessions() const { return config.lowLatency ? 0 : BarrierPlan(config.sms).sessionCount(); }
-
-  GroupConfig config;
-  KernelSpec spec;
-  ht::WindowPlan window;
-  ht::RouteScratch routeScratch{};
-  ll::ControlPlan control;
-};
 
 class Handle;
 class Launch;
@@ -52,7 +34,11 @@ class Group {
   Group& operator=(const Group&) = delete;
   ~Group();
 
+  // The caller's, to which its windows belong.
   ncclComm_t comm() const { return comm_; }
+  const Seating& seating() const { return *seating_; }
+  // A digest of this rank's number and of all seats.
+  uint32_t sitting() const { return sitting_; }
   const Device& device() const { return device_; }
   const GroupPlan& plan() const { return plan_; }
   const GroupConfig& config() const { return plan_.config; }
@@ -90,6 +76,7 @@ class Group {
   };
 
   void connect();
+  void drain() const;
   void logSummary(Settings& settings) const;
 
   ncclComm_t comm_;
@@ -98,10 +85,12 @@ class Group {
   GroupPlan plan_;
   std::shared_ptr<Roommates> roommates_;
   std::unique_ptr<Mailbox> mailbox_;
+  std::unique_ptr<Seating> seating_;
   std::unique_ptr<Local> local_;
   std::unique_ptr<DevComm> devComm_;
   std::unique_ptr<ll::Inboxes> inboxes_;
   Peers peers_{};
+  uint32_t sitting_ = 0;
 };
 
 }  // namespace laneway

@@ -49,10 +49,6 @@ void resolveModes(const ncclEpGroupConfig_t& given, GroupConfig& config) {
 
 // High throughput crosses the network only on rails. Low latency sends each result straight to its home.
 void resolveNetwork(const ncclEpGroupConfig_t& given, const Wiring& wiring, GroupConfig& config) {
-  requireUsage(wiring.fullGin != NCCL_GIN_TYPE_NONE || wiring.railGin != NCCL_GIN_TYPE_NONE,
-               "the ranks form {} LSA teams of {}, but NCCL has no GIN to connect them. It needs a NIC with GPUDirect "
-               "RDMA and NCCL_GIN_ENABLE left on; NCCL_DEBUG=INFO shows what it found.",
-               config.teams(), config.teamSize);
   const bool railsSuffice = !config.lowLatency || config.teamSize == 1;
   config.railsOnly = railsSuffice && wiring.railGin != NCCL_GIN_TYPE_NONE;
   config.gin = config.railsOnly ? wiring.railGin : wiring.fullGin;
@@ -112,7 +108,8 @@ uint64_t resolveTimeout(uint64_t givenNs, uint64_t defaultNs, Settings& settings
 
 GroupConfig resolveGroupConfig(const ncclEpGroupConfig_t& given, const Wiring& wiring, const DeviceLimits& device,
                                Settings& settings) {
-  requireUsage(wiring.ranks <= kMaxRanks, "the communicator has {} ranks, but the limit is {}.", wiring.ranks, kMaxRanks);
+  requireUsage(wiring.ranks <= kMaxRanks, "the communicator has {} ranks, but the limit is {}.", wiring.ranks,
+               kMaxRanks);
   requireUsage(device.architecture >= kOldestArchitecture, "the GPU is sm_{}, but Laneway needs sm_{} or newer.",
                device.architecture, kOldestArchitecture);
   GroupConfig config;

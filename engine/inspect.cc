@@ -27,7 +27,10 @@ lanewayGroupInfo_t infoOf(const Group& group) {
   lanewayGroupInfo_t info{};
   info.dispatch_sms = sms.dispatch;
   info.combine_sms = sms.combine;
-  info.barrier_sessions = group.plan().barrierSessions();
+  info.barrier_sessions = group.plan().devComm.barrierSessions;
+  info.team_size = group.config().teamSize;
+  info.reordered = group.seating().reordered() ? 1 : 0;
+  info.gin_contexts = group.peers().contexts;
   info.compiled_programs = group.kernels().compiledPrograms();
   info.buffer_bytes = group.bufferBytes();
   return info;
@@ -56,6 +59,14 @@ ncclResult_t lanewayGetGroupInfo(ncclEpGroup_t ep_group, lanewayGroupInfo_t* inf
 
 ncclResult_t lanewayGetGroupStatus(ncclEpGroup_t ep_group, lanewayGroupStatus_t* status) {
   return guarded(__func__, [&] { handOver(statusOf(required(ep_group, "ep_group").watcher()), status, "status"); });
+}
+
+ncclResult_t lanewayGetTeam(ncclEpGroup_t ep_group, int rank, int* team) {
+  return guarded(__func__, [&] {
+    const Group& group = required(ep_group, "ep_group");
+    require(rank >= 0 && rank < group.config().ranks, "rank is {}, but the group has {}.", rank, group.config().ranks);
+    required(team, "team") = group.seating().seats()[rank] / group.config().teamSize;
+  });
 }
 
 const char* lanewayGetLastError() { return lastError(); }

@@ -17,7 +17,7 @@ int dispatchWorkersFor(const GroupConfig& config) {
   constexpr int kFewestWorkers = 13;
   const uint32_t slotBytes = std::min(config.maxRowBytes, kLargestTile) + 2 * kLineBytes;
   const int slots = static_cast<int>((config.device.sharedBytes - ht::sharedStateBytes(config.ranks)) / slotBytes);
-  return std::clamp(slots, kFewestWorkers, kMaxWarps - ht::kFlagWarps);
+  return std::clamp(slots, kFewestWorkers, kMaxWarps - ht::kFlagWarps - (config.acrossTeams() ? 1 : 0));
 }
 
 // Chosen for each format from 512, 768 and 1024 threads; docs/performance.md has the measurements. With wide rows 1024
@@ -26,13 +26,15 @@ std::array<Crew, kPlainFormats> combineCrewsFor(const GroupConfig& config) {
   constexpr uint32_t kNarrowRowBytes = 4 << 10;
   constexpr Crew k768Threads{.producers = 7, .consumers = 14};
   constexpr Crew k1024Threads{.producers = 14, .consumers = 15};
-  if (config.maxRowBytes <= kNarrowRowBytes) return {k1024Threads, k1024Threads, k1024Threads};
-  return {k768Threads, k768Threads, k768Threads};
+  Crew crew = config.maxRowBytes <= kNarrowRowBytes ? k1024Threads : k768Threads;
+  crew.gateways = config.acrossTeams() ? 1 : 0;
+  crew.consumers -= crew.gateways;
+  return {crew, crew, crew};
 }
 
 std::string crewLine(const char* name, Crew crew) {
-  return formatted("constexpr ht::Crew {}{{.producers = {}, .consumers = {}}};\n", name, crew.producers,
-                   crew.consumers);
+  return formatted("constexpr ht::Crew {}{{.producers = {}, .consumers = {}, .gateways = {}}};\n", name, crew.producers,
+                   crew.consumers, crew.gateways);
 }
 
 // Only the backend in use is compiled.
@@ -60,8 +62,8 @@ std::string rowKernelLines(const KernelSpec& spec) {
   const std::string clip = formatted("constexpr bool kClip = {};\n", spec.clip);
   if (spec.lowLatency) return clip + formatted("constexpr bool kMasks = {};\n", spec.masks);
   return clip +
-         formatted("constexpr int kDispatchWarps = {};\nconstexpr int kTailSession = {};\n",
-                   spec.dispatchWorkers + ht::kFlagWarps, spec.tailSession) +
+         formatted("constexpr int kDispatchWarps = {};\nconstexpr int kTailSession = {};\n", spec.dispatchWarps(),
+                   spec.tailSession) +
          crewLine("kBf16Crew", spec.combineCrews[0]) + crewLine("kFp16Crew", spec.combineCrews[1]) +
          crewLine("kFp32Crew", spec.combineCrews[2]);
 }
@@ -89,7 +91,7 @@ Crew dispatchCrewFor(const KernelSpec& spec, bool offersWindow, bool quantizes) 
   const int workers = spec.dispatchWorkers;
   int stagers = (3 * workers + 2) / (3 + 2 * std::clamp(spec.ranks - 1, 1, 4));
   if (offersWindow && quantizes) stagers = std::max(stagers, 2 * workers / 5);
-  return {.producers = stagers, .consumers = workers - stagers};
+  return {.producers = stagers, .consumers = workers - stagers, .gateways = spec.gateways()};
 }
 
 Program programFor(const KernelSpec& spec, Operation operation, int architecture, Pass pass) {
@@ -102,7 +104,7 @@ Program programFor(const KernelSpec& spec, Operation operation, int architecture
     if (std::ranges::count(budgets, blocks) == 0) continue;
     program.files.push_back(formatted("jit_templates/{}/{}.cu", spec.lowLatency ? "ll" : "ht", name));
   }
-  if (spec.teamSize < spec.ranks && blocks == spec.dispatchBlocks[kForward])
+  if (spec.acrossTeams() && blocks == spec.dispatchBlocks[kForward])
     program.files.emplace_back("jit_templates/drain.cu");
   return program;
 }

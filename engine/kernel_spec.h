@@ -28,6 +28,10 @@ struct KernelSpec {
   int tailSession = 0;
   int dispatchWorkers = 0;
   std::array<ht::Crew, kPlainFormats> combineCrews{};  // they set the launch bounds of each format's entry
+
+  bool acrossTeams() const { return teamSize < ranks; }
+  int gateways() const { return acrossTeams() ? 1 : 0; }
+  int dispatchWarps() const { return dispatchWorkers + ht::kFlagWarps + gateways(); }
 };
 
 KernelSpec kernelSpecFor(const GroupConfig& config);

@@ -42,7 +42,7 @@ Kernels::Kernels(const KernelSpec& spec, const DeviceLimits& device, const std::
   }
   for (const Pass pass : {kForward, kBackward}) {
     const Module dispatch(fetch(Operation::kDispatch, pass).get());
-    const int warps = spec.lowLatency ? ll::kWarps : spec.dispatchWorkers + ht::kFlagWarps;
+    const int warps = spec.lowLatency ? ll::kWarps : spec.dispatchWarps();
     dispatch_[pass] = {load(dispatch, "dispatch", spec.dispatchBlocks[pass], warps),
                        load(dispatch, "dispatch_computing", spec.dispatchBlocks[pass], warps)};
     const Module combine(fetch(Operation::kCombine, pass).get());
@@ -52,6 +52,7 @@ Kernels::Kernels(const KernelSpec& spec, const DeviceLimits& device, const std::
                                     spec.lowLatency ? ll::kWarps : spec.combineCrews[format].warps());
     }
   }
+  if (spec.acrossTeams()) drain_ = load(Module(fetch(Operation::kDispatch).get()), "drain_messages", 1, 1);
   compiledPrograms_ = compiled;
 }
 

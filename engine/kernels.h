@@ -22,6 +22,7 @@ class Kernels {
   }
   const Kernel& maskUpdate() const { return maskUpdate_; }
   const Kernel& maskClean() const { return maskClean_; }
+  const Kernel& drain() const { return drain_; }
 
   // The programs that were not in the cache.
   int compiledPrograms() const { return compiledPrograms_; }
@@ -32,6 +33,7 @@ class Kernels {
   PerPass<std::array<Kernel, kPlainFormats + 1>> combine_;
   Kernel maskUpdate_;
   Kernel maskClean_;
+  Kernel drain_;
   int compiledPrograms_ = 0;
 };
 

@@ -4,6 +4,7 @@ engine_sources = files(
   'extensions.cc',
   'group.cc',
   'group_config.cc',
+  'group_plan.cc',
   'handle.cc',
   'handle_pool.cc',
   'handle_shape.cc',

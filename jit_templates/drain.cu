@@ -4,10 +4,8 @@
 
 namespace laneway {
 
-LANEWAY_KERNEL(drain, 1, Peers) {
-  // Messages for a dead peer never leave.
-  constexpr uint64_t kPatienceNs = 5'000'000'000;
-  if (leadsWarp()) flushAll(call, lesser(call.timeoutNs, kPatienceNs));
+LANEWAY_KERNEL(drain_messages, 1, Peers) {
+  if (leadsWarp()) drain(call);
 }
 
 }  // namespace laneway

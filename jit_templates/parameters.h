@@ -83,6 +83,9 @@ struct RankState {
   uint64_t droppedRows;
   uint32_t failed;
   uint32_t finishedLanes[2];  // of a dispatch, and of a combine
+  uint32_t stalled;           // as the other teams were last told
+  int32_t outboxTaken;        // rows; see ll/outbox.cuh
+  int32_t outboxSent;
   uint32_t reported[kFirstMaskedRecord];
 
   uint64_t* expertTokens() { return reinterpret_cast<uint64_t*>(this + 1); }
@@ -96,8 +99,10 @@ struct Peers {
   IncidentRecord* records;  // [kRecords]
   uint64_t timeoutNs;
   int32_t rank;
-  int16_t seat;
-  int16_t contexts;  // of GIN; 0 in one team
+  int32_t seat;
+  // Across teams, lanes are dealt over GIN's contexts, and each has a run of the signals in its own.
+  int32_t contexts;
+  int32_t laneSignals;
 };
 
 // Backends count signals in at least this many bits.

@@ -18,7 +18,7 @@ inline int seatOf(const Peers& peers, int rank) { return kAcrossTeams ? peers.st
 inline int rankAt(const Peers& peers, int seat) { return kAcrossTeams ? peers.state->ranks[seat] : seat; }
 constexpr int teamOf(int seat) { return kAcrossTeams ? seat / spec::kTeamSize : 0; }
 constexpr int placeOf(int seat) { return kAcrossTeams ? seat % spec::kTeamSize : seat; }
-constexpr int seatAt(int team, int place) { return team * spec::kTeamSize + place; }
+constexpr int seatAt(int team, int place) { return kAcrossTeams ? team * spec::kTeamSize + place : place; }
 
 inline int ownSeat(const Peers& peers) { return kAcrossTeams ? peers.seat : peers.rank; }
 inline int ownTeam(const Peers& peers) { return teamOf(ownSeat(peers)); }
@@ -28,6 +28,10 @@ inline bool isTeammate(const Peers& peers, int seat) { return teamOf(seat) == ow
 inline int railSeat(const Peers& peers, int team) { return seatAt(team, ownPlace(peers)); }
 // The teammate through which a seat reaches this team. A teammate is its own relay.
 inline int relayOf(const Peers& peers, int seat) { return seatAt(ownTeam(peers), placeOf(seat)); }
+// Whether this rank is the relay of a seat in another team.
+inline bool relaysFor(const Peers& peers, int seat) {
+  return !isTeammate(peers, seat) && placeOf(seat) == ownPlace(peers);
+}
 
 // Deals the other teams over the threads of the warp. Each team starts at the one after it, so that none is hot.
 template <class Visit>
@@ -49,6 +53,12 @@ inline bool flushAll(const Peers& peers, uint64_t limitNs) {
     }
   }
   return true;
+}
+
+// Gives this rank's messages time to leave. Those for a dead peer never do.
+inline void drain(const Peers& peers) {
+  constexpr uint64_t kPatienceNs = 2'000'000'000;
+  flushAll(peers, lesser(peers.timeoutNs, kPatienceNs));
 }
 
 }  // namespace laneway

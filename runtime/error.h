@@ -37,10 +37,6 @@ void requireUsage(bool condition, fmt::format_string<Args...> format, Args&&... 
   if (!condition) fail(ncclInvalidUsage, format, std::forward<Args>(args)...);
 }
 
-[[noreturn]] inline void failNotBuilt(std::string_view feature) {
-  fail(ncclInvalidUsage, "{} is not built yet in this version of Laneway.", feature);
-}
-
 // The exception being handled, as an Error.
 inline Error currentError() {
   try {

@@ -15,9 +15,14 @@ size_t boxBytes(int ranks) { return stampBytes(ranks) + 2 * Mailbox::kLargestLet
 }  // namespace
 
 Mailbox::Mailbox(ncclComm_t comm, const Topology& topology)
-    : topology_(topology), mirror_(allocateHost(boxBytes(topology.ranks))), window_(boxBytes(topology.ranks)) {
+    : comm_(comm),
+      topology_(topology),
+      roommates_(Roommates::join(topology.commHash, topology.device, topology.rank)),
+      mirror_(allocateHost(boxBytes(topology.ranks))),
+      window_(boxBytes(topology.ranks)) {
   stream_.fill(window_.local(), 0, boxBytes(topology.ranks));
   stream_.synchronize();
+  // All roommates have joined when this returns.
   window_.share(comm);
 }
 
@@ -27,9 +32,32 @@ size_t Mailbox::letterOffset(int rank) const {
 
 void Mailbox::exchangeBytes(const void* own, size_t bytes, std::chrono::nanoseconds timeout) {
   ++round_;
+  std::memcpy(mirror_.get() + letterOffset(topology_.rank), own, bytes);
+  if (topology_.teams() == 1) {
+    copyToPeers(bytes);
+    awaitStamps(timeout);
+  } else {
+    gatherWithNccl(timeout);
+  }
+  stream_.copy(mirror_.get() + letterOffset(0), window_.local() + letterOffset(0), kLargestLetter * topology_.ranks);
+  stream_.synchronize();
+}
+
+void Mailbox::gatherWithNccl(std::chrono::nanoseconds timeout) {
+  const size_t letter = letterOffset(topology_.rank);
+  stream_.copy(window_.local() + letter, mirror_.get() + letter, kLargestLetter);
+  stream_.synchronize();
+  roommates_->meet(timeout);
+  check(settle(comm_, nccl().ncclAllGather(window_.local() + letter, window_.local() + letterOffset(0), kLargestLetter,
+                                           ncclUint8, comm_, stream_.get())),
+        "reach the other teams");
+  stream_.synchronize();
+  roommates_->meet(timeout);
+}
+
+void Mailbox::copyToPeers(size_t bytes) {
   const size_t letter = letterOffset(topology_.rank);
   const size_t stamp = stampBytes(topology_.rank);
-  std::memcpy(mirror_.get() + letter, own, bytes);
   std::memcpy(mirror_.get() + stamp, &round_, sizeof(round_));
   // Each letter has landed before any stamp is sent.
   for (const auto& [offset, size] : {std::pair(letter, bytes), std::pair(stamp, sizeof(round_))}) {
@@ -38,9 +66,6 @@ void Mailbox::exchangeBytes(const void* own, size_t bytes, std::chrono::nanoseco
     }
     stream_.synchronize();
   }
-  awaitStamps(timeout);
-  stream_.copy(mirror_.get() + letterOffset(0), window_.local() + letterOffset(0), kLargestLetter * topology_.ranks);
-  stream_.synchronize();
 }
 
 void Mailbox::awaitStamps(std::chrono::nanoseconds timeout) {

@@ -11,6 +11,7 @@ runtime_sources = files(
   'mailbox.cc',
   'nccl_api.cc',
   'roommates.cc',
+  'seating.cc',
   'settings.cc',
   'shared_library.cc',
   'sm_budget.cc',

@@ -18,6 +18,9 @@ struct NcclApi {
   LANEWAY_IMPORT(ncclGetErrorString);
   LANEWAY_IMPORT(ncclCommGetAsyncError);
   LANEWAY_IMPORT(ncclCommQueryProperties);
+  LANEWAY_IMPORT(ncclCommSplit);
+  LANEWAY_IMPORT(ncclCommDestroy);
+  LANEWAY_IMPORT(ncclAllGather);
   LANEWAY_IMPORT(ncclMemAlloc);
   LANEWAY_IMPORT(ncclMemFree);
   LANEWAY_IMPORT(ncclCommWindowRegister);

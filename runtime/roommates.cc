@@ -1,12 +1,11 @@
 #include "runtime/roommates.h"
 
-#include <chrono>
 #include <map>
 #include <utility>
 
 namespace laneway {
 
-std::shared_ptr<Roommates> Roommates::join(uint64_t group, int device) {
+std::shared_ptr<Roommates> Roommates::join(uint64_t group, int device, int rank) {
   static std::mutex roomsMutex;
   static std::map<std::pair<uint64_t, int>, std::weak_ptr<Roommates>> rooms;
   const std::scoped_lock roomsLock(roomsMutex);
@@ -15,21 +14,20 @@ std::shared_ptr<Roommates> Roommates::join(uint64_t group, int device) {
   std::shared_ptr<Roommates> room = known.lock();
   if (!room) known = room = std::make_shared<Roommates>();
   const std::scoped_lock lock(room->mutex_);
-  ++room->count_;
+  room->ranks_.insert(rank);
   return room;
 }
 
 int Roommates::count() const {
   const std::scoped_lock lock(mutex_);
-  return count_;
+  return static_cast<int>(ranks_.size());
 }
 
-void Roommates::meet() {
-  constexpr std::chrono::seconds kPatience(5);
+void Roommates::meet(std::chrono::nanoseconds patience) {
   std::unique_lock lock(mutex_);
-  const int everyone = (arrivals_++ / count_ + 1) * count_;
+  const size_t everyone = (arrivals_++ / ranks_.size() + 1) * ranks_.size();
   changed_.notify_all();
-  if (!changed_.wait_for(lock, kPatience, [&] { return gaveUp_ || arrivals_ >= everyone; })) gaveUp_ = true;
+  if (!changed_.wait_for(lock, patience, [&] { return gaveUp_ || arrivals_ >= everyone; })) gaveUp_ = true;
 }
 
 }  // namespace laneway

@@ -1,10 +1,12 @@
 // The ranks of one group that are threads of this process on one GPU.
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <set>
 
 namespace laneway {
 
@@ -13,18 +15,18 @@ namespace laneway {
 class Roommates {
  public:
   // `group` is the same number on all ranks of one group and on no other.
-  static std::shared_ptr<Roommates> join(uint64_t group, int device);
+  static std::shared_ptr<Roommates> join(uint64_t group, int device, int rank);
 
   int count() const;
 
-  // Waits for the others, but only briefly: one thread may be destroying the ranks in turn.
-  void meet();
+  // Waits for the others, by default only briefly: one thread may be destroying the ranks in turn.
+  void meet(std::chrono::nanoseconds patience = std::chrono::seconds(5));
 
  private:
   mutable std::mutex mutex_;
   std::condition_variable changed_;
-  int count_ = 0;
-  int arrivals_ = 0;
+  std::set<int> ranks_;
+  size_t arrivals_ = 0;
   bool gaveUp_ = false;
 };
 

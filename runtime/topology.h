@@ -26,4 +26,7 @@ struct Topology : Wiring {
 
 Topology topologyOf(ncclComm_t comm);
 
+// Fails, with what is missing, unless kernels can reach every rank. All ranks get the same answer.
+void requireDeviceApi(const Topology& topology);
+
 }  // namespace laneway

@@ -1,5 +1,6 @@
 #include "runtime/window.h"
 
+#include "runtime/error.h"
 #include "runtime/format.h"
 
 namespace laneway {
@@ -7,6 +8,21 @@ namespace {
 
 // The driver maps shareable memory in pages of this size, so a window costs whole pages anyway.
 constexpr size_t kPageBytes = size_t{2} << 20;
+
+ncclDevComm createDevComm(ncclComm_t comm, const DevCommPlan& plan) {
+  ncclDevCommRequirements requirements = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;
+  requirements.lsaBarrierCount = plan.barrierSessions;
+  if (plan.contexts != 0) {
+    requirements.ginType = plan.gin;
+    requirements.ginConnectionType = plan.railsOnly ? NCCL_GIN_CONNECTION_RAIL : NCCL_GIN_CONNECTION_FULL;
+    requirements.ginContextCount = plan.contexts;
+    requirements.ginSignalCount = plan.signalsPerContext();
+    requirements.ginStrongSignalsRequired = requirements.ginVaSignalsRequired = false;
+  }
+  ncclDevComm created{};
+  check(settle(comm, nccl().ncclDevCommCreate(comm, &requirements, &created)), "create the device communicator");
+  return created;
+}
 
 }  // namespace
 
@@ -27,16 +43,21 @@ void Window::share(ncclComm_t comm) {
         "register a window");
 }
 
-char* Window::peer(int rank) const {
+char* Window::peer(int place) const {
   void* address = nullptr;
-  check(nccl().ncclGetLsaDevicePointer(window_, 0, rank, &address), "find a peer's window");
+  check(nccl().ncclGetLsaDevicePointer(window_, 0, place, &address), "find a peer's window");
   return static_cast<char*>(address);
 }
 
-DevComm::DevComm(ncclComm_t comm, const BarrierPlan& barriers) : comm_(comm) {
-  ncclDevCommRequirements requirements = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;
-  requirements.lsaBarrierCount = barriers.sessionCount();
-  check(settle(comm, nccl().ncclDevCommCreate(comm, &requirements, &value_)), "create the device communicator");
+DevComm::DevComm(ncclComm_t comm, DevCommPlan plan) : comm_(comm), value_(createDevComm(comm, plan)) {
+  if (const auto given = static_cast<int>(value_.ginContextCount); given < plan.contexts) {
+    // Each context then has more lanes, and needs their signals.
+    settle(comm_, nccl().ncclDevCommDestroy(comm_, &value_));
+    requireUsage(given > 0, "NCCL gave no GIN context. NCCL_DEBUG=INFO shows why.");
+    plan.contexts = given;
+    value_ = createDevComm(comm, plan);
+  }
+  contexts_ = plan.contexts;
 }
 
 DevComm::~DevComm() { settle(comm_, nccl().ncclDevCommDestroy(comm_, &value_)); }

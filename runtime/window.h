@@ -6,8 +6,6 @@
 #include <span>
 
 #include "runtime/nccl_api.h"
-#include "runtime/sm_budget.h"
-#include "runtime/topology.h"
 
 namespace laneway {
 
@@ -23,7 +21,7 @@ class Window {
   void share(ncclComm_t comm);
 
   char* local() const { return memory_; }
-  char* peer(int rank) const;
+  char* peer(int place) const;
   ncclWindow_t handle() const { return window_; }
   size_t bytes() const { return bytes_; }
 
@@ -34,13 +32,29 @@ class Window {
   ncclWindow_t window_ = nullptr;
 };
 
+struct DevCommPlan {
+  int barrierSessions = 0;
+  // Across teams. The lanes are dealt over the contexts, and each has signals of its own.
+  ncclGinType_t gin = NCCL_GIN_TYPE_NONE;
+  bool railsOnly = false;
+  int contexts = 0;
+  int lanes = 0;
+  int laneSignals = 0;
+
+  bool needed() const { return barrierSessions != 0 || contexts != 0; }
+  int signalsPerContext() const { return contexts == 0 ? 0 : (lanes + contexts - 1) / contexts * laneSignals; }
+};
+
 class DevComm {
  public:
   // Collective and blocking.
-  DevComm(ncclComm_t comm, const BarrierPlan& barriers);
+  DevComm(ncclComm_t comm, DevCommPlan plan);
   DevComm(const DevComm&) = delete;
   DevComm& operator=(const DevComm&) = delete;
   ~DevComm();
+
+  // NCCL may have given fewer than the plan asked for.
+  int contexts() const { return contexts_; }
 
   // Only kernels look inside.
   std::span<const std::byte> bytes() const { return std::as_bytes(std::span(&value_, 1)); }
@@ -48,6 +62,7 @@ class DevComm {
  private:
   ncclComm_t comm_;
   ncclDevComm value_{};
+  int contexts_ = 0;
 };
 
 }  // namespace laneway

@@ -17,7 +17,7 @@ SPEC = """#pragma once
 namespace laneway::spec {
 constexpr int kRanks = 8, kTeamSize = 4, kTailSession = 16, kDispatchWarps = 18;
 constexpr bool kClip = true, kMasks = true;
-constexpr ht::Crew kBf16Crew{7, 14}, kFp16Crew{7, 14}, kFp32Crew{7, 14};
+constexpr ht::Crew kBf16Crew{7, 13, 1}, kFp16Crew{7, 13, 1}, kFp32Crew{7, 13, 1};
 }
 """
 

@@ -21,9 +21,10 @@ inline Settings settingsWith(std::map<std::string, std::string> variables) {
 }
 
 inline GroupConfig resolvedFor(const Shape& shape, std::map<std::string, std::string> variables = {},
-                               const DeviceLimits& device = kH100) {
+                               const DeviceLimits& device = kH100, int teamSize = 0) {
   Settings settings = settingsWith(std::move(variables));
-  return resolveGroupConfig(groupConfigFor(shape), {shape.ranks}, device, settings);
+  const Wiring wiring{shape.ranks, teamSize == 0 ? shape.ranks : teamSize, NCCL_GIN_TYPE_GDAKI, NCCL_GIN_TYPE_GDAKI};
+  return resolveGroupConfig(groupConfigFor(shape), wiring, device, settings);
 }
 
 }  // namespace laneway

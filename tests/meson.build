@@ -6,7 +6,8 @@ laneway_tests = executable(
   'scenarios/creation.cc', 'scenarios/gradients.cc', 'scenarios/handles.cc', 'scenarios/incidents.cc',
   'scenarios/low_latency.cc', 'scenarios/masks.cc', 'scenarios/modes.cc', 'scenarios/properties.cc',
   'scenarios/recipes.cc', 'scenarios/rows.cc', 'scenarios/sequences.cc', 'scenarios/servers.cc', 'scenarios/signals.cc',
-  'scenarios/statistics.cc', 'scenarios/strictness.cc', 'scenarios/trainers.cc', 'scenarios/windows.cc',
+  'scenarios/statistics.cc', 'scenarios/strictness.cc', 'scenarios/teams.cc', 'scenarios/trainers.cc',
+  'scenarios/windows.cc',
   'engine/plans_test.cc', 'engine/templates_test.cc', 'include/interface_test.cc', 'include/layout.c',
   'runtime/kernel_cache_test.cc', 'runtime/settings_test.cc', 'runtime/sm_budget_test.cc', 'tools/command_test.cc',
   # Optimizing the tests would double their build time and save less.

@@ -21,16 +21,45 @@ struct NamedTarget {
   const char* name;
   const char* tags;
   Target target;
+  int ranks = 0;       // 0 takes each scenario's own number
+  int quickOnes = ~0;  // without --full, only scenarios with one of these traits run, or all if every bit is set
 };
-constexpr std::array<NamedTarget, 3> kTargets{{
-    {"emulator", "[emulator]", {.emulated = true, .threads = kEmulateWithThreads}},
-    {"GPU threads", "[gpu][gpu-threads]", {.emulated = false, .threads = true}},
+
+constexpr Target emulated(int teamSize, bool roundRobin = false) {
+  return {.emulated = true, .threads = kEmulateWithThreads, .teamSize = teamSize, .roundRobin = roundRobin};
+}
+constexpr Target gpuThreads(int teamSize) { return {.emulated = false, .threads = true, .teamSize = teamSize}; }
+
+constexpr std::array<NamedTarget, 14> kTargets{{
+    {"emulator", "[emulator]", emulated(0)},
+    {"emulator, 2 teams of 1", "[emulator][teams][2x1]", emulated(1), 2, kSeveralTeams},
+    {"emulator, 2 teams of 2", "[emulator][teams][2x2]", emulated(2), 4, kSeveralTeams | kProtocol | kProperty},
+    {"emulator, 2 teams of 4", "[emulator][teams][2x4]", emulated(4), 8, 0},
+    {"emulator, 4 teams of 2", "[emulator][teams][4x2]", emulated(2), 8, 0},
+    {"emulator, 3 teams of 2, round-robin", "[emulator][teams][round-robin]", emulated(2, true), 6, kSeveralTeams},
+    {"emulator, 8 teams of 8", "[emulator][teams][8x8]", emulated(8), 64, 0},
+    {"emulator, 40 teams of 1", "[emulator][teams][40x1]", emulated(1), 40, 0},
+    {"GPU threads", "[gpu][gpu-threads]", gpuThreads(0)},
     {"GPU processes", "[gpu][gpu-processes]", {.emulated = false, .threads = false}},
+    {"GPU, 2 teams of 1", "[gpu][teams][2x1]", gpuThreads(1), 2},
+    {"GPU, 2 teams of 2", "[gpu][teams][2x2]", gpuThreads(2), 4},
+    {"GPU, 2 teams of 4", "[gpu][teams][2x4]", gpuThreads(4), 8},
+    {"GPU, 4 teams of 2", "[gpu][teams][4x2]", gpuThreads(2), 8},
 }};
 
-bool applies(const Scenario& scenario, Target target) {
-  return (target.emulated || !scenario.has(kEmulatorOnly)) && (!target.threads || !scenario.has(kProcessesOnly)) &&
-         (std::getenv("LANEWAY_FULL_TESTS") != nullptr || !scenario.has(kLargest));
+bool fits(const Scenario& scenario, const NamedTarget& named) {
+  if (!named.target.acrossTeams()) return !scenario.has(kSeveralTeams);
+  if (scenario.has(kOneTeam) || (named.target.roundRobin && named.target.threads)) return false;
+  // Two teams of one are there only for the scenarios that fit nothing larger.
+  if (scenario.has(kFixedRanks)) return scenario.ranks == named.ranks;
+  return named.ranks > 2 && scenario.ranks <= named.ranks;
+}
+
+bool applies(const Scenario& scenario, const NamedTarget& named) {
+  const bool quick = !scenario.has(kLargest) && (named.quickOnes == ~0 || (scenario.traits & named.quickOnes) != 0);
+  return fits(scenario, named) && (named.target.emulated || !scenario.has(kEmulatorOnly)) &&
+         (!named.target.threads || !scenario.has(kProcessesOnly)) &&
+         (quick || std::getenv("LANEWAY_FULL_TESTS") != nullptr);
 }
 
 uint64_t seed() {
@@ -38,19 +67,20 @@ uint64_t seed() {
   return text == nullptr ? 1 : std::strtoull(text, nullptr, 10);
 }
 
-void runScenario(size_t index, Target target) {
+void runScenario(size_t index, Target target, int ranks) {
   static const bool gpu = hasGpu();
   if (!target.emulated && !gpu) return skip("there is no GPU");
   const Scenario& scenario = scenarios()[index];
   // NCCL takes seconds to start, so a healthy GPU cluster serves the next scenario too.
   static std::unique_ptr<Cluster> kept;
   std::unique_ptr<Cluster> cluster = std::move(kept);
-  if (!cluster || cluster->target() != target || cluster->ranks() != scenario.ranks || !scenario.logged.empty()) {
+  if (!cluster || cluster->target() != target || cluster->ranks() != ranks || !scenario.logged.empty()) {
     cluster.reset();
-    cluster = std::make_unique<Cluster>(target, scenario.ranks);
+    cluster = std::make_unique<Cluster>(target, ranks);
   }
 
-  std::string failure = cluster->run(index, seed(), std::chrono::seconds(scenario.has(kLargest) ? 600 : 150));
+  std::string failure =
+      cluster->run(index, seed(), std::chrono::seconds(scenario.has(kLargest) || ranks > 8 ? 900 : 150));
   // A sanitizer reports leaks when its process ends.
   if (failure.empty() && target.emulated && !scenario.has(kFatal)) failure = cluster->close();
   const std::string output = cluster->takeOutput();
@@ -63,15 +93,17 @@ void runScenario(size_t index, Target target) {
 }  // namespace
 
 void addScenarioTests() {
-  for (const auto& [name, tags, target] : kTargets) {
+  for (const NamedTarget& named : kTargets) {
+    const Target target = named.target;
     for (size_t index = 0; index < scenarios().size(); ++index) {
       const Scenario& scenario = scenarios()[index];
-      if (!applies(scenario, target)) continue;
-      std::string allTags = tags;
+      if (!applies(scenario, named)) continue;
+      std::string allTags = named.tags;
       allTags += scenario.has(kLowLatency) ? "[ll]" : "[ht]";
       if (target.emulated && scenario.has(kProtocol)) allTags += "[protocol]";
       if (target.emulated && scenario.has(kProperty)) allTags += "[property]";
-      addTestCase(formatted("{}: {}", name, scenario.name), allTags, [index, on = target] { runScenario(index, on); });
+      const int ranks = named.ranks == 0 ? scenario.ranks : named.ranks;
+      addTestCase(formatted("{}: {}", named.name, scenario.name), allTags, [=] { runScenario(index, target, ranks); });
     }
   }
 }

@@ -21,11 +21,20 @@ struct RingRule {
   uint64_t rankBytes;
   uint64_t shallowest;
 };
-constexpr RingRule kDispatchRing{.rankBytes = 2 << 20, .shallowest = 4};
-constexpr RingRule kCombineRing{.rankBytes = 7 << 20, .shallowest = 2};
+
+// A rank has a ring for each team, and the more teams share its NIC, the slower each ring turns. Over the network a
+// round trip takes about 40 us, which is 2 MB at 50 GB/s, and half of a ring is in flight.
+RingRule networkRule(const GroupConfig& config) { return {(uint64_t{8} << 20) / config.teams(), kChunks}; }
+RingRule dispatchRule(const GroupConfig& config) {
+  return config.acrossTeams() ? networkRule(config) : RingRule{.rankBytes = 2 << 20, .shallowest = 4};
+}
+RingRule combineRule(const GroupConfig& config) {
+  return {.rankBytes = (uint64_t{14} << 20) / std::max(config.teams(), 2), .shallowest = 2};
+}
 
 uint32_t weightBytesFor(int topk) { return roundUp(static_cast<uint32_t>(topk * sizeof(float)), kVectorBytes); }
-uint32_t termsFor(const GroupConfig& config, int topk) { return std::min(config.ranks, topk); }
+uint32_t termsFor(const GroupConfig& config, int topk) { return std::min(config.teamSize, topk); }
+uint32_t tripsFor(const GroupConfig& config, int topk) { return std::min(config.teams() - 1, topk); }
 int keysFor(const GroupConfig& config) { return config.experts + config.ranks; }
 
 // Calls `place(layout, lanes)` for each pass that has a pipe of its own.
@@ -80,25 +89,32 @@ Tiling cutForSums(const GroupConfig& config, RowShape rows, int slots, uint32_t 
   return tiling;
 }
 
-Ring fitRing(const Tiling& tiling, uint32_t recordsPerStep, const PipeLayout& layout, RingRule rule, int lanes) {
-  const uint64_t stepBytes = uint64_t{tiling.spareOffset} * recordsPerStep;
+Ring fitRing(uint32_t recordBytes, uint32_t recordsPerStep, const Rings& rings, RingRule rule, int lanes) {
+  const uint64_t stepBytes = uint64_t{recordBytes} * recordsPerStep;
   const uint64_t wanted = std::clamp(rule.rankBytes / lanes / stepBytes, rule.shallowest, kDeepestRing);
-  return {tiling.spareOffset, recordsPerStep, static_cast<uint32_t>(std::min(wanted, layout.laneBytes / stepBytes))};
+  return {recordBytes, recordsPerStep, static_cast<uint32_t>(std::min(wanted, rings.laneBytes / stepBytes))};
+}
+
+Ring inWholeChunks(Ring ring) {
+  ring.depth = roundDown(ring.depth, kChunks);
+  return ring;
 }
 
 struct RowMapOffsets {
-  uint64_t header, batches, firstRows, zones, terms, visits, arrivals, columns, end;
+  uint64_t header, batches, firstRows, zones, terms, visits, trips, arrivals, columns, end;
 };
 
 RowMapOffsets planRowMap(const GroupConfig& config, int topk) {
-  const uint64_t pairs = static_cast<uint64_t>(config.ranks) * config.maxTokens;
+  const uint64_t tokens = config.maxTokens;
+  const uint64_t pairs = tokens * config.ranks;
   Offsets offsets;
   return {.header = offsets.take<RowMapHeader>(1),
           .batches = offsets.take<int32_t>(config.ranks),
           .firstRows = offsets.take<int32_t>(config.ranks),
           .zones = offsets.take<Zone>(config.localExperts()),
-          .terms = offsets.take<uint16_t>(config.maxTokens),
-          .visits = offsets.take<Visit>(static_cast<uint64_t>(config.maxTokens) * termsFor(config, topk)),
+          .terms = offsets.take<uint16_t>(tokens * config.teams()),
+          .visits = offsets.take<Visit>(config.acrossTeams() ? 0 : tokens * termsFor(config, topk)),
+          .trips = offsets.take<uint16_t>(config.acrossTeams() ? tokens * (1 + tripsFor(config, topk)) : 0),
           .arrivals = offsets.take<Arrival>(pairs),
           .columns = offsets.take<int32_t>(pairs * topk),
           .end = offsets.end()};
@@ -107,37 +123,51 @@ RowMapOffsets planRowMap(const GroupConfig& config, int topk) {
 }  // namespace
 
 WindowPlan planWindow(const GroupConfig& config, const KernelSpec& spec) {
+  const uint64_t teams = config.teams();
+  const uint64_t links = config.acrossTeams() ? teams : 0;
   WindowPlan plan;
   Offsets offsets;
   offsets.take<uint64_t>(config.ranks);  // who is stalled
   plan.route.calls = offsets.take<uint32_t>(spec.routeBlocks);
   plan.route.flags = offsets.take<uint64_t>(kBanks * config.ranks * spec.routeBlocks);
+  plan.route.relayedFlags = offsets.take<uint64_t>(kBanks * links * spec.routeBlocks);
+  int signals = kRouteSignals;
   const auto placeControl = [&](PipeLayout& layout, uint64_t lanes) {
     layout.calls = offsets.take<uint32_t>(lanes);
     layout.greetings = offsets.take<Greeting>(lanes * kBanks * config.ranks);
     layout.produced = offsets.take<uint64_t>(lanes * config.ranks);
     layout.consumed = offsets.take<uint64_t>(lanes * config.ranks);
+    layout.signalCounts = offsets.take<uint32_t>(lanes * links * kPipeSignals);
+    layout.firstSignal = std::exchange(signals, signals + kPipeSignals);
   };
   placePipes(plan.dispatch, spec.dispatchBlocks, placeControl);
   placePipes(plan.combine, spec.combineBlocks, placeControl);
   plan.controlBytes = offsets.end();
+  plan.laneSignals = signals * static_cast<int>(links);
 
-  plan.route.counts = offsets.take<int32_t>(kBanks * spec.routeBlocks * keysFor(config));
-  plan.route.picksPerBank = static_cast<uint64_t>(config.maxTokens) * config.maxTopk;
-  plan.route.picks = offsets.take<uint64_t>(kBanks * plan.route.picksPerBank);
-  plan.returns = offsets.take<float>(plan.route.picksPerBank);
-  const auto ringOf = [&](RingRule rule, uint64_t largestStep) {
-    return [&offsets, rule, largestStep](PipeLayout& layout, uint64_t lanes) {
-      const uint64_t share = roundUp(rule.rankBytes / lanes, kLineBytes);
-      layout.laneBytes = std::clamp(share, rule.shallowest * largestStep, kDeepestRing * largestStep);
-      layout.ring = offsets.take<char>(lanes * layout.laneBytes);
-    };
+  const uint64_t counts = kBanks * spec.routeBlocks * keysFor(config);
+  plan.route.counts = offsets.take<int32_t>(counts);
+  plan.route.relayedCounts = offsets.take<int32_t>(config.acrossTeams() ? counts : 0);
+  plan.route.picksPerBank = plan.returnsPerTeam = static_cast<uint64_t>(config.maxTokens) * config.maxTopk;
+  plan.route.picks = offsets.take<uint64_t>(teams * kBanks * plan.route.picksPerBank);
+  plan.returns = offsets.take<float>(teams * plan.returnsPerTeam);
+
+  const auto placeRings = [&](RingRule rule, uint64_t largestStep, uint64_t lanes, uint64_t count) {
+    const uint64_t share = roundUp(rule.rankBytes / lanes, kLineBytes);
+    const uint64_t laneBytes = std::clamp(share, rule.shallowest * largestStep, kDeepestRing * largestStep);
+    return Rings{offsets.take<char>(count * lanes * laneBytes), laneBytes};
   };
   const uint64_t largestTile = std::min(config.maxRowBytes, kLargestTile);
-  placePipes(plan.dispatch, spec.dispatchBlocks,
-             ringOf(kDispatchRing, roundUp(largestTile + weightBytesFor(config.maxTopk), kLineBytes)));
-  placePipes(plan.combine, spec.combineBlocks,
-             ringOf(kCombineRing, roundUp(largestTile, kLineBytes) * termsFor(config, config.maxTopk)));
+  const uint64_t largestRecord = roundUp(largestTile + weightBytesFor(config.maxTopk), kLineBytes);
+  placePipes(plan.dispatch, spec.dispatchBlocks, [&](PipeLayout& layout, uint64_t lanes) {
+    layout.rings = placeRings(dispatchRule(config), largestRecord, lanes, teams);
+  });
+  placePipes(plan.combine, spec.combineBlocks, [&](PipeLayout& layout, uint64_t lanes) {
+    const uint64_t largestStep = roundUp(largestTile, kLineBytes) * termsFor(config, config.maxTopk);
+    layout.rings = placeRings(combineRule(config), largestStep, lanes, teams);
+    layout.outboxes = placeRings(networkRule(config), largestRecord, lanes, links);
+    layout.inboxes = placeRings(networkRule(config), largestRecord, lanes, links);
+  });
   plan.bytes = offsets.end();
   return plan;
 }
@@ -154,18 +184,24 @@ Tiling combineTiling(const GroupConfig& config, Crew crew, RowShape rows) {
   return cutForSums(config, rows, crew.producers, rows.topk, 2);
 }
 
-Ring dispatchRing(const Tiling& tiling, const PipeLayout& layout, int lanes) {
-  return fitRing(tiling, 1, layout, kDispatchRing, lanes);
+Ring dispatchRing(const GroupConfig& config, const Tiling& tiling, const PipeLayout& layout, int lanes) {
+  const Ring ring = fitRing(tiling.spareOffset, 1, layout.rings, dispatchRule(config), lanes);
+  return config.acrossTeams() ? inWholeChunks(ring) : ring;
 }
 
-Ring combineRing(const Tiling& tiling, const PipeLayout& layout, int lanes, int mostTerms) {
-  return fitRing(tiling, mostTerms, layout, kCombineRing, lanes);
+Ring combineRing(const GroupConfig& config, const Tiling& tiling, const PipeLayout& layout, int lanes, int topk) {
+  return fitRing(tiling.spareOffset, termsFor(config, topk), layout.rings, combineRule(config), lanes);
+}
+
+Ring sumRing(const GroupConfig& config, const Tiling& tiling, const PipeLayout& layout, int lanes, int topk) {
+  const uint32_t recordBytes = roundUp(tiling.tileBytes + weightBytesFor(topk), kLineBytes);
+  return inWholeChunks(fitRing(recordBytes, 1, layout.inboxes, networkRule(config), lanes));
 }
 
 // These records are small, so the ring may as well be deep, and no rank then waits for a slower one.
 Ring directRing(const Tiling& tiling, const PipeLayout& layout) {
   const uint32_t recordBytes = std::max(tiling.weightsOffset + tiling.weightBytes - tiling.tileBytes, kVectorBytes);
-  return {recordBytes, 1, static_cast<uint32_t>(layout.laneBytes / recordBytes)};
+  return {recordBytes, 1, static_cast<uint32_t>(layout.rings.laneBytes / recordBytes)};
 }
 
 // Most of a slot is for the terms, which are all in flight at once.
@@ -194,7 +230,7 @@ RouteScratch planRouteScratch(const GroupConfig& config, const KernelSpec& spec)
 
 size_t rowMapBytes(const GroupConfig& config, int topk) { return planRowMap(config, topk).end; }
 
-RowMap rowMapIn(char* memory, const GroupConfig& config, int rank, const HandleShape& shape) {
+RowMap rowMapIn(char* memory, const GroupConfig& config, uint32_t sitting, const HandleShape& shape) {
   const RowMapOffsets offsets = planRowMap(config, shape.topk);
   return {.header = reinterpret_cast<RowMapHeader*>(memory + offsets.header),
           .batches = reinterpret_cast<int32_t*>(memory + offsets.batches),
@@ -202,13 +238,15 @@ RowMap rowMapIn(char* memory, const GroupConfig& config, int rank, const HandleS
           .zones = reinterpret_cast<Zone*>(memory + offsets.zones),
           .terms = reinterpret_cast<uint16_t*>(memory + offsets.terms),
           .visits = reinterpret_cast<Visit*>(memory + offsets.visits),
+          .trips = reinterpret_cast<uint16_t*>(memory + offsets.trips),
           .arrivals = reinterpret_cast<uint64_t*>(memory + offsets.arrivals),
           .columns = reinterpret_cast<int32_t*>(memory + offsets.columns),
-          .stamp = digestOf(config.ranks, rank, config.experts, config.maxTokens, config.capacity, shape.topk,
-                            shape.alignment, shape.expertMajor),
+          .stamp = digestOf(config.ranks, config.teamSize, sitting, config.experts, config.maxTokens, config.capacity,
+                            shape.topk, shape.alignment, shape.expertMajor),
           .maxTokens = config.maxTokens,
           .topk = shape.topk,
           .mostTerms = static_cast<int32_t>(termsFor(config, shape.topk)),
+          .mostTrips = static_cast<int32_t>(tripsFor(config, shape.topk)),
           .localExperts = config.localExperts(),
           .capacity = config.capacity,
           .alignment = shape.alignment,

@@ -15,6 +15,8 @@ struct WindowPlan {
   PerPass<PipeLayout> dispatch{};
   PerPass<PipeLayout> combine{};
   uint64_t returns = 0;
+  uint64_t returnsPerTeam = 0;
+  int laneSignals = 0;        // across teams
   uint64_t controlBytes = 0;  // call counts and flags come first, and start as kCallBeforeFirst
   uint64_t bytes = 0;
 };
@@ -34,8 +36,10 @@ struct RowShape {
 // Ranks with equal configs and rows get equal tilings and rings, which always fit shared memory and the window.
 Tiling dispatchTiling(const GroupConfig& config, const KernelSpec& spec, RowShape rows);
 Tiling combineTiling(const GroupConfig& config, Crew crew, RowShape rows);
-Ring dispatchRing(const Tiling& tiling, const PipeLayout& layout, int lanes);
-Ring combineRing(const Tiling& tiling, const PipeLayout& layout, int lanes, int mostTerms);
+Ring dispatchRing(const GroupConfig& config, const Tiling& tiling, const PipeLayout& layout, int lanes);
+Ring combineRing(const GroupConfig& config, const Tiling& tiling, const PipeLayout& layout, int lanes, int topk);
+// Of the sums that cross between teams.
+Ring sumRing(const GroupConfig& config, const Tiling& tiling, const PipeLayout& layout, int lanes, int topk);
 // For a dispatch whose tiles go straight to their rows.
 Ring directRing(const Tiling& tiling, const PipeLayout& layout);
 
@@ -59,6 +63,7 @@ struct RouteScratch {
 RouteScratch planRouteScratch(const GroupConfig& config, const KernelSpec& spec);
 
 size_t rowMapBytes(const GroupConfig& config, int topk);
-RowMap rowMapIn(char* memory, const GroupConfig& config, int rank, const HandleShape& shape);
+// `sitting` is a digest of this rank and of all seats.
+RowMap rowMapIn(char* memory, const GroupConfig& config, uint32_t sitting, const HandleShape& shape);
 
 }  // namespace laneway::ht

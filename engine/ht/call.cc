@@ -6,7 +6,7 @@ namespace laneway::ht {
 namespace {
 
 RowMap rowMapOf(const Handle& handle, const Launch& launch) {
-  return rowMapIn(launch.handleMemory(), handle.group().config(), handle.group().peers().rank, handle.shape());
+  return rowMapIn(launch.handleMemory(), handle.group().config(), handle.group().sitting(), handle.shape());
 }
 
 }  // namespace
@@ -50,11 +50,13 @@ Tensor rowWeights(const char* name, const ncclEpTensor_t* given, const Tensor& t
   return weights;
 }
 
-// An expert-major token may have several rows on a rank, and would cross the link for each.
+// An expert-major token may have several rows on a rank, and would cross the link for each. Other teams cannot reach
+// the rows at all.
 void offerWindow(PipeCall& call, const Tensor& received, const AddressSpace& space, bool mayBeDirect) {
   require(!space.group.config().windowsRequired || received.isWindow() || received.rows() == 0,
           "{} is not a window, but zero_copy is NCCL_EP_ZERO_COPY_ON.", received.name());
-  if (!mayBeDirect || call.map.expertMajor || !received.liesInWindow(space)) return;
+  if (!mayBeDirect || call.map.expertMajor || space.group.config().acrossTeams() || !received.liesInWindow(space))
+    return;
   call.window = received.window(space);
   call.windowOffset = received.windowOffset();
 }

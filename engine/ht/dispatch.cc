@@ -86,7 +86,8 @@ class DispatchBuilder {
     if (plan_.config.eager) requireRoomForAllRows();
     call_.layout = plan_.window.dispatch[pass_];
     call_.tiling = dispatchTiling(plan_.config, plan_.spec, rows);
-    call_.ring = dispatchRing(call_.tiling, call_.layout, plan_.spec.dispatchBlocks[pass_]);
+    call_.ring = call_.networkRing =
+        dispatchRing(plan_.config, call_.tiling, call_.layout, plan_.spec.dispatchBlocks[pass_]);
     call_.directRing = directRing(call_.tiling, call_.layout);
     call_.crew = dispatchCrewFor(plan_.spec, call_.window != nullptr, rows.quantized);
     call_.alignedScales =

@@ -27,7 +27,8 @@ struct RegionOffsets {
 
 RegionOffsets planRegion(const GroupConfig& config, bool expertMajor, int topk) {
   Offsets offsets;
-  offsets.take<int32_t>(static_cast<uint64_t>(config.sms.dispatch) * (expertMajor ? config.localExperts() : 1));
+  offsets.take<int32_t>(std::max<uint64_t>(config.sms.dispatch, config.teamSize) *
+                        (expertMajor ? config.localExperts() : 1));
   return {
       .picks = offsets.take<uint64_t>(static_cast<uint64_t>(std::max(config.maxTokens, config.sms.dispatch)) * topk),
       .records = offsets.end()};
@@ -38,6 +39,11 @@ RegionOffsets planRegion(const GroupConfig& config, bool expertMajor, int topk) 
 int recordsPerToken(const GroupConfig& config, bool expertMajor, int topk) {
   if (expertMajor) return topk;
   return config.masks ? 1 : std::min(topk, config.ranks);
+}
+
+// Scales start at a vector, so a row with them may be that much longer.
+uint64_t batchBytesFor(const GroupConfig& config) {
+  return uint64_t{roundUp(config.maxRowBytes + kVectorBytes, kLineBytes)} * config.maxTokens;
 }
 
 struct RowMapOffsets {
@@ -68,20 +74,37 @@ ControlPlan planControl(const GroupConfig& config) {
                      .verdicts = offsets.take<uint64_t>(config.ranks),
                      .cleaning = offsets.take<uint64_t>(config.ranks),
                      .eras = offsets.take<uint64_t>(config.ranks),
+                     .sent = offsets.take<uint32_t>(kBanks * config.ranks),
+                     .totals = offsets.take<uint64_t>(kBanks * config.ranks),
+                     .heads = offsets.take<uint64_t>(kBanks * config.ranks),
                      .lanes = lanes},
           .bytes = offsets.end()};
 }
 
 uint64_t regionBytesFor(const GroupConfig& config, const HandleShape& shape) {
-  // Scales start at a vector, so a row with them may be that much longer.
-  const uint64_t batchBytes = uint64_t{roundUp(config.maxRowBytes + kVectorBytes, kLineBytes)} * config.maxTokens;
+  const uint64_t batchBytes = batchBytesFor(config);
   const uint64_t dispatch = planRegion(config, shape.expertMajor, shape.topk).records + batchBytes;
   const uint64_t combine = batchBytes * recordsPerToken(config, shape.expertMajor, shape.topk);
   return roundUp(std::max(dispatch, config.masks ? combine : roundUp(combine, config.ranks) / config.ranks),
                  kLineBytes);
 }
 
-uint64_t inboxBytesFor(const GroupConfig& config, uint64_t regionBytes) { return kBanks * config.ranks * regionBytes; }
+// A dispatch makes its counts there, and a combine its rows; see outbox.cuh.
+uint64_t outboxBytesFor(const GroupConfig& config, uint64_t regionBytes) {
+  constexpr uint64_t kBatches = 12;  // half as much again as an even routing sends at top-8
+  if (!config.acrossTeams()) return 0;
+  const uint64_t counts = roundUp(sizeof(int32_t) * std::max(config.experts, config.ranks), kLineBytes);
+  return counts + (config.masks ? (config.ranks - config.teamSize) * regionBytes : kBatches * batchBytesFor(config));
+}
+
+uint64_t inboxBytesFor(const GroupConfig& config, uint64_t regionBytes) {
+  return kBanks * (config.ranks * regionBytes + outboxBytesFor(config, regionBytes));
+}
+
+uint64_t regionBytesIn(const GroupConfig& config, uint64_t inboxBytes) {
+  const uint64_t fixed = inboxBytesFor(config, 0);
+  return roundDown((std::max(inboxBytes, fixed) - fixed) / (inboxBytesFor(config, 1) - fixed), kLineBytes);
+}
 
 void planDispatch(DispatchCall& call, const GroupConfig& config) {
   for (Part* part : {&call.tokenPart, &call.scalePart}) {
@@ -101,8 +124,8 @@ void planDispatch(DispatchCall& call, const GroupConfig& config) {
 }
 
 void planCombine(CombineCall& call, const GroupConfig& config, bool fp4) {
-  // A row's scale needs all of it.
-  const Pieces pieces = fp4 ? Pieces{1, call.rowBytes} : cut(call.rowBytes, kLargestPiece);
+  // A row's scale needs all of it, and across teams a row is one put.
+  const Pieces pieces = fp4 || config.acrossTeams() ? Pieces{1, call.rowBytes} : cut(call.rowBytes, kLargestPiece);
   call.pieces = pieces.count;
   call.pieceBytes = pieces.bytes;
   call.recordBytes = roundUp(fp4 ? Fp4Record{call.rowBytes / 2 / kFp4Block}.bytes() : call.rowBytes, kLineBytes);
@@ -112,7 +135,7 @@ void planCombine(CombineCall& call, const GroupConfig& config, bool fp4) {
 }
 
 size_t dispatchSharedBytes(const GroupConfig& config, const HandleShape& shape) {
-  return listsEnd(shape.topk) + 2 * sizeof(int32_t) * (shape.expertMajor ? config.experts : config.ranks);
+  return listsEnd(config.ranks, shape.topk) + 2 * sizeof(int32_t) * (shape.expertMajor ? config.experts : config.ranks);
 }
 
 size_t rowMapBytes(const GroupConfig& config, int topk) { return planRowMap(config, topk).end; }

@@ -19,6 +19,9 @@ ControlPlan planControl(const GroupConfig& config);
 // The size of each sender's region in an inbox that serves every call of such a handle.
 uint64_t regionBytesFor(const GroupConfig& config, const HandleShape& shape);
 uint64_t inboxBytesFor(const GroupConfig& config, uint64_t regionBytes);
+uint64_t outboxBytesFor(const GroupConfig& config, uint64_t regionBytes);
+// The largest region in an inbox of that size.
+uint64_t regionBytesIn(const GroupConfig& config, uint64_t inboxBytes);
 
 // Fills in the pieces and the offsets of a call whose parts have their row sizes.
 void planDispatch(DispatchCall& call, const GroupConfig& config);

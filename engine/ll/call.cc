@@ -31,7 +31,7 @@ bool alignedRows(uintptr_t address, uint32_t rowBytes) { return (address | rowBy
 
 Common commonOf(const Handle& handle) {
   const Group& group = handle.group();
-  return {group.peers(), group.plan().control.layout, handle.inbox(), 0, false, false};
+  return {group.peers(), group.plan().control.layout, handle.inbox(), 0, false, false, false};
 }
 
 void update(Handle& handle, const Tensor& ids, const ncclEpLayoutInfo_t& info, CUstream stream) {

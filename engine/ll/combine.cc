@@ -53,7 +53,8 @@ void combine(Handle& handle, const CombineArguments& arguments, CUstream stream)
   const FormatId format = fp4 ? FormatId::kNvfp4 : formatOf(output.dtype());
   call.common.signature = signatureOf(handle, call.rowBytes, format);
   planCombine(call, group.config(), fp4);
-  start(handle, launch, group.kernels().combine(format), call, listsEnd(call.map.topk), options.send_only != 0);
+  start(handle, launch, group.kernels().combine(format), call, listsEnd(group.config().ranks, call.map.topk),
+        options.send_only != 0);
 }
 
 }  // namespace laneway::ll

@@ -91,7 +91,7 @@ class DispatchBuilder {
     if (!output.isWindow()) return;
     part.window = output.window(space_);
     part.windowOffset = output.windowOffset();
-    part.outputAligned = alignedRows(part.windowOffset, part.rowBytes);
+    if (!config_.acrossTeams()) part.outputAligned = alignedRows(part.windowOffset, part.rowBytes);
   }
 
   void addCounters(const char* name, const ncclEpTensor_t* given, int entries) {
@@ -125,7 +125,10 @@ void dispatch(Handle& handle, const DispatchArguments& arguments, Recipe recipe,
   const uint32_t windows = (call.tokenPart.window != nullptr ? 1 : 0) + (call.scalePart.window != nullptr ? 2 : 0);
   require(!config.windowsRequired || windows != 0,
           "zero_copy is NCCL_EP_ZERO_COPY_ON, but no output is a window in the rank-major layout.");
+  // Other teams cannot write a window's rows in place.
+  if (config.acrossTeams()) call.tokenPart.window = call.scalePart.window = nullptr;
   call.pushes = options.send_only != 0 || config.masks;
+  call.common.relayed = !call.pushes;
   call.common.signature =
       signatureOf(handle, call.tokenPart.rowBytes, call.scalePart.rowBytes, call.fp8, windows, call.pushes);
   planDispatch(call, config);

@@ -1,7 +1,6 @@
 #include "engine/ll/inboxes.h"
 
 #include "engine/agreement.h"
-#include "engine/offsets.h"
 #include "runtime/error.h"
 
 namespace laneway::ll {
@@ -11,13 +10,14 @@ Inboxes::Inboxes(const GroupConfig& config, ncclComm_t comm, Mailbox& mailbox)
   if (config.inboxBytes == 0) return;
   // Sizes that were chosen for NVIDIA's library are more than any handle needs.
   const uint64_t needed = regionBytesFor(config, {config.attentionRanks == 0, config.maxTopk, 1});
-  add(std::clamp<uint64_t>(roundDown(config.inboxBytes / inboxBytesFor(config, 1), kLineBytes), kLineBytes, needed));
+  add(std::clamp<uint64_t>(regionBytesIn(config, config.inboxBytes), kLineBytes, needed));
 }
 
 InboxLayout Inboxes::fitting(const HandleShape& shape) {
   const uint64_t needed = regionBytesFor(config_, shape);
   for (const Inbox& inbox : inboxes_) {
-    if (inbox.regionBytes >= needed) return {inbox.window.handle(), inbox.regionBytes};
+    if (inbox.regionBytes >= needed)
+      return {inbox.window.handle(), inbox.regionBytes, outboxBytesFor(config_, inbox.regionBytes)};
   }
   requireUsage(config_.inboxBytes == 0, "rdma_buffer_size is {}, but this handle needs {}. Raise it, or pass 0.",
                config_.inboxBytes, inboxBytesFor(config_, needed));

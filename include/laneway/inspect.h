@@ -19,6 +19,9 @@ typedef struct {
   unsigned int barrier_sessions;  /* 0 in LL */
   unsigned int compiled_programs; /* those that this rank did not find in the kernel cache */
   uint64_t buffer_bytes;          /* device memory that the library holds for the group and its handles */
+  unsigned int team_size;         /* the ranks in each LSA team */
+  unsigned int reordered;         /* 1 if the library made a communicator of its own to get larger teams */
+  unsigned int gin_contexts;      /* 0 in one team */
 } lanewayGroupInfo_t;
 
 /* Something that a kernel found. */
@@ -49,6 +52,9 @@ ncclResult_t lanewayGetGroupInfo(ncclEpGroup_t ep_group, lanewayGroupInfo_t* inf
 
 /* Fills `status`. It covers the kernels that have run, so wait for the stream first to judge a call. */
 ncclResult_t lanewayGetGroupStatus(ncclEpGroup_t ep_group, lanewayGroupStatus_t* status);
+
+/* Gives the LSA team of any rank, from 0. The order of an HT combine's sum depends on the teams. */
+ncclResult_t lanewayGetTeam(ncclEpGroup_t ep_group, int rank, int* team);
 
 /* The message of this thread's latest failed call, or "". It is valid until the thread's next failed call. */
 const char* lanewayGetLastError(void);

@@ -7,7 +7,7 @@ namespace laneway::ht {
 
 // One tile of one arriving token.
 struct Job {
-  uint32_t step;
+  uint32_t step;  // of the pipe
   int home;
   Tile tile;
   Arrival arrival;
@@ -21,7 +21,8 @@ struct Share {
   int worker;
   int workers;
   Own own;
-  bool wholeRows;  // all tiles of a row go to the same warp, though that spreads the work less evenly
+  bool wholeRows;    // all tiles of a row go to the same warp, though that spreads the work less evenly
+  uint32_t lag = 0;  // tokens of this team come this many steps later than the others
 };
 
 // Yields a share of the jobs, in the order of steps. Within a step each rank starts at the home after its own, so that
@@ -32,7 +33,7 @@ class Arrivals {
   Arrivals(const PipeCall& call, Share share)
       : map_(call.map),
         tiling_(call.tiling),
-        rank_(call.peers.rank),
+        self_(ownSeat(call.peers)),
         share_(share),
         steps_(stepsFor(tiling_, longestBatch(map_))),
         turn_(share.wholeRows ? 0 : share.worker),
@@ -43,7 +44,7 @@ class Arrivals {
     while (turn_ >= hw::countBits(found_)) {
       turn_ -= hw::countBits(found_);
       first_ += hw::kWarpWidth;
-      if (stepOf(first_) >= steps_) return false;
+      if (stepOf(first_) >= steps_ + share_.lag) return false;
       held_ = ahead_;
       ahead_ = fetch(first_ + hw::kWarpWidth + hw::thread());
       found_ = hw::ballot(isJob(first_ + hw::thread(), held_));
@@ -53,7 +54,7 @@ class Arrivals {
     turn_ += share_.wholeRows ? 1 : share_.workers;
     job.step = stepOf(first_ + holder);
     job.home = homeOf(first_ + holder);
-    job.tile = tileAt(tiling_, job.step);
+    job.tile = tileAt(tiling_, tileStepOf(first_ + holder));
     job.arrival = hw::bitCast<Arrival>(hw::shuffle(held_.arrival, holder));
     return true;
   }
@@ -66,27 +67,32 @@ class Arrivals {
   };
 
   static uint32_t stepOf(int64_t index) { return static_cast<uint32_t>(static_cast<uint64_t>(index) / spec::kRanks); }
-  int homeOf(int64_t index) const { return static_cast<int>(static_cast<uint64_t>(index + rank_ + 1) % spec::kRanks); }
-  int tokenOf(int64_t index) const { return tileAt(tiling_, stepOf(index)).token; }
+  int homeOf(int64_t index) const { return static_cast<int>(static_cast<uint64_t>(index + self_ + 1) % spec::kRanks); }
+  // Before the lag has passed this wraps, and is beyond the last.
+  uint32_t tileStepOf(int64_t index) const {
+    return stepOf(index) - (teamOf(homeOf(index)) == teamOf(self_) ? share_.lag : 0);
+  }
+  int tokenOf(int64_t index) const { return tileAt(tiling_, tileStepOf(index)).token; }
 
   Candidate fetch(int64_t index) const {
-    if (stepOf(index) >= steps_) return {};
+    if (tileStepOf(index) >= steps_) return {};
     return {arrivalWord(map_, homeOf(index), tokenOf(index)), map_.batches[homeOf(index)]};
   }
 
   bool isJob(int64_t index, const Candidate& candidate) const {
-    if (tokenOf(index) >= candidate.batch) return false;
+    if ((kAcrossTeams && tileStepOf(index) >= steps_) || tokenOf(index) >= candidate.batch) return false;
     const auto arrival = hw::bitCast<Arrival>(candidate.arrival);
     const int home = homeOf(index);
     if (share_.wholeRows && (tokenOf(index) / NBLOCKS * spec::kRanks + home) % share_.workers != share_.worker)
       return false;
-    return arrival.row >= 0 &&
-           (home != rank_ || share_.own >= (arrival.several ? Own::kThoseWithSeveralRows : Own::kAll));
+    // A dispatch's stagers see only this rank's own tokens, but a combine's reducers those of its whole rail.
+    const bool own = share_.lag == 0 ? home == self_ : placeOf(home) == placeOf(self_);
+    return arrival.row >= 0 && (!own || share_.own >= (arrival.several ? Own::kThoseWithSeveralRows : Own::kAll));
   }
 
   const RowMap& map_;
   const Tiling& tiling_;
-  int rank_;
+  int self_;
   Share share_;
   uint32_t steps_;
   int turn_;  // jobs in `found_` and after it that come before this warp's next

@@ -1,10 +1,10 @@
 // Combine: pushers store each rank's row for a token into the ring at its home, and reducers there sum the rows.
+// The ring of a home in another team is at its relay.
 //
 // In a direct call there is no ring: every worker loads its tokens' rows from the peers' windows and sums them.
-#include "jit_templates/fp8.cuh"
 #include "jit_templates/ht/arrivals.cuh"
-#include "jit_templates/ht/pipe.cuh"
 #include "jit_templates/ht/signal.cuh"
+#include "jit_templates/ht/sums.cuh"
 #include "jit_templates/ht/terms.cuh"
 
 namespace laneway::ht {
@@ -24,9 +24,6 @@ void loadTerm(const CombineCall& call, Slot& slot, const Job& job) {
   slot.endLoad();
 }
 
-// An MXFP8 record has a byte for each element of the tile, and then the scales.
-uint32_t mxScalesOffset(const Tile& tile) { return tile.bytes / 2; }
-
 // Turns the slot's tile into an MXFP8 record in its spare room, and returns the record's size.
 uint32_t quantizeTerm(const Slot& slot, const Tile& tile) {
   const uint32_t elements = tile.bytes / 2;
@@ -44,7 +41,8 @@ uint32_t quantizeTerm(const Slot& slot, const Tile& tile) {
 template <class Format>
 void pushTerms(const CombineCall& call, const Pipe& pipe, int pusher, int pushers, bool quantizes) {
   Slot slot(call.tiling);
-  Arrivals arrivals(call, {pusher, pushers, quantizes ? Own::kAll : Own::kThoseWithSeveralRows, /*wholeRows=*/false});
+  Arrivals arrivals(
+      call, {pusher, pushers, quantizes ? Own::kAll : Own::kThoseWithSeveralRows, /*wholeRows=*/false, lagOf(call)});
   for (Job job{}; arrivals.next(job);) {
     pipe.reach(job.step);
     loadTerm<Format>(call, slot, job);
@@ -54,96 +52,6 @@ void pushTerms(const CombineCall& call, const Pipe& pipe, int pusher, int pusher
     Slot::store(pipe.record(call.ring, job.home, job.step, term), quantizes ? slot.spare() : slot.tile(), bytes,
                 hw::Use::kAgain);
     Slot::drain();
-  }
-  pipe.finish();
-}
-
-// What a reducer must know of one of this rank's tokens.
-struct Sum {
-  uint64_t ownArrival;
-  uint32_t terms;
-};
-
-Sum sumAt(const CombineCall& call, uint32_t step) {
-  const int token = tileAt(call.tiling, step).token;
-  if (token >= call.tokens) return {};
-  return {arrivalWord(call.map, call.peers.rank, token), call.map.terms[token]};
-}
-
-// One warp's part of one step: bytes `begin` to `end` of the tile.
-struct Slice {
-  Tile tile;
-  uint32_t begin;
-  uint32_t end;
-  const char* records;
-  char* output;
-  int terms;
-};
-
-// Sums a slice in ascending rank order. A single row of this rank's own is read where it lies.
-template <class Format, int kTerms>
-void reduceSlice(const CombineCall& call, const Slice& slice, Arrival own) {
-  const int ownTerm = own.row >= 0 && !own.several ? own.term : -1;
-  const bool ownKept = within(own.row, call.rows) && !own.dropped;
-  const char* ownRow = tileIn(call.input, call.tiling, ownKept ? own.row : 0, slice.tile);
-  // A dropped row of this rank's own is left out, and the terms after it move up.
-  const int skipped = ownTerm >= 0 && !ownKept ? 1 : 0;
-  const auto termAt = [&](int index) { return index + (index >= ownTerm ? skipped : 0); };
-  reduce<Format, kTerms>(
-      slice.terms - skipped, slice.begin, slice.end,
-      [&](int index, uint32_t offset) {
-        const int term = termAt(index);
-        return hw::loadVector((term == ownTerm ? ownRow : slice.records + term * call.ring.recordBytes) + offset,
-                              hw::Use::kOnce);
-      },
-      [&](int index) { return weightOfTerm(call, slice.tile.token, termAt(index)); },
-      [&](uint32_t offset, const hw::Vector& sum) { hw::storeVector(slice.output + offset, sum, hw::Use::kOnce); });
-}
-
-// The same for MXFP8 records, which this rank's own terms have too.
-template <int kTerms>
-void reduceQuantizedSlice(const CombineCall& call, const Slice& slice) {
-  reduce<Bf16, kTerms>(
-      slice.terms, slice.begin, slice.end,
-      [&](int term, uint32_t offset) {
-        const char* record = slice.records + term * call.ring.recordBytes;
-        const uint64_t bytes = hw::loadPeer(reinterpret_cast<const uint64_t*>(record + offset / 2));
-        const auto* scales = reinterpret_cast<const uint8_t*>(record + mxScalesOffset(slice.tile));
-        return hw::Vector{{static_cast<uint32_t>(bytes), static_cast<uint32_t>(bytes >> 32),
-                           hw::loadPeer(scales + offset / 2 / kElementsPerScaleByte), 0}};
-      },
-      [&](int term) { return weightOfTerm(call, slice.tile.token, term); },
-      [&](uint32_t offset, const hw::Vector& sum) { hw::storeVector(slice.output + offset, sum, hw::Use::kOnce); },
-      [](VectorSum<Bf16>& sum, float weight, const hw::Vector& loaded) {
-        sum.add(hw::bitCast<float>(loaded.words[2] << 23) * weight, [&](int element) {
-          return hw::widenE4m3(static_cast<uint8_t>(loaded.words[element / 4] >> element % 4 * 8));
-        });
-      });
-}
-
-// The reducers share each tile slice by slice, so that its place in the ring is free again soon.
-template <class Format, Crew kCrew>
-void reduceTokens(const CombineCall& call, const Pipe& pipe, uint32_t reducer, bool quantizes) {
-  // As many as the registers hold: 80 a thread up to 24 warps, and 64 beyond.
-  constexpr int kTerms = kCrew.warps() <= 24 ? 3 : 2;
-  const uint32_t steps = stepsFor(call.tiling, call.tokens);
-  const uint32_t slices = divideUp(call.tiling.tileBytes, kSliceBytes);
-  Sum ahead = sumAt(call, reducer / slices);
-  for (uint32_t index = reducer; index / slices < steps; index += kCrew.consumers) {
-    const uint32_t step = index / slices;
-    const Sum sum = ahead;
-    pipe.reach(step);
-    ahead = sumAt(call, (index + kCrew.consumers) / slices);
-    if (!pipe.awaitProduced(step)) return;
-    const Tile tile = tileAt(call.tiling, step);
-    const Slice slice{.tile = tile,
-                      .begin = index % slices * kSliceBytes,
-                      .end = lesser((index % slices + 1) * kSliceBytes, tile.bytes),
-                      .records = pipe.record(call.ring, call.peers.rank, step),
-                      .output = tileIn(call.output, call.tiling, tile.token, tile),
-                      .terms = static_cast<int>(lesser(sum.terms, call.ring.recordsPerStep))};
-    quantizes ? reduceQuantizedSlice<kTerms>(call, slice)
-              : reduceSlice<Format, kTerms>(call, slice, hw::bitCast<Arrival>(sum.ownArrival));
   }
   pipe.finish();
 }
@@ -168,9 +76,13 @@ template <class Format, Crew kCrew>
 void moveRows(const CombineCall& call, const Pipe& pipe, bool quantizes) {
   const int warp = hw::warp();
   if (call.weighing != Weighing::kNone) sendReturns(call, kCrew.warps());
-  if (warp >= kCrew.workers()) return pipe.passFlags(/*publishes=*/call.weighing != Weighing::kNone);
-  if (call.window != nullptr && !awaitGreetings(call)) return;
-  if (call.window != nullptr && lane().direct) {
+  if (warp >= kCrew.workers()) {
+    return pipe.passFlags(/*publishes=*/call.weighing != Weighing::kNone,
+                          [&](int team, uint32_t step) { return summedParcel(call, team, step); });
+  }
+  const bool offers = !kAcrossTeams && call.window != nullptr;
+  if (offers && !awaitGreetings(call)) return;
+  if (offers && lane().direct) {
     pullSums<Format>(call, warp);
     pipe.finish();
   } else if (pipe.role() == Pipe::Role::kProducer) {
@@ -202,8 +114,8 @@ void combine(const CombineCall& call, bool quantizes) {
     hw::syncBlock();
   }
   if (!completed) return poisonOutput(call, kCrew.warps());
-  // The last lane to finish meets the peers. After that every ring is empty, so the next call may fill it at once, and
-  // no peer reads this rank's input.
+  // The last lane to finish meets its teammates. After that every ring is empty, so the next call may fill it at once,
+  // and no peer reads this rank's input.
   if (hw::warp() == 0 && finishesLast(call.peers)) meet(call, spec::kTailSession);
 }
 

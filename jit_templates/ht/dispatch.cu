@@ -1,4 +1,5 @@
 // Dispatch: stagers copy each token once into the ring at its home, and the ranks that need it pull it from there.
+// Those in other teams pull it from their relay, to which the gateway has put it.
 //
 // In a direct call the stagers write each tile to its final rows instead. Only scales and weights then take the ring,
 // and its flags say that the rows have landed.
@@ -19,9 +20,19 @@ struct Staged {
   uint32_t bytes;
 };
 
+uint32_t recordBytesOf(const Tiling& tiling, const Tile& tile) {
+  return tiling.weightsOffset + (carriesWeights(tiling, tile) ? tiling.weightBytes : 0);
+}
+
+Parcel stagedParcel(const DispatchCall& call, int team, uint32_t step) {
+  const Tile tile = tileAt(call.tiling, step);
+  const uint64_t record = recordAt(call.layout.rings, call.ring, ownTeam(call.peers), step);
+  return {record, record, Trips(call.map, tile.token).reach(team) ? recordBytesOf(call.tiling, tile) : 0};
+}
+
 Staged stagedPart(const DispatchCall& call, const Slot& slot, const Tile& tile) {
   const Tiling& tiling = call.tiling;
-  const uint32_t bytes = tiling.weightsOffset + (carriesWeights(tiling, tile) ? tiling.weightBytes : 0);
+  const uint32_t bytes = recordBytesOf(tiling, tile);
   if (lane().direct) return {call.directRing, slot.scales(), bytes - tiling.tileBytes};
   return {call.ring, slot.tile(), bytes};
 }
@@ -53,7 +64,7 @@ void makeRecord(const DispatchCall& call, Slot& slot, const Tile& tile) {
     const int topk = call.map.topk;
     warpFor(topk, [&](int column) { slot.weights()[column] = call.inputWeights[tile.token * topk + column]; });
   }
-  fetchColumns(call, slot, call.peers.rank, tile);
+  fetchColumns(call, slot, ownSeat(call.peers), tile);
   if (!copies) quantizeTile(input, tile.bytes, call.fp8, slot.tile(), slot.scales());
   slot.endLoad();
   Slot::seal();
@@ -61,7 +72,7 @@ void makeRecord(const DispatchCall& call, Slot& slot, const Tile& tile) {
 
 // Stores the tile to its row on each rank that the token visits. Each token starts with another, so that none is hot.
 void pushTile(const DispatchCall& call, const Slot& slot, const Tile& tile) {
-  const int terms = termsOf(call.map, tile.token);
+  const int terms = termsOf(call.map, 0, tile.token);
   LANEWAY_ROLLED
   for (int first = 0; first < terms; first += hw::kWarpWidth) {
     const int term = (tile.token + first + hw::thread()) % terms;
@@ -77,18 +88,18 @@ void pushTile(const DispatchCall& call, const Slot& slot, const Tile& tile) {
 // Copies this rank's tokens into its ring. Those that it needs itself go to their rows from the same slot.
 template <bool kComputes>
 void stageTokens(const DispatchCall& call, const Pipe& pipe, Slot& slot, int stager) {
-  const int rank = call.peers.rank;
+  const int self = ownSeat(call.peers);
   const uint32_t steps = stepsFor(call.tiling, call.tokens);
   pipe.reach(stager);
   for (uint32_t step = stager; step < steps; step += call.crew.producers) {
     const Tile tile = tileAt(call.tiling, step);
-    const Arrival arrival = arrivalOf(call.map, rank, tile.token);
+    const Arrival arrival = arrivalOf(call.map, self, tile.token);
     makeRecord<kComputes>(call, slot, tile);
     if (!pipe.awaitEntry()) return;
-    if (lane().direct) pushTile(call, slot, tile);
+    if (!kAcrossTeams && lane().direct) pushTile(call, slot, tile);
     const Staged staged = stagedPart(call, slot, tile);
     if (staged.bytes != 0 && !pipe.awaitOwnRoom(staged.ring, step)) return;
-    Slot::store(pipe.record(staged.ring, rank, step), staged.inSlot, staged.bytes, hw::Use::kAgain);
+    Slot::store(pipe.record(staged.ring, self, step), staged.inSlot, staged.bytes, hw::Use::kAgain);
     Slot::drain();
     pipe.reach(step + call.crew.producers);
     if (arrival.row >= 0 && call.forwardRows == nullptr) deliver(call, slot, tile, arrival);
@@ -126,8 +137,8 @@ void moveRows(const DispatchCall& call, const Pipe& pipe) {
     }
     zeroPadding(call, slot);
   } else if (pipe.role() != Pipe::Role::kProducersHerald || pipe.enter()) {
-    // Past the barrier, every peer has left this lane's ring of the last call.
-    pipe.passFlags();
+    // Past the barrier, every teammate has left this lane's rings of the last call.
+    pipe.passFlags(/*publishes=*/false, [&](int team, uint32_t step) { return stagedParcel(call, team, step); });
   }
   if (call.markUnusedRows) markUnusedRows(call);
 }

@@ -3,6 +3,7 @@
 //
 // If all ranks offer the same window the call is direct: homes write and read those rows where they lie. Every rank
 // hears every offer, so all decide alike. Greetings have two banks, since no rank ends a call before all have begun it.
+// Those from another team come to the relay, which passes them on. A call across teams is never direct.
 #pragma once
 
 #include "jit_templates/ht/lane.cuh"
@@ -14,19 +15,17 @@ namespace laneway::ht {
 constexpr uint32_t kNoSignature = 0;
 constexpr uint32_t signatureOf(uint32_t call, uint32_t update) { return (call + update * 0x9E3779B1) << 2 | 2; }
 
-inline Greeting* greetingIn(char* window, const PipeCall& call, int sender) {
-  const uint32_t bank = hw::block() * 2 + lane().call % 2;
-  return reinterpret_cast<Greeting*>(window + call.layout.greetings) + bank * spec::kRanks + sender;
-}
-
 // Collective over a warp. With `publishes`, whoever hears the greeting also sees what the block has written.
 inline LANEWAY_APART void greet(const PipeCall& call, bool publishes) {
   const bool offers = call.window != nullptr && lane().failedAtEntry == 0;
   const uint64_t flag = flagValue(lane().call, lane().signature + (offers ? 1 : 0));
-  warpFor(spec::kRanks, [&](int rank) {
-    Greeting* greeting = greetingIn(lane().windows[rank], call, call.peers.rank);
+  const int self = ownSeat(call.peers);
+  forOtherTeams(call.peers,
+                [&](int team) { Link(call.peers, team).putWord(greetingAt(call, hw::block(), self), flag); });
+  warpFor(spec::kTeamSize, [&](int place) {
+    Greeting* greeting = greetingIn(lane().windows[place], call, self);
     if (offers) {
-      const int32_t first = lesser(greater(call.map.firstRows[rank], 0), call.rows);
+      const int32_t first = lesser(greater(call.map.firstRows[place], 0), call.rows);
       hw::storePeer(&greeting->windowKey, hw::windowKey(call.peers, call.window));
       hw::storePeer(&greeting->offset, call.windowOffset + static_cast<uint64_t>(first) * call.tiling.rowBytes);
       hw::storePeer(&greeting->rows, int64_t{call.rows - first});
@@ -35,25 +34,42 @@ inline LANEWAY_APART void greet(const PipeCall& call, bool publishes) {
   });
 }
 
+// Collective over a warp. If a greeting does not come, the group has failed.
+inline void relayGreetings(const PipeCall& call) {
+  forOtherTeams(call.peers, [&](int team) {
+    const int sender = railSeat(call.peers, team);
+    const uint64_t* word = &greetingIn(call.peers.localWindow, call, sender)->flag;
+    WaitMeter meter(call.peers, rankAt(call.peers, sender), hw::block());
+    if (!awaitPeers(call, [&] { return meter(progressIn(lane().call, hw::loadFlag(word)) >= 0); })) return;
+    const uint64_t flag = hw::loadFlag(word);
+    LANEWAY_ROLLED
+    for (int place = 0; place < spec::kTeamSize; ++place) {
+      if (place != ownPlace(call.peers)) hw::postCredit(&greetingIn(lane().windows[place], call, sender)->flag, flag);
+    }
+  });
+  if constexpr (kAcrossTeams) hw::syncWarp();
+}
+
 // Collective over a warp. Returns false if the group has failed.
 inline LANEWAY_APART bool hearGreetings(const PipeCall& call) {
+  relayGreetings(call);
   bool heard = true;
-  bool direct = call.window != nullptr;
-  warpFor(spec::kRanks, [&](int rank) {
-    const Greeting* greeting = greetingIn(call.peers.localWindow, call, rank);
+  bool direct = !kAcrossTeams && call.window != nullptr;
+  warpFor(spec::kRanks, [&](int seat) {
+    const Greeting* greeting = greetingIn(call.peers.localWindow, call, seat);
     int64_t words = 0;
-    WaitMeter meter(call.peers, rank, hw::block());
+    WaitMeter meter(call.peers, rankAt(call.peers, seat), hw::block());
     heard = heard && awaitPeers(call, [&] {
               return meter((words = progressIn(lane().call, hw::loadFlag(&greeting->flag))) >= 0);
             });
     if (heard && words / 2 != lane().signature / 2) {
-      reportOn(call, IncidentKind::kMismatch, rank);
+      reportOn(call, IncidentKind::kMismatch, rankAt(call.peers, seat));
       heard = false;
     }
     direct = direct && heard && words % 2 == 1 &&
              hw::loadPeer(&greeting->windowKey) == hw::windowKey(call.peers, call.window);
     if (!direct) return;
-    lane().offers[rank] = {hw::windowOn(call.window, rank) + hw::loadPeer(&greeting->offset),
+    lane().offers[seat] = {hw::windowOn(call.window, seat) + hw::loadPeer(&greeting->offset),
                            hw::loadPeer(&greeting->rows)};
   });
   direct = warpAll(direct);
@@ -72,7 +88,7 @@ inline bool awaitGreetings(const PipeCall& call) { return warpAll(awaitWord(call
 
 // In a direct call, the row that one of this rank's tokens has on a rank, or null if it was dropped there.
 inline char* offeredRow(const Tiling& tiling, Visit visit) {
-  const Offer& offer = lane().offers[visit.rank % spec::kRanks];
+  const Offer& offer = lane().offers[visit.rank % spec::kTeamSize];
   return visit.place < offer.rows ? offer.first + uint64_t{visit.place} * tiling.rowBytes : nullptr;
 }
 

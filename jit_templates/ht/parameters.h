@@ -13,14 +13,15 @@ constexpr int kFlagWarps = 3;
 struct Crew {
   int producers;
   int consumers;
+  int gateways = 0;  // 1 across teams
   constexpr int workers() const { return producers + consumers; }
-  constexpr int warps() const { return workers() + kFlagWarps; }
+  constexpr int warps() const { return workers() + kFlagWarps + gateways; }
 };
 
 // What one token of one home means to this rank.
 struct alignas(8) Arrival {
   int32_t row;   // its row, or the row of its first column here; -1 if it does not come here
-  uint8_t term;  // this rank's place among the ranks that the token visits
+  uint8_t term;  // this rank's position among the ranks of its team that the token visits
   bool several;  // it has more than one row here
   bool dropped;  // more tokens than the capacity arrive before it
 };
@@ -45,19 +46,22 @@ struct RowMapHeader {
 };
 
 // Where the arriving tokens lie on this rank. The arrays are in the handle's memory and hold no addresses.
+// Here and in all of high throughput a home is named by its seat; see teams.cuh.
 struct RowMap {
   RowMapHeader* header;
   int32_t* batches;    // [home]: its token count
   int32_t* firstRows;  // [home]: the flat row of its first token here
   Zone* zones;         // [local expert]
-  uint16_t* terms;     // [own token]: how many ranks it visits
-  Visit* visits;       // [own token][term]
+  uint16_t* terms;     // [team][token]: how many ranks here a token of the home on this rail visits
+  Visit* visits;       // [own token][term], in one team
+  uint16_t* trips;     // [own token][1 + mostTrips]: how many other teams it visits, and which, ascending
   uint64_t* arrivals;  // [token][home]: each an Arrival, kept as a word so that it moves in one access
   int32_t* columns;    // [home][token][column]: see row_map.cuh
   uint32_t stamp;      // a digest of all that the map depends on but the routing
   int32_t maxTokens;
   int32_t topk;
   int32_t mostTerms;
+  int32_t mostTrips;
   int32_t localExperts;
   int32_t capacity;
   int32_t alignment;
@@ -76,16 +80,21 @@ struct Counters {
   Counter totalRows;
 };
 
-// The window starts with uint64_t[rank], which says who is stalled; see wait.cuh.
+// The window starts with uint64_t[seat], which says who is stalled; see wait.cuh.
 
 // Offsets in the window. Flags, counts and picks have two banks each.
 struct RouteLayout {
   uint64_t calls;   // uint32_t[block]
   uint64_t flags;   // uint64_t[bank][home][block]
   uint64_t counts;  // int32_t[bank][block][key]
-  uint64_t picks;   // uint64_t[bank][picksPerBank]
+  uint64_t picks;   // uint64_t[team][bank][picksPerBank], of the homes on this rail
   uint64_t picksPerBank;
+  // What the homes on this rail send from the other teams.
+  uint64_t relayedFlags;   // uint64_t[bank][team][block]
+  uint64_t relayedCounts;  // int32_t[bank][team][block][key of this team]
 };
+// A block's signals for each team: one for each bank.
+constexpr int kRouteSignals = 2;
 
 struct RouteCall {
   Peers peers;
@@ -107,14 +116,29 @@ struct Greeting {
   int64_t rows;     // from there to the end of the tensor
 };
 
+// A ring that crosses the network is this many chunks of steps. A lane has, for each team, a signal for each chunk and
+// one for credits; see gateway.cuh.
+constexpr uint32_t kChunks = 4;
+constexpr int kPipeSignals = kChunks + 1;
+
+// Offsets in the window of a ring for each team and lane: char[team][lane][laneBytes].
+struct Rings {
+  uint64_t offset;
+  uint64_t laneBytes;
+};
+
 // Offsets in the window.
 struct PipeLayout {
   uint64_t calls;      // uint32_t[lane]
-  uint64_t greetings;  // Greeting[lane][bank][rank]
-  uint64_t produced;   // uint64_t[lane][rank]
-  uint64_t consumed;   // uint64_t[lane][rank]
-  uint64_t ring;       // char[lane][laneBytes]
-  uint64_t laneBytes;
+  uint64_t greetings;  // Greeting[lane][bank][seat]
+  uint64_t produced;   // uint64_t[lane][seat]
+  uint64_t consumed;   // uint64_t[lane][seat]
+  Rings rings;         // of the homes on this rail
+  // Across teams.
+  uint64_t signalCounts;  // uint32_t[lane][team][kPipeSignals]: how much of each signal has been acted on
+  Rings outboxes;         // combine: this team's sums for the homes on this rail
+  Rings inboxes;          // combine: the other teams' sums for this rank
+  int32_t firstSignal;
 };
 
 // How one call lays out its records in a lane's ring.
@@ -159,6 +183,7 @@ struct PipeCall {
   PipeLayout layout;
   Tiling tiling;
   Ring ring;
+  Ring networkRing;  // of the records that cross to other teams
   RowMap map;
   Signal signal;
   void* window;  // if not null, the tensor of received rows lies at `windowOffset` in it, and peers may use it there
@@ -195,7 +220,8 @@ enum class Weighing : uint8_t { kNone, kApply, kReturn };
 struct CombineCall : PipeCall {
   Tiling directTiling;  // for summing straight from the peers' windows
   int32_t directWorkers;
-  uint64_t returns;  // offset in the window of float[token][column]; see returns.cuh
+  uint64_t returns;  // offset in the window of float[team][returnsPerTeam]; see returns.cuh
+  uint64_t returnsPerTeam;
   Weighing weighing;
   bool quantizes;  // terms cross the links as MXFP8
 };

@@ -1,31 +1,31 @@
 // The first half of routing: a home orders its own tokens, and leaves the result in its window for all ranks to read.
 //
-// Tokens are counted under keys: each rank has one for each of its experts and, after them, one for itself. Block b
+// Tokens are counted under keys: each seat has one for each of its experts and, after them, one for itself. Block b
 // takes the b-th chunk of the batch and says, for each column of each token, how many tokens before it in the chunk
 // share its keys.
 #pragma once
 
-#include "jit_templates/ht/parameters.h"
-#include "jit_templates/wait.cuh"
-#include "spec.h"
+#include "jit_templates/ht/row_map.cuh"
 
 namespace laneway::ht {
 
 // One column of one token.
 struct Pick {
   uint64_t key : 15;                  // of its expert, or kNoKey
-  uint64_t term : 8;                  // the place of the expert's rank among those that the token visits
+  uint64_t term : 8;                  // the position of the expert's rank among those of its team that the token visits
   uint64_t leads : 1;                 // no earlier column names that rank
   uint64_t several : 1;               // the token names other experts on that rank
   uint64_t repeats : 1;               // an earlier column names the same expert; `expertPlace` is that column
   uint64_t expertPlace : kTokenBits;  // tokens before this one in the chunk that name the expert
   uint64_t rankPlace : kTokenBits;    // and that visit the rank
-  uint64_t unused : 2;
+  uint64_t lastTerm : 1;              // across teams: the token visits no later rank of that team
+  uint64_t unused : 1;
 };
 constexpr int kNoKey = 0x7FFF;
 static_assert(sizeof(Pick) == sizeof(uint64_t) && kMaxExperts + kMaxRanks < kNoKey);
 
 inline int keysPerRank(const RowMap& map) { return map.localExperts + 1; }
+inline int keysPerTeam(const RowMap& map) { return spec::kTeamSize * keysPerRank(map); }
 inline int keyCount(const RowMap& map) { return spec::kRanks * keysPerRank(map); }
 
 // This block's tokens in a batch.
@@ -83,7 +83,9 @@ class ChunkOrder {
       picks[round.first * topk + index] = hw::bitCast<uint64_t>(pick(round.first, index / topk, index % topk));
     });
     blockFor(kMaxWarps, round.tokens, [&](int token) {
-      call_.map.terms[round.first + token] = static_cast<uint16_t>(ranksVisitedBelow(spec::kRanks, token));
+      const int team = ownTeam(call_.peers);
+      termsWord(call_.map, team, round.first + token) = static_cast<uint16_t>(visits(team, spec::kTeamSize, token));
+      if constexpr (kAcrossTeams) listTrips(round.first, token);
     });
     hw::syncBlock();
     blockFor(kMaxWarps, keys_, [&](int key) {
@@ -96,7 +98,10 @@ class ChunkOrder {
     return call_.wideIds ? static_cast<const int64_t*>(call_.ids)[index]
                          : static_cast<const int32_t*>(call_.ids)[index];
   }
-  int rankKey(int rank) const { return rank * keysPerRank(call_.map) + call_.map.localExperts; }
+  int rankKey(int seat) const { return seat * keysPerRank(call_.map) + call_.map.localExperts; }
+  int expertKey(int64_t id, int rank, int seat) const {
+    return static_cast<int>(id) + (seat - rank) * call_.map.localExperts + seat;
+  }
   uint32_t& wordOf(int key, int token) const { return bitmaps_[token / kBitsPerWord * keys_ + key]; }
   static uint32_t bitOf(int token) { return 1U << token % kBitsPerWord; }
 
@@ -105,8 +110,9 @@ class ChunkOrder {
       report(call_.peers, {IncidentKind::kBadExpert, Operation::kRoute, -1, hw::block(), callNumber_, id, experts_});
     } else if (id >= 0) {
       const int rank = static_cast<int>(id) / call_.map.localExperts;
-      hw::setBits(&wordOf(static_cast<int>(id) + rank, token), bitOf(token));
-      hw::setBits(&wordOf(rankKey(rank), token), bitOf(token));
+      const int seat = seatOf(call_.peers, rank);
+      hw::setBits(&wordOf(expertKey(id, rank, seat), token), bitOf(token));
+      hw::setBits(&wordOf(rankKey(seat), token), bitOf(token));
     }
   }
 
@@ -117,10 +123,23 @@ class ChunkOrder {
     return place;
   }
 
-  int ranksVisitedBelow(int limit, int token) const {
+  // How many of a team's first `places` ranks the token visits.
+  int visits(int team, int places, int token) const {
     int visited = 0;
-    for (int rank = 0; rank < limit; ++rank) visited += (wordOf(rankKey(rank), token) & bitOf(token)) != 0 ? 1 : 0;
+    for (int place = 0; place < places; ++place)
+      visited += (wordOf(rankKey(seatAt(team, place)), token) & bitOf(token)) != 0 ? 1 : 0;
     return visited;
+  }
+
+  void listTrips(int firstToken, int token) const {
+    uint16_t* words = call_.map.trips + (firstToken + token) * (1 + call_.map.mostTrips);
+    uint16_t trips = 0;
+    LANEWAY_ROLLED
+    for (int team = 0; team < kTeams; ++team) {
+      if (team != ownTeam(call_.peers) && visits(team, spec::kTeamSize, token) != 0)
+        words[++trips] = static_cast<uint16_t>(team);
+    }
+    words[0] = trips;
   }
 
   Pick pick(int firstToken, int token, int column) const {
@@ -131,7 +150,8 @@ class ChunkOrder {
     result.key = kNoKey;
     if (id < 0 || id >= experts_) return result;
     const int rank = static_cast<int>(id) / call_.map.localExperts;
-    const int key = static_cast<int>(id) + rank;
+    const int seat = seatOf(call_.peers, rank);
+    const int key = expertKey(id, rank, seat);
     const int rankStart = rank * call_.map.localExperts;
     int firstOfExpert = column;
     int firstOfRank = column;
@@ -144,12 +164,14 @@ class ChunkOrder {
       several = several || otherId != id;
     }
     result.key = key;
-    result.term = ranksVisitedBelow(rank, token);
+    const int term = visits(teamOf(seat), placeOf(seat), token);
+    result.term = term;
+    result.lastTerm = kAcrossTeams && visits(teamOf(seat), spec::kTeamSize, token) == term + 1;
     result.leads = firstOfRank == column;
     result.several = several;
     result.repeats = firstOfExpert != column;
     result.expertPlace = firstOfExpert != column ? firstOfExpert : placeUnder(key, token);
-    result.rankPlace = placeUnder(rankKey(rank), token);
+    result.rankPlace = placeUnder(rankKey(seat), token);
     return result;
   }
 

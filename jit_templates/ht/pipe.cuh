@@ -1,19 +1,23 @@
 // The flow control of dispatch and combine: in each lane, producers fill a ring and consumers on any rank empty it.
 //
 // Every worker warp announces, in shared memory, the first step that it has not finished. A herald warp for each side
-// posts the least of these to the same lane of every rank. So workers never pay for a system-scope release, steps that
-// end during one release share the next flag, and no flag is held back by a worker that waits. One listener warp polls
-// the flags and repeats them in shared memory, which keeps that round trip out of every worker's cycle too.
+// posts the least of these to the same lane of every teammate. So workers never pay for a system-scope release, steps
+// that end during one release share the next flag, and no flag is held back by a worker that waits. One listener warp
+// polls the flags and repeats them in shared memory, which keeps that round trip out of every worker's cycle too.
+//
+// Across teams a rank has a ring for each home on its rail, and a gateway warp sends to the other teams.
 //
 // This cannot deadlock: whoever holds the oldest unfinished step of a lane depends only on older steps, or on the
 // producers of the same step.
 #pragma once
 
+#include "jit_templates/ht/gateway.cuh"
 #include "jit_templates/ht/greeting.cuh"
 
 namespace laneway::ht {
 
-// Collective over a warp. Meets one warp of every rank on an LSA barrier session, or returns false if the group fails.
+// Collective over a warp. Meets one warp of every teammate on an LSA barrier session, or returns false if the group
+// fails.
 inline LANEWAY_APART bool meet(const PipeCall& call, int session) {
   hw::Barrier barrier(call.devComm, session);
   barrier.arrive();
@@ -24,13 +28,17 @@ inline LANEWAY_APART bool meet(const PipeCall& call, int session) {
 class Pipe {
  public:
   // The producers are the first warps of the block, and the consumers follow.
-  enum class Role : uint8_t { kProducer, kConsumer, kProducersHerald, kConsumersHerald, kListener };
+  enum class Role : uint8_t { kProducer, kConsumer, kProducersHerald, kConsumersHerald, kListener, kGateway };
 
   // Collective over the block. If `lane().failedAtEntry` after it, nothing may trust the row map.
   Pipe(const PipeCall& call, Crew crew, Operation operation) : call_(call), crew_(crew) {
-    blockFor(crew.warps(), spec::kRanks, [&](int rank) {
-      lane().windows[rank] = hw::peerWindow(call.peers, rank);
-      lane().heard[kProduced][rank] = lane().heard[kConsumed][rank] = 0;
+    blockFor(crew.warps(), spec::kRanks, [&](int seat) {
+      if (seat < spec::kTeamSize) lane().windows[seat] = hw::peerWindow(call.peers, seat);
+      lane().heard[kProduced][seat] = lane().heard[kConsumed][seat] = 0;
+      if constexpr (kAcrossTeams) {
+        lane().relayed[seat] = 0;
+        if (seat < kTeams) lane().links[seat] = {};
+      }
     });
     if (leadsWarp()) lane().positions[hw::warp()] = 0;
     if (role() == Role::kListener && leadsWarp()) startCall(operation);
@@ -44,17 +52,16 @@ class Pipe {
     return static_cast<Role>(static_cast<int>(Role::kProducersHerald) + hw::warp() - crew_.workers());
   }
 
-  // Where a record of `step` lies in the ring of `rank`.
-  char* record(const Ring& ring, int rank, uint32_t step, uint32_t term = 0) const {
-    const uint32_t index = step % ring.depth * ring.recordsPerStep + term;
-    return lane().windows[rank] + call_.layout.ring + hw::block() * call_.layout.laneBytes + index * ring.recordBytes;
+  // Where a record of `step` lies in the ring of `home`, which in another team is at its relay.
+  char* record(const Ring& ring, int home, uint32_t step, uint32_t term = 0) const {
+    return lane().windows[placeOf(home)] + recordAt(call_.layout.rings, ring, teamOf(home), step, term);
   }
 
   // Says that this warp is done with all steps before `step`.
   void reach(uint32_t step) const {
     hw::syncWarp();
     if (!leadsWarp()) return;
-    if (role() == Role::kProducer) return hw::announce(&lane().positions[hw::warp()], step);
+    if (role() == Role::kProducer || feedsGateway(kConsumed)) return hw::announce(&lane().positions[hw::warp()], step);
     hw::announceCredit(&lane().positions[hw::warp()], step);
   }
   void finish() const { reach(kFinished); }
@@ -66,19 +73,22 @@ class Pipe {
     return warpAll(finished);
   }
 
-  // Waits until `rank`, or every rank, has produced `step`. The greetings have been heard then.
-  bool awaitProduced(int rank, uint32_t step) const { return awaitOne(kProduced, rank, step + 1); }
+  // Waits until `seat`, or every teammate, has produced `step`. The greetings have been heard then.
+  bool awaitProduced(int seat, uint32_t step) const { return awaitOne(kProduced, seat, step + 1); }
   bool awaitProduced(uint32_t step) const { return awaitAll(kProduced, step + 1); }
 
   // These wait until the step whose place in a ring `step` takes is done with. In a ring that many ranks fill, its one
   // reader consumes no step before all have produced it.
-  bool awaitRoomOn(int rank, const Ring& ring, uint32_t step) const {
-    return step < ring.depth || awaitOne(kConsumed, rank, step - ring.depth + 1);
+  bool awaitRoomOn(int home, const Ring& ring, uint32_t step) const {
+    return step < ring.depth || awaitOne(kConsumed, relayOf(call_.peers, home), step - ring.depth + 1);
   }
   // Readers of this rank's own ring pass over the steps that they do not need, even those that are still being written.
   bool awaitOwnRoom(const Ring& ring, uint32_t step) const {
-    return step < ring.depth ||
-           (awaitAll(kConsumed, step - ring.depth + 1) && awaitProduced(call_.peers.rank, step - ring.depth));
+    if (step < ring.depth) return true;
+    bool credited = true;
+    forOtherTeams(call_.peers, [&](int team) { credited = credited && awaitCredit(call_, team, step); });
+    return (!kAcrossTeams || warpAll(credited)) && awaitAll(kConsumed, step - ring.depth + 1) &&
+           awaitProduced(ownSeat(call_.peers), step - ring.depth);
   }
 
   // One warp meets the peers on this lane's session, and the others wait for it and for the greetings.
@@ -89,23 +99,25 @@ class Pipe {
   }
   bool awaitEntry() const { return warpAll(awaitWord(call_, &lane().entered, 1)) && awaitGreetings(call_); }
 
-  // The work of the heralds and the listener. It ends with that of the workers. `publishes` is as for `greet`.
-  void passFlags(bool publishes = false) const {
+  // The work of the heralds, the listener and the gateway. It ends with that of the workers. `publishes` is as for
+  // `greet`, and `parcelOf` as for `sendChunk`.
+  template <class ParcelOf>
+  void passFlags(bool publishes, ParcelOf parcelOf) const {
     if (role() == Role::kListener) {
       greet(call_, publishes);
       if (hearGreetings(call_)) listen();
-      return;
+    } else if (!kAcrossTeams || role() != Role::kGateway) {
+      herald(role() == Role::kProducersHerald ? kProduced : kConsumed);
+    } else if constexpr (kAcrossTeams) {
+      sendChunks(parcelOf);
     }
-    const bool produces = role() == Role::kProducersHerald;
-    herald(produces ? kProduced : kConsumed, produces ? 0 : crew_.producers,
-           produces ? crew_.producers : crew_.consumers);
   }
 
  private:
   void startCall(Operation operation) const {
     const RowMap& map = call_.map;
     const RowMapHeader header = *map.header;
-    const int32_t batch = map.batches[call_.peers.rank];
+    const int32_t batch = map.batches[ownSeat(call_.peers)];
     const bool failed = hasFailed(call_.peers);
     // Handle memory is the caller's, and may hold anything.
     const bool unprepared = !failed && (header.stamp != map.stamp || batch != call_.tokens);
@@ -122,47 +134,94 @@ class Pipe {
     }
   }
 
-  bool awaitOne(Side side, int rank, uint32_t steps) const {
-    return warpAll(awaitWord(call_, &lane().heard[side][rank], steps));
+  bool awaitOne(Side side, int seat, uint32_t steps) const {
+    return warpAll(awaitWord(call_, &lane().heard[side][seat], steps));
   }
   bool awaitAll(Side side, uint32_t steps) const {
     bool came = true;
-    warpFor(spec::kRanks, [&](int rank) { came = came && awaitWord(call_, &lane().heard[side][rank], steps); });
+    warpFor(spec::kTeamSize, [&](int place) { came = came && awaitWord(call_, heardOf(side, place), steps); });
     return warpAll(came);
+  }
+  uint32_t* heardOf(Side side, int place) const { return &lane().heard[side][seatAt(ownTeam(call_.peers), place)]; }
+
+  // The gateway sends what a dispatch's producers have staged, or what a combine's consumers have summed.
+  static bool feedsGateway(Side side) {
+    return kAcrossTeams && (side == kProduced) == (lane().operation == Operation::kDispatch);
+  }
+
+  // Waits until all workers of a side have finished that many steps. Returns how many they have, or 0 on failure.
+  uint32_t awaitWorkers(Side side, uint32_t steps) const {
+    const uint32_t* positions = &lane().positions[side == kProduced ? 0 : crew_.producers];
+    uint32_t least = kFinished;
+    warpFor(side == kProduced ? crew_.producers : crew_.consumers, [&](int worker) {
+      least = lesser(least, awaitWord(call_, positions + worker, steps) ? hw::observe(positions + worker) : 0);
+    });
+    return hw::warpMin(least);
   }
 
   // Its first flag says that this rank has made the call, so that no peer blames it for another's absence.
-  void herald(Side side, int firstWorker, int workers) const {
+  void herald(Side side) const {
     for (uint32_t position = 0;;) {
-      warpFor(spec::kRanks, [&](int rank) {
-        uint64_t* flag = flagIn(lane().windows[rank], call_.layout, side, hw::block(), call_.peers.rank);
+      warpFor(spec::kTeamSize, [&](int place) {
+        uint64_t* flag = flagIn(lane().windows[place], call_.layout, side, hw::block(), ownSeat(call_.peers));
         const uint64_t value = flagValue(lane().call, position);
-        side == kProduced&& position != 0 ? hw::postFlag(flag, value) : hw::postCredit(flag, value);
+        position != 0 && side == kProduced ? hw::postFlag(flag, value) : hw::postCredit(flag, value);
       });
       if (position == kFinished) return;
-      uint32_t least = kFinished;
-      warpFor(workers, [&](int worker) {
-        const uint32_t* word = &lane().positions[firstWorker + worker];
-        least = lesser(least, awaitWord(call_, word, position + 1) ? hw::observe(word) : 0);
-      });
-      position = hw::warpMin(least);
+      position = awaitWorkers(side, position + 1);
       if (position == 0) return;
       if (position == kFinished) finish();
     }
   }
 
-  // It needs no deadline of its own, since it ends when the workers have finished or one of them has given up.
+  template <class ParcelOf>
+  void sendChunks(ParcelOf parcelOf) const {
+    if (!awaitGreetings(call_)) return;
+    uint32_t steps = 0;
+    forOtherTeams(call_.peers, [&](int team) { steps = greater(steps, Gateway(call_, team).stepsOut()); });
+    const uint32_t chunks = divideUp(warpMax(steps), chunkSteps(call_));
+    for (uint32_t chunk = 0; chunk < chunks; ++chunk) {
+      if (awaitWorkers(feedsGateway(kProduced) ? kProduced : kConsumed, (chunk + 1) * chunkSteps(call_)) == 0) return;
+      sendChunk(call_, chunk, parcelOf);
+    }
+    bool closed = true;
+    forOtherTeams(call_.peers, [&](int team) { closed = closed && awaitWord(call_, &lane().links[team].closed, 1); });
+    if (warpAll(closed)) finish();
+  }
+
+  // The steps from the other teams that are done with: by the whole team in a dispatch, by this rank in a combine.
+  uint32_t stepsUsed() const {
+    if (lane().operation == Operation::kCombine)
+      return greater(hw::observe(heardOf(kConsumed, ownPlace(call_.peers))), lagOf(call_)) - lagOf(call_);
+    uint32_t used = kFinished;
+    LANEWAY_ROLLED
+    for (int place = 0; place < spec::kTeamSize; ++place) used = lesser(used, hw::observe(heardOf(kConsumed, place)));
+    return used;
+  }
+
+  // It needs no deadline of its own, since it ends when the other warps have finished or one of them has given up.
   void listen() const {
-    const uint32_t* heralds = &lane().positions[crew_.workers()];
+    const auto finished = [&](Role other) {
+      const int warp = crew_.workers() + static_cast<int>(other) - static_cast<int>(Role::kProducersHerald);
+      return hw::observe(&lane().positions[warp]) == kFinished;
+    };
+    const bool relays = feedsGateway(kProduced);
+    const int firstSeat = seatAt(ownTeam(call_.peers), 0);
     pollFor(call_.peers, kNoLimit, [&] {
-      warpFor(2 * spec::kRanks, [&](int index) {
-        const Side side = index < spec::kRanks ? kProduced : kConsumed;
-        const int rank = index % spec::kRanks;
-        const int64_t steps = lesser<int64_t>(progressOf(call_, side, hw::block(), rank), kFinished);
-        uint32_t* heard = &lane().heard[side][rank];
+      // Asked first, so that all that has landed is relayed before the end.
+      const bool closed = !kAcrossTeams || finished(Role::kGateway);
+      if constexpr (kAcrossTeams) {
+        forOtherTeams(call_.peers, [&](int team) { Gateway(call_, team).tend(stepsUsed()); });
+        if (relays) relayProgress(call_);
+      }
+      warpFor(spec::kTeamSize + (relays ? spec::kRanks : spec::kTeamSize), [&](int index) {
+        const Side side = index < spec::kTeamSize ? kConsumed : kProduced;
+        const int seat = (firstSeat + index - (side == kProduced ? spec::kTeamSize : 0)) % spec::kRanks;
+        const int64_t steps = lesser<int64_t>(progressOf(call_, side, hw::block(), seat), kFinished);
+        uint32_t* heard = &lane().heard[side][seat];
         if (steps > hw::observe(heard)) hw::announce(heard, static_cast<uint32_t>(steps));
       });
-      return hw::observe(&heralds[0]) == kFinished && hw::observe(&heralds[1]) == kFinished;
+      return closed && finished(Role::kProducersHerald) && finished(Role::kConsumersHerald);
     });
   }
 

@@ -1,7 +1,7 @@
 // The numbers that go home beside the rows of a combine: the weight of each term, or the gradient of each weight.
 //
-// They are so few that the whole batch has room in the home's window. Each lane writes its own before it greets, and
-// the barrier at the end of the last combine has freed the room.
+// They are so few that the whole batch has room in the window of the home or its relay. Each lane writes its own
+// before it greets, and the barrier at the end of the last combine has freed the room.
 #pragma once
 
 #include "jit_templates/ht/lane.cuh"
@@ -9,15 +9,17 @@
 namespace laneway::ht {
 
 inline float* returnsOf(const CombineCall& call, int home, int token) {
-  return reinterpret_cast<float*>(lane().windows[home] + call.returns) + token * call.map.topk;
+  auto* returns = reinterpret_cast<float*>(lane().windows[placeOf(home)] + call.returns);
+  return returns + teamOf(home) * call.returnsPerTeam + token * call.map.topk;
 }
 
-// What a home multiplies a term of its own token with.
-inline float weightOfTerm(const CombineCall& call, int token, int term) {
-  return call.weighing == Weighing::kApply ? hw::loadPeer(returnsOf(call, call.peers.rank, token) + term) : 1;
+// What this rank multiplies a term with, of a token of the home on its rail in `team`.
+inline float weightOfTerm(const CombineCall& call, int team, int token, int term) {
+  if (call.weighing != Weighing::kApply) return 1;
+  return hw::loadPeer(returnsOf(call, railSeat(call.peers, team), token) + term);
 }
 
-// A single row is weighted at home, which saves a pass over it and a rounding. A sum of several already is.
+// A single row is weighted where it is summed, which saves a pass over it and a rounding. A sum of several already is.
 inline void sendWeight(const CombineCall& call, int home, int token, Arrival arrival) {
   float weight = 1;
   if (!arrival.several)
@@ -61,8 +63,8 @@ inline LANEWAY_APART void writeWeightGradients(const CombineCall& call, int warp
     const int column = index % topk;
     float gradient = hw::bitCast<float>(0x7FFFFFFF);
     if (!failed) {
-      const bool named = columnsOf(call.map, call.peers.rank, token)[column] != kNowhere;
-      gradient = named ? hw::loadPeer(returnsOf(call, call.peers.rank, token) + column) : 0;
+      const bool named = columnsOf(call.map, ownSeat(call.peers), token)[column] != kNowhere;
+      gradient = named ? hw::loadPeer(returnsOf(call, ownSeat(call.peers), token) + column) : 0;
     }
     call.outputWeights[token * topk + column] = gradient;
   });

@@ -1,84 +1,11 @@
 // Routing: every home publishes its picks and counts, and every rank turns those that name it into its row map.
-//
-// Calls alternate between two banks. A bank is free again two calls later, because every block signals and awaits
-// every block of every rank in each call.
 #include "jit_templates/ht/counters.cuh"
-#include "jit_templates/ht/picks.cuh"
-#include "jit_templates/ht/wait.cuh"
+#include "jit_templates/ht/route_bank.cuh"
 
 namespace laneway::ht {
 namespace {
 
-struct Shared {
-  char* windows[spec::kRanks];
-  int32_t batches[spec::kRanks];
-  int32_t sentBefore[spec::kRanks];  // this rank's tokens for each rank in the chunks before this block's
-  uint32_t call;
-  uint32_t failed;
-};
-static_assert(sizeof(Shared) <= kSharedStateBytes);
-
-Shared& shared() { return *reinterpret_cast<Shared*>(hw::sharedMemory()); }
 uint32_t* scratch() { return reinterpret_cast<uint32_t*>(hw::sharedMemory() + kSharedStateBytes); }
-
-// This call's bank in a window.
-class Bank {
- public:
-  explicit Bank(const RouteCall& call) : call_(call), bank_(static_cast<int>(shared().call % 2)) {}
-
-  uint64_t* flag(int rank, int home, int block) const {
-    return at<uint64_t>(rank, call_.layout.flags) + (bank_ * spec::kRanks + home) * NBLOCKS + block;
-  }
-  int32_t* counts(int home, int block) const {
-    return at<int32_t>(home, call_.layout.counts) + (bank_ * NBLOCKS + block) * keyCount(call_.map);
-  }
-  uint64_t* picks(int home) const { return at<uint64_t>(home, call_.layout.picks) + bank_ * call_.layout.picksPerBank; }
-
- private:
-  template <class Word>
-  static Word* at(int rank, uint64_t offset) {
-    return reinterpret_cast<Word*>(shared().windows[rank] + offset);
-  }
-
-  const RouteCall& call_;
-  int bank_;
-};
-
-LANEWAY_APART void reportTimeout(const RouteCall& call) {
-  const Bank bank(call);
-  const uint32_t number = shared().call;
-  const int peer = suspect(call.peers, [&](int home, int block) {
-    return lesser<int64_t>(progressIn(number, hw::loadFlag(bank.flag(call.peers.rank, home, block))), 0);
-  });
-  report(call.peers, {IncidentKind::kTimeout, Operation::kRoute, peer, hw::block(), number, 0, 0});
-}
-
-// Tells every rank that this block's picks are ready and waits for all of theirs. The flag carries the batch's shape.
-bool exchangeFlags(const RouteCall& call, const Bank& bank) {
-  constexpr uint32_t kTopkUnit = 2 * kMaxTokens;
-  const Peers& peers = call.peers;
-  const uint32_t number = shared().call;
-  const uint64_t own = flagValue(number, call.map.topk * kTopkUnit + call.tokens);
-  blockFor(kMaxWarps, spec::kRanks, [&](int rank) { hw::postFlag(bank.flag(rank, peers.rank, hw::block()), own); });
-  blockFor(kMaxWarps, spec::kRanks * NBLOCKS, [&](int index) {
-    const int home = index / NBLOCKS;
-    const int block = index % NBLOCKS;
-    int64_t shape = 0;
-    WaitMeter meter(peers, home, block);
-    const bool came = await(peers, [&] {
-      return meter((shape = progressIn(number, hw::loadFlag(bank.flag(peers.rank, home, block)))) >= 0);
-    });
-    if (!came) reportTimeout(call);
-    const int64_t topk = shape / kTopkUnit;
-    if (came && topk != call.map.topk) {
-      report(peers, {IncidentKind::kMismatch, Operation::kRoute, home, block, number, topk, call.map.topk});
-    }
-    if (!came || topk != call.map.topk) hw::setBits(&shared().failed, 1);
-    if (block == 0) shared().batches[home] = static_cast<int32_t>(shape % kTopkUnit);
-  });
-  hw::syncBlock();
-  return shared().failed == 0;
-}
 
 // Where this block's chunk of each home starts under each of this rank's keys.
 class Starts {
@@ -90,9 +17,10 @@ class Starts {
         chunkStarts_(reinterpret_cast<int32_t*>(scratch())),
         totals_(chunkStarts_ + keyCount(call.map)),
         zoneStarts_(totals_ + keyCount(call.map)) {
-    blockFor(kMaxWarps, keyCount(map_) + spec::kRanks, [&](int index) { sumChunks(bank, index, call.peers.rank); });
+    blockFor(kMaxWarps, keyCount(map_) + (kAcrossTeams ? 0 : spec::kRanks),
+             [&](int index) { sumChunks(bank, index, ownSeat(call.peers)); });
     hw::syncBlock();
-    blockFor(kMaxWarps, keys_, [&](int key) { sumHomes(key); });
+    blockFor(kMaxWarps, keys_, [&](int key) { sumHomes(call.peers, key); });
     hw::syncBlock();
     if (threadInBlock() == 0) placeZones();
     hw::syncBlock();
@@ -109,15 +37,15 @@ class Starts {
 
  private:
   // The indices run over each home's keys for this rank, and then over this home's key for each rank.
-  void sumChunks(const Bank& bank, int index, int rank) const {
+  void sumChunks(const Bank& bank, int index, int self) const {
     const int receiver = index - keyCount(map_);
-    const int home = receiver < 0 ? index / keys_ : rank;
-    const int key = receiver < 0 ? rank * keys_ + index % keys_ : receiver * keys_ + map_.localExperts;
+    const int home = receiver < 0 ? index / keys_ : self;
+    const int key = receiver < 0 ? self * keys_ + index % keys_ : receiver * keys_ + map_.localExperts;
     int32_t before = 0;
     int32_t total = 0;
     LANEWAY_UNROLL
     for (int block = 0; block < NBLOCKS; ++block) {
-      const int32_t count = hw::loadPeer(bank.counts(home, block) + key);
+      const int32_t count = hw::loadPeer(bank.count(home, block, key));
       before += block < hw::block() ? count : 0;
       total += count;
     }
@@ -129,10 +57,11 @@ class Starts {
     totals_[index] = total;
   }
 
-  // Leaves the total over all homes in the first row of `totals_`.
-  void sumHomes(int key) const {
+  // Leaves the total over all homes in the first row of `totals_`. Rows are in the order of ranks, not of seats.
+  void sumHomes(const Peers& peers, int key) const {
     int32_t before = 0;
-    for (int home = 0; home < spec::kRanks; ++home) {
+    for (int rank = 0; rank < spec::kRanks; ++rank) {
+      const int home = seatOf(peers, rank);
       if (key == map_.localExperts && hw::block() == 0) map_.firstRows[home] = before;
       chunkStarts_[home * keys_ + key] += before;
       before += totals_[home * keys_ + key];
@@ -159,21 +88,22 @@ class Starts {
 
 // Deals the homes over the warps. `visit(home, first, stride)` takes every `stride`-th item of the home from `first`.
 template <class Visit>
-void forEachHome(int rank, Visit visit) {
+void forEachHome(int self, Visit visit) {
   constexpr int kWarpsPerHome = greater(kMaxWarps / spec::kRanks, 1);
   LANEWAY_ROLLED
   for (int share = hw::warp(); share < spec::kRanks * kWarpsPerHome; share += kMaxWarps) {
-    visit((share + rank) % spec::kRanks, share / spec::kRanks * hw::kWarpWidth + hw::thread(),
+    visit((share + self) % spec::kRanks, share / spec::kRanks * hw::kWarpWidth + hw::thread(),
           kWarpsPerHome * hw::kWarpWidth);
   }
 }
 
 void clearArrivals(const RouteCall& call) {
-  forEachHome(call.peers.rank, [&](int home, int first, int stride) {
+  forEachHome(ownSeat(call.peers), [&](int home, int first, int stride) {
     const Chunk chunk = chunkOf(shared().batches[home]);
     LANEWAY_ROLLED
     for (int token = first; token < chunk.tokens; token += stride) {
       setArrival(call.map, home, chunk.first + token, kNoArrival);
+      if (relaysFor(call.peers, home)) termsWord(call.map, teamOf(home), chunk.first + token) = 0;
     }
   });
 }
@@ -194,8 +124,12 @@ void enterVisits(const RouteCall& call, const Bank& bank) {
 // Enters one pick into the row map. `index` counts the home's columns from its first token.
 void enterPick(const RouteCall& call, const Starts& starts, int home, int index, const Pick& pick) {
   const RowMap& map = call.map;
-  const int expert = static_cast<int>(pick.key) - call.peers.rank * keysPerRank(map);
-  int32_t column = pick.key == kNoKey ? kNowhere : kElsewhere;
+  const int expert = static_cast<int>(pick.key) - ownSeat(call.peers) * keysPerRank(map);
+  const bool inTeam = !kAcrossTeams || within(pick.key - ownTeam(call.peers) * keysPerTeam(map), keysPerTeam(map));
+  int32_t column = inTeam ? kTeammate : kOtherTeam;
+  if (pick.key == kNoKey) column = kNowhere;
+  if (inTeam && pick.leads != 0 && pick.lastTerm != 0 && relaysFor(call.peers, home))
+    termsWord(map, teamOf(home), index / map.topk) = pick.term + 1;
   if (within(expert, map.localExperts)) {
     const int32_t flatRow = starts.flatRow(home, pick);
     const bool dropped = flatRow >= map.capacity;
@@ -217,7 +151,7 @@ void enterPick(const RouteCall& call, const Starts& starts, int home, int index,
 void enterPicks(const RouteCall& call, const Bank& bank, const Starts& starts) {
   // Each load crosses a link, so several are in flight at once.
   constexpr int kBatch = 8;
-  forEachHome(call.peers.rank, [&](int home, int first, int stride) {
+  forEachHome(ownSeat(call.peers), [&](int home, int first, int stride) {
     const Chunk chunk = chunkOf(shared().batches[home]);
     const int end = (chunk.first + chunk.tokens) * call.map.topk;
     LANEWAY_ROLLED
@@ -268,7 +202,7 @@ LANEWAY_APART void trapOnOverflow(const RouteCall& call, int32_t rows) {
 
 LANEWAY_KERNEL(route, kMaxWarps, RouteCall) {
   const Peers& peers = call.peers;
-  blockFor(kMaxWarps, spec::kRanks, [&](int rank) { shared().windows[rank] = hw::peerWindow(peers, rank); });
+  blockFor(kMaxWarps, spec::kTeamSize, [&](int place) { shared().windows[place] = hw::peerWindow(peers, place); });
   if (hw::warp() == kMaxWarps - 1 && leadsWarp()) {
     shared().failed = hasFailed(peers) ? 1 : 0;
     shared().call = ++reinterpret_cast<uint32_t*>(peers.localWindow + call.layout.calls)[hw::block()];
@@ -277,12 +211,13 @@ LANEWAY_KERNEL(route, kMaxWarps, RouteCall) {
   if (shared().failed != 0) return;
 
   const Bank bank(call);
-  ChunkOrder(call, shared().call, scratch()).write(bank.picks(peers.rank), bank.counts(peers.rank, hw::block()));
-  if (!exchangeFlags(call, bank)) return;
+  ChunkOrder(call, shared().call, scratch())
+      .write(bank.picks(ownSeat(peers)), bank.count(ownSeat(peers), hw::block(), 0));
+  if (!bank.exchangeFlags()) return;
   clearArrivals(call);
   const Starts starts(call, bank);
   enterPicks(call, bank, starts);
-  if (!call.map.expertMajor) enterVisits(call, bank);
+  if (!kAcrossTeams && !call.map.expertMajor) enterVisits(call, bank);
   if (hw::block() != NBLOCKS - 1) return;
   writeSummary(call, starts);
   if (call.trapOnOverflow && starts.totalRows() > call.map.capacity && threadInBlock() == 0) {

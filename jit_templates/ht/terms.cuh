@@ -36,11 +36,11 @@ inline int listRows(const CombineCall& call, const Slot& slot, int home, int tok
 
 // The rows in all windows that hold one of this rank's tokens, in rank order. A term's `row` is a Visit.
 inline int listVisits(const CombineCall& call, const Slot& slot, int token) {
-  const int terms = termsOf(call.map, token);
+  const int terms = termsOf(call.map, 0, token);
   return listTerms(slot, call.map.mostTerms, [&](int index, Term& term) {
     const Visit visit = visitOf(call.map, token, index);
     if (index >= terms) return false;
-    term = {hw::bitCast<int32_t>(visit), weightOfTerm(call, token, index)};
+    term = {hw::bitCast<int32_t>(visit), weightOfTerm(call, 0, token, index)};
     return offeredRow(call.tiling, visit) != nullptr;
   });
 }

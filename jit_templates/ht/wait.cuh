@@ -3,16 +3,29 @@
 // So a rank that has waited for half of the timeout tells the others that it is stalled, and is not suspected.
 #pragma once
 
-#include "jit_templates/wait.cuh"
-#include "spec.h"
+#include "jit_templates/ht/link.cuh"
 
 namespace laneway::ht {
 
+// Another team finds the word at this rank's relay. Only changes go there, since a dead peer's queue must not fill up.
 inline LANEWAY_APART void tellStalled(const Peers& peers, bool stalled) {
+  const uint32_t word = stalled ? 1 : 0;
   LANEWAY_ROLLED
-  for (int rank = 0; rank < spec::kRanks; ++rank) {
-    hw::postCredit(reinterpret_cast<uint64_t*>(hw::peerWindow(peers, rank)) + peers.rank, stalled ? 1 : 0);
+  for (int place = 0; place < spec::kTeamSize; ++place) {
+    hw::postCredit(reinterpret_cast<uint64_t*>(hw::peerWindow(peers, place)) + ownSeat(peers), word);
   }
+  if constexpr (kAcrossTeams) {
+    if (hw::exchange(&peers.state->stalled, word) == word) return;
+    LANEWAY_ROLLED
+    for (int team = 0; team < kTeams; ++team) {
+      if (team != ownTeam(peers)) Link(peers, team).putWord(sizeof(uint64_t) * ownSeat(peers), word);
+    }
+  }
+}
+
+inline bool isStalled(const Peers& peers, int seat) {
+  const char* window = hw::peerWindow(peers, isTeammate(peers, seat) ? ownPlace(peers) : placeOf(seat));
+  return hw::loadFlag(reinterpret_cast<const uint64_t*>(window) + seat) == 1;
 }
 
 // Waits under the group's timeout. If this returns false, the caller must see to it that the group has failed.
@@ -27,21 +40,27 @@ bool await(const Peers& peers, Ready ready) {
   return false;
 }
 
-// The peer to blame for a timeout, or -1: the one that is furthest behind by `progress(rank, lane)`, among those that
-// are not stalled if there are any.
+// The progress of a rank that has not begun the call.
+constexpr int64_t kAbsent = -1;
+
+// The rank to blame for a timeout, or -1: the one that is furthest behind by `progress(seat, lane)`, among those that
+// are not stalled if there are any. A relay goes before those behind it, whose flags it may have held up.
 template <class Progress>
 int suspect(const Peers& peers, Progress progress) {
   constexpr int64_t kExcuse = int64_t{1} << 48;
   int slowest = -1;
   int64_t lowest = 2 * kExcuse;
   LANEWAY_ROLLED
-  for (int index = 0; index < NBLOCKS * spec::kRanks; ++index) {
-    const int rank = index % spec::kRanks;
-    const bool stalled = hw::loadFlag(reinterpret_cast<const uint64_t*>(peers.localWindow) + rank) == 1;
-    const int64_t standing = greater(progress(rank, index / spec::kRanks), -kExcuse / 2) + (stalled ? kExcuse : 0);
-    if (rank == peers.rank || standing >= lowest) continue;
-    lowest = standing;
-    slowest = rank;
+  for (int seat = 0; seat < spec::kRanks; ++seat) {
+    if (seat == ownSeat(peers)) continue;
+    const int64_t excuse = (isStalled(peers, seat) ? kExcuse : 0) + (isTeammate(peers, seat) ? 0 : 1);
+    LANEWAY_ROLLED
+    for (int lane = 0; lane < NBLOCKS; ++lane) {
+      const int64_t standing = 2 * progress(seat, lane) + excuse;
+      if (standing >= lowest) continue;
+      lowest = standing;
+      slowest = rankAt(peers, seat);
+    }
   }
   return slowest;
 }

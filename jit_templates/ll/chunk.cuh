@@ -1,8 +1,7 @@
 // Which part of a batch a lane moves. It follows from the batch's size alone, so every rank can work it out.
 #pragma once
 
-#include "jit_templates/threads.cuh"
-#include "spec.h"
+#include "jit_templates/teams.cuh"
 
 namespace laneway::ll {
 
@@ -32,11 +31,12 @@ struct Chunk {
   }
 };
 
-// A negative batch is empty.
+// A negative batch is empty. Across teams no token is shared, so that each is one put.
 inline Chunk chunkOf(int batch, bool mayShare = true) {
   if (batch <= 0) return {};
-  const int shareBits =
-      mayShare ? (batch <= NBLOCKS / 2 ? 1 : 0) + (batch <= NBLOCKS / 4 ? 1 : 0) + (batch <= NBLOCKS / 8 ? 1 : 0) : 0;
+  const int shareBits = mayShare && !kAcrossTeams ? (batch <= NBLOCKS / 2 ? 1 : 0) + (batch <= NBLOCKS / 4 ? 1 : 0) +
+                                                        (batch <= NBLOCKS / 8 ? 1 : 0)
+                                                  : 0;
   const int size = divideUp(batch, NBLOCKS);
   const int first = lesser((hw::block() >> shareBits) * size, batch);
   return {first, lesser(size, batch - first), shareBits};

@@ -1,8 +1,8 @@
 // Low-latency combine. Each rank pushes its rows into records at their homes and signals; a home then sums them in the
 // order of its columns. Nothing is summed before it gets home.
-#include "jit_templates/ll/exchange.cuh"
 #include "jit_templates/ll/move.cuh"
 #include "jit_templates/ll/nvfp4.cuh"
+#include "jit_templates/ll/outbox.cuh"
 
 namespace laneway::ll {
 namespace {
@@ -42,15 +42,23 @@ void sendPiece(const CombineCall& call, const Exchange& exchange, int home, int 
   });
   LANEWAY_ROLLED
   for (int index = 0; index < count; ++index) {
-    const auto [row, column] = returns[index];
-    char* record = recordOn(call, exchange, home, call.common.peers.rank, token, column);
-    if constexpr (kFp4) {
-      quantizeFp4(inputRow(call, row), fp4RecordOf(call),
-                  call.inputScales == nullptr ? nullptr : call.inputScales + row, record);
-    } else {
-      move(
-          inputRow(call, row) + span.offset, hw::Use::kOnce, span.bytes, call.inputAligned, 1,
-          [&](int /*copy*/) { return record + span.offset; }, hw::Use::kAgain);
+    const int32_t row = returns[index].row;
+    const auto make = [&](char* record) {
+      if constexpr (kFp4) {
+        quantizeFp4(inputRow(call, row), fp4RecordOf(call),
+                    call.inputScales == nullptr ? nullptr : call.inputScales + row, record);
+      } else {
+        move(
+            inputRow(call, row) + span.offset, hw::Use::kOnce, span.bytes, call.inputAligned, 1,
+            [&](int /*copy*/) { return record + span.offset; }, hw::Use::kAgain);
+      }
+    };
+    char* record = recordOn(call, exchange, home, call.common.peers.rank, token, returns[index].column);
+    if (exchange.near(home)) {
+      make(record);
+    } else if constexpr (kAcrossTeams) {
+      sendThroughOutbox(call, exchange, home, record - Exchange::inbox(home),
+                        kFp4 ? fp4RecordOf(call).bytes() : call.rowBytes, make);
     }
   }
 }
@@ -185,7 +193,7 @@ void combine(const CombineCall& call) {
                  [&](int home, const Chunk& chunk, int token, uint32_t piece) {
                    sendPiece<kFp4>(call, exchange, home, token, chunk.shareOf(piece, call.pieceBytes, call.rowBytes));
                  });
-    exchange.post([](int home) { return Exchange::batches()[home]; });
+    exchange.post([](int home) { return Exchange::batches()[home]; }, [] {});
   }
   if (call.common.receives && !(healthy && receive<Format, kFp4>(call, exchange)))
     poisonOutput(call, Slices(call, kFp4));

@@ -2,6 +2,7 @@
 //
 // The record stays at home and is pulled, unless the call must cross the links at once or survive a lost rank: then it
 // is pushed into the home's region on each receiver. If the output is a window, the home writes the final row itself.
+// For another team the record is made at home and then put, to the relay or, if it is pushed, to each receiver.
 #include "jit_templates/fp8.cuh"
 #include "jit_templates/ll/move.cuh"
 #include "jit_templates/ll/picks.cuh"
@@ -35,6 +36,25 @@ char* recordIn(const DispatchCall& call, char* region, int token, const Part& pa
 
 bool needsReceivers(const DispatchCall& call, const Part& part) { return call.pushes || part.window != nullptr; }
 
+// The picks of one of this rank's own tokens.
+const char* ownPicks(const DispatchCall& call, const Exchange& exchange, int token) {
+  const int self = call.common.peers.rank;
+  return exchange.region(self, self) + picksOffset(call, chunkOf(call.tokens), token);
+}
+
+// Whether no earlier column goes to an active rank for which `alike` holds.
+template <class Alike>
+bool comesFirst(const DispatchCall& call, const char* picks, int column, Alike alike) {
+  bool first = true;
+  LANEWAY_ROLLED
+  for (int earlier = 0; earlier < column; ++earlier) {
+    const Pick pick = loadPick(picks, earlier);
+    const int rank = rankOf(call, pick.expert);
+    first = first && !(pick.leads != 0 && Exchange::active(rank) && alike(rank));
+  }
+  return first;
+}
+
 // Collective over the warp. Lists where the token's row of this part must go.
 int listTargets(const DispatchCall& call, const Exchange& exchange, const Part& part, int token, char** targets) {
   const int self = call.common.peers.rank;
@@ -42,9 +62,12 @@ int listTargets(const DispatchCall& call, const Exchange& exchange, const Part& 
   return listColumns(targets, staysHome ? 1 : call.map.topk, [&](int column, char*& target) {
     target = recordIn(call, exchange.region(self, self), token, part);
     if (staysHome) return true;
-    const Pick pick = loadPick(exchange.region(self, self) + picksOffset(call, chunkOf(call.tokens), token), column);
+    const char* picks = ownPicks(call, exchange, token);
+    const Pick pick = loadPick(picks, column);
     const int rank = rankOf(call, pick.expert);
     if (pick.leads == 0 || !Exchange::active(rank)) return false;
+    const auto usesHome = [&](int receiver) { return receiver == self || !exchange.near(receiver); };
+    if (kAcrossTeams && usesHome(rank)) return comesFirst(call, picks, column, usesHome);
     const uint64_t row = static_cast<uint64_t>(self) * call.map.maxTokens + pick.rankPlace;
     target = part.window != nullptr ? hw::windowOn(part.window, rank) + part.windowOffset + row * part.rowBytes
                                     : recordIn(call, exchange.region(rank, self), token, part);
@@ -99,6 +122,28 @@ void prefetchInputs(const DispatchCall& call, Chunk chunk) {
                lesser(bytes, 4 * kLargestPiece), hw::Use::kAgain);
 }
 
+// Collective over the block. Puts this lane's records to the other teams.
+void putRecords(const DispatchCall& call, const Exchange& exchange, const Chunk& chunk) {
+  const Peers& peers = call.common.peers;
+  hw::syncBlock();
+  blockFor(kWarps, chunk.tokens * call.map.topk, [&](int index) {
+    const int token = chunk.first + index / call.map.topk;
+    const char* picks = ownPicks(call, exchange, token);
+    const Pick pick = loadPick(picks, index % call.map.topk);
+    int rank = rankOf(call, pick.expert);
+    if (pick.leads == 0 || exchange.near(rank) || !Exchange::active(rank)) return;
+    if (call.common.relayed) {
+      const int team = teamOf(seatOf(peers, rank));
+      const auto inTeam = [&](int other) { return teamOf(seatOf(peers, other)) == team; };
+      if (!comesFirst(call, picks, index % call.map.topk, inTeam)) return;
+      rank = rankAt(peers, railSeat(peers, team));
+    }
+    const uint64_t record =
+        exchange.regionOffset(peers.rank) + call.records + static_cast<uint64_t>(token) * call.recordBytes;
+    exchange.postTo(rank).put(record, record, call.scalePart.recordOffset + call.scalePart.rowBytes);
+  });
+}
+
 template <bool kQuantizes>
 void send(const DispatchCall& call, const Exchange& exchange, const BatchOrder& order) {
   order.count();
@@ -113,12 +158,13 @@ void send(const DispatchCall& call, const Exchange& exchange, const BatchOrder& 
     if constexpr (kQuantizes) return sendQuantized(call, exchange, token, pieceAt(call, chunk, job % pieces));
     sendCopied(call, exchange, token, pieceAt(call, chunk, job % pieces));
   });
-  exchange.post([&](int /*rank*/) { return call.tokens; });
+  if constexpr (kAcrossTeams) putRecords(call, exchange, chunk);
+  exchange.post([&](int /*rank*/) { return call.tokens; }, [&] { order.sendAcross(); });
 }
 
 int32_t countFrom(const DispatchCall& call, const Exchange& exchange, int home, int key) {
   if (Exchange::batches()[home] <= 0) return 0;
-  return hw::loadPeer(countsIn(call, exchange.region(call.common.peers.rank, home)) + key);
+  return hw::loadPeer(countsIn(call, exchange.regionFrom(home), exchange.near(home)) + key);
 }
 
 // Collective over the block. Leaves in the scratch the first expert-major row of each home and expert.
@@ -178,7 +224,7 @@ void receivePiece(const DispatchCall& call, const Exchange& exchange, int home, 
                   uint32_t index) {
   const int self = call.common.peers.rank;
   const bool describes = index == 0 && chunk.share() == 0;
-  const char* picks = exchange.region(self, home) + picksOffset(call, chunk, token);
+  const char* picks = exchange.regionFrom(home) + picksOffset(call, chunk, token);
   int32_t* rows = warpList<int32_t>(call.map.topk);
   Pick firstPick{};
   const int copies = listColumns(rows, call.map.topk, [&](int column, int32_t& row) {

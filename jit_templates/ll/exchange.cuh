@@ -1,16 +1,16 @@
 // The one signal of a low-latency call: each lane tells the same lane of every rank that its part has been sent.
 //
 // Calls alternate between two banks. A bank is free again two calls later, because every pair of ranks that are active
-// for each other signals in every call, tokens or not. Sending never waits.
+// for each other signals in every call, tokens or not. Sending never waits for a peer.
 #pragma once
 
 #include "jit_templates/ll/chunk.cuh"
-#include "jit_templates/ll/parameters.h"
+#include "jit_templates/ll/post.cuh"
 #include "jit_templates/lsa.cuh"
-#include "jit_templates/wait.cuh"
-#include "spec.h"
 
 namespace laneway::ll {
+
+constexpr uint32_t kSharedStateBytes = sharedStateBytes(spec::kRanks);
 
 // All calls that are not static are collective over the block.
 class Exchange {
@@ -18,8 +18,9 @@ class Exchange {
   // The block must synchronize before any other call.
   Exchange(const Common& common, Operation operation) : common_(common), peers_(common.peers), operation_(operation) {
     blockFor(kWarps, spec::kRanks, [&](int rank) {
-      shared().controls[rank] = hw::peerWindow(peers_, rank);
-      shared().inboxes[rank] = hw::windowOn(common.inbox.window, rank);
+      const int place = placeOf(seatOf(peers_, rank));
+      shared().controls[rank] = hw::peerWindow(peers_, place);
+      shared().inboxes[rank] = hw::windowOn(common.inbox.window, place);
       if (spec::kMasks) shared().active[rank] = hw::peek(activeWord(rank)) != 0;
       shared().late[rank] = 0;
     });
@@ -32,10 +33,21 @@ class Exchange {
   // What the rank's flag said, or -1 if it is masked. Valid after `await`.
   static int32_t* batches() { return shared().batches; }
 
-  // This call's region of `sender` in the inbox of `rank`.
+  // This call's region of `sender` in the inbox of `rank`, or of its relay if it is in another team.
   char* region(int rank, int sender) const { return inbox(rank) + regionOffset(sender); }
   static char* inbox(int rank) { return shared().inboxes[rank]; }
   uint64_t regionOffset(int sender) const { return (call() % 2 * spec::kRanks + sender) * common_.inbox.regionBytes; }
+  uint64_t outboxOffset() const {
+    return 2 * spec::kRanks * common_.inbox.regionBytes + call() % 2 * common_.inbox.outboxBytes;
+  }
+  // Where a sender has left what it sent to this rank.
+  char* regionFrom(int sender) const { return region(!near(sender) && common_.relayed ? sender : peers_.rank, sender); }
+
+  // Whether a rank is a teammate.
+  bool near(int rank) const { return isTeammateRank(peers_, rank); }
+  // Whether this call has messages between this rank and one in another team.
+  bool linked(int rank) const { return !near(rank) && (!common_.relayed || relaysFor(peers_, seatOf(peers_, rank))); }
+  Post postTo(int rank) const { return {common_, call(), rank}; }
 
   // Deals the numbers below `jobs` to whichever warp is free. `queue` is 0 or 1, and each is used once.
   template <class Visit>
@@ -47,25 +59,43 @@ class Exchange {
     return static_cast<int>(hw::shuffle(leadsWarp() ? hw::add(&shared().nextJobs[queue], 1) : 0, 0));
   }
 
-  // Says to each active rank that all which the block has written is there, and passes it `batchFor(rank)`.
-  template <class BatchFor>
-  void post(BatchFor batchFor) const {
+  // Says to each active rank that all which the block has written is there, and passes it `batchFor(rank)`. Across
+  // teams the last block to get here first calls `sendRest`, which is collective.
+  template <class BatchFor, class SendRest>
+  void post(BatchFor batchFor, SendRest sendRest) const {
+    const auto flagFor = [&](int rank) {
+      return flagValue(call(), common_.signature << kBatchBits | (batchFor(rank) & kBatchMask));
+    };
     hw::syncBlock();
     fromLastWarp(spec::kRanks, [&](int rank) {
-      const uint32_t words = common_.signature << kBatchBits | (batchFor(rank) & kBatchMask);
-      if (active(rank)) hw::postFlag(flag(rank, peers_.rank, hw::block()), flagValue(call(), words));
+      if (active(rank) && near(rank)) hw::postFlag(flag(rank, peers_.rank, hw::block()), flagFor(rank));
     });
+    if constexpr (kAcrossTeams) {
+      if (!finishesLast()) return;
+      sendRest();
+      hw::syncBlock();
+      blockFor(kWarps, spec::kRanks, [&](int rank) {
+        if (active(rank) && linked(rank)) postTo(rank).close(flagFor(rank));
+      });
+    }
   }
 
   // Waits for every active rank. Returns false if the group has failed. With masks a late rank is masked instead, and
   // all blocks must agree on that, so each of them waits for all of its lanes.
   bool await() const {
     constexpr int kLanes = spec::kMasks ? NBLOCKS : 1;
-    // With masks, other threads write the batches than `post` read them with.
-    if constexpr (spec::kMasks) hw::syncBlock();
+    // Other threads then write the batches than `post` read them with.
+    if constexpr (spec::kMasks || kAcrossTeams) hw::syncBlock();
+    // A relay's teammates wait for it, so it hears its rail before any of them.
+    if (kAcrossTeams && common_.relayed) {
+      blockFor(kWarps, kTeams, [&](int team) {
+        if (team != ownTeam(peers_)) relay(rankAt(peers_, railSeat(peers_, team)));
+      });
+    }
     fromLastWarp(spec::kRanks * kLanes, [&](int index) {
       const int sender = index % spec::kRanks;
-      if (active(sender)) awaitFlag(sender, spec::kMasks ? index / spec::kRanks : hw::block());
+      const int lane = spec::kMasks ? index / spec::kRanks : hw::block();
+      if (active(sender) && (lane == hw::block() || near(sender))) awaitFlag(sender, lane);
     });
     hw::syncBlock();
     if constexpr (spec::kMasks) {
@@ -87,6 +117,8 @@ class Exchange {
     int32_t nextJobs[2];
     uint32_t call;
     uint32_t failed;
+    uint32_t pulsedAt;
+    bool last;
     bool failedAtEntry;
     bool active[spec::kRanks];
   };
@@ -106,6 +138,12 @@ class Exchange {
   uint64_t* flag(int rank, int sender, int lane) const {
     auto* flags = reinterpret_cast<uint64_t*>(shared().controls[rank] + common_.control.flags);
     return flags + (call() % 2 * spec::kRanks + sender) * common_.control.lanes + lane;
+  }
+  uint64_t flagFrom(int sender, int lane) const {
+    if constexpr (kAcrossTeams) {
+      if (linked(sender)) return postTo(sender).flag();
+    }
+    return hw::loadFlag(flag(peers_.rank, sender, lane));
   }
   static int32_t batchIn(uint64_t value) {
     const uint32_t batch = value & kBatchMask;
@@ -135,15 +173,49 @@ class Exchange {
       clocks[lane] = hw::bitCast<uint64_t>(clock);
     shared().call = clock.call;
     shared().failedAtEntry = failedBefore;
-    shared().failed = 0;
+    shared().failed = shared().pulsedAt = 0;
     shared().nextJobs[0] = shared().nextJobs[1] = kWarps;
+  }
+
+  bool finishesLast() const {
+    if (threadInBlock() == 0) {
+      RankState& state = *peers_.state;
+      const bool last = hw::countFinished(&state.finishedLanes[0]) == NBLOCKS - 1;
+      if (last) state.finishedLanes[0] = state.outboxTaken = state.outboxSent = 0;
+      // A rank that failed while it sent has left rows out.
+      shared().last = last && !hasFailed(peers_);
+    }
+    hw::syncBlock();
+    return shared().last;
+  }
+
+  // Passes the flag of a sender on this rail on to this lane of each teammate. It does so inside the poll, since a
+  // thread that has left its loop still waits for the rest of its warp.
+  void relay(int sender) const {
+    WaitMeter meter(peers_, sender, hw::block());
+    const bool came = awaitWhileAlive(sender, [&] {
+      const uint64_t value = flagFrom(sender, hw::block());
+      if (!meter(value >> 32 == call())) return false;
+      LANEWAY_ROLLED
+      for (int place = 0; place < spec::kTeamSize; ++place)
+        hw::postFlag(flag(rankAt(peers_, seatAt(ownTeam(peers_), place)), sender, hw::block()), value);
+      return true;
+    });
+    if (!came) report(peers_, {IncidentKind::kTimeout, operation_, sender, hw::block(), call(), 0, 0});
+  }
+
+  // A sender's flag may be held up by its relay.
+  int suspectFor(int sender) const {
+    if (near(sender) || linked(sender)) return sender;
+    const int relay = rankAt(peers_, relayOf(peers_, seatOf(peers_, sender)));
+    return flagFrom(relay, hw::block()) >> 32 == call() ? sender : relay;
   }
 
   void awaitFlag(int sender, int lane) const {
     uint64_t value = 0;
     WaitMeter meter(peers_, sender, lane);
     const bool came = awaitWhileAlive(sender, [&] {
-      value = hw::loadFlag(flag(peers_.rank, sender, lane));
+      value = flagFrom(sender, lane);
       return meter(value >> 32 == call()) || (spec::kMasks && hw::peek(&shared().late[sender]) != 0);
     });
     if (value >> 32 == call() && static_cast<uint32_t>(value) >> kBatchBits == common_.signature) {
@@ -151,7 +223,8 @@ class Exchange {
     } else if constexpr (spec::kMasks) {
       hw::setBits(&shared().late[sender], 1);
     } else {
-      report(peers_, {came ? IncidentKind::kMismatch : IncidentKind::kTimeout, operation_, sender, lane, call(), 0, 0});
+      report(peers_, {came ? IncidentKind::kMismatch : IncidentKind::kTimeout, operation_,
+                      came ? sender : suspectFor(sender), lane, call(), 0, 0});
       hw::setBits(&shared().failed, 1);
     }
   }
@@ -173,12 +246,16 @@ class Exchange {
     return false;
   }
 
+  // Few pulses cross the network, since a dead peer's queue must not fill up.
   uint64_t exchangePulses(int sender) const {
-    const uint64_t own = flagValue(call(), static_cast<uint32_t>(hw::nanoseconds() >> 10));
+    const uint64_t now = hw::nanoseconds();
+    const uint64_t own = flagValue(call(), static_cast<uint32_t>(now >> 10));
+    const auto beat = static_cast<uint32_t>(now / (peers_.timeoutNs / 8 + 1));
+    const bool far = kAcrossTeams && hw::block() == 0 && hw::exchange(&shared().pulsedAt, beat) != beat;
     LANEWAY_ROLLED
     for (int rank = 0; rank < spec::kRanks; ++rank) {
-      auto* pulses = reinterpret_cast<uint64_t*>(shared().controls[rank] + common_.control.pulses);
-      if (active(rank)) hw::postCredit(pulses + peers_.rank, own);
+      if (active(rank) && (far || near(rank)))
+        postWord(peers_, rank, common_.control.pulses + sizeof(uint64_t) * peers_.rank, own);
     }
     return hw::loadFlag(ownWords(common_.control.pulses) + sender);
   }
@@ -198,7 +275,7 @@ class Exchange {
     if (verdict % 2 == 0) {
       shared().batches[sender] = -1;
     } else if (late) {
-      shared().batches[sender] = batchIn(hw::loadFlag(flag(peers_.rank, sender, hw::block())));
+      shared().batches[sender] = batchIn(flagFrom(sender, hw::block()));
     }
   }
 

@@ -2,15 +2,18 @@
 //
 // Ranks that have masked each other count their calls apart. So cleaning starts a new era, in which all count alike
 // again. The cleaners announce it to every rank, and a rank joins it at its next call whether it cleaned or not.
-#include "jit_templates/ll/parameters.h"
-#include "jit_templates/wait.cuh"
-#include "spec.h"
+#include "jit_templates/ll/post.cuh"
 
 namespace laneway::ll {
 namespace {
 
-uint64_t* wordsOn(const MaskCall& call, int rank, uint64_t offset) {
-  return reinterpret_cast<uint64_t*>(hw::peerWindow(call.peers, rank) + offset);
+const uint64_t* ownWords(const MaskCall& call, uint64_t offset) {
+  return reinterpret_cast<const uint64_t*>(hw::peerWindow(call.peers, ownPlace(call.peers)) + offset);
+}
+
+// Collective over the warp. Writes this rank's word on every rank.
+void tellAll(const Peers& peers, uint64_t words, uint32_t era) {
+  warpFor(spec::kRanks, [&](int rank) { postWord(peers, rank, words + sizeof(uint64_t) * peers.rank, era); });
 }
 
 bool reached(uint64_t word, uint32_t era) { return static_cast<int32_t>(static_cast<uint32_t>(word) - era) >= 0; }
@@ -18,18 +21,19 @@ bool reached(uint64_t word, uint32_t era) { return static_cast<int32_t>(static_c
 }  // namespace
 
 LANEWAY_KERNEL(mask_update, 1, MaskCall) {
-  warpFor(spec::kRanks, [&](int rank) { call.peers.state->active[rank] = call.activeBits[rank / 32] >> rank % 32 & 1; });
+  warpFor(spec::kRanks,
+          [&](int rank) { call.peers.state->active[rank] = call.activeBits[rank / 32] >> rank % 32 & 1; });
 }
 
 // The barrier comes first, since an active rank that is a call behind must finish that call in the old era.
 LANEWAY_KERNEL(mask_clean, 1, MaskCall) {
   const Peers& peers = call.peers;
-  const auto clock = hw::bitCast<Clock>(*wordsOn(call, peers.rank, call.control.clocks));
-  const uint64_t announced = hw::loadFlag(wordsOn(call, peers.rank, call.control.eras) + peers.rank);
+  const auto clock = hw::bitCast<Clock>(*ownWords(call, call.control.clocks));
+  const uint64_t announced = hw::loadFlag(ownWords(call, call.control.eras) + peers.rank);
   const uint32_t era = (reached(announced, clock.era) ? static_cast<uint32_t>(announced) : clock.era) + 1;
-  warpFor(spec::kRanks, [&](int rank) { hw::postFlag(wordsOn(call, rank, call.control.cleaning) + peers.rank, era); });
+  tellAll(peers, call.control.cleaning, era);
   warpFor(spec::kRanks, [&](int rank) {
-    const uint64_t* cleaning = wordsOn(call, peers.rank, call.control.cleaning) + rank;
+    const uint64_t* cleaning = ownWords(call, call.control.cleaning) + rank;
     // The peer may first have to sit out a timeout of its own.
     const bool came = peers.state->active[rank] == 0 ||
                       pollFor(peers, 2 * peers.timeoutNs, [&] { return reached(hw::loadFlag(cleaning), era); });
@@ -37,7 +41,12 @@ LANEWAY_KERNEL(mask_clean, 1, MaskCall) {
     peers.state->active[rank] = 1;
   });
   hw::syncWarp();
-  warpFor(spec::kRanks, [&](int rank) { hw::postFlag(wordsOn(call, rank, call.control.eras) + peers.rank, era); });
+  tellAll(peers, call.control.eras, era);
+  if constexpr (kAcrossTeams) {
+    // A rank that did not clean must have heard of the era when this call returns.
+    hw::syncWarp();
+    if (leadsWarp()) drain(peers);
+  }
 }
 
 }  // namespace laneway::ll

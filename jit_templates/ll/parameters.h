@@ -25,7 +25,11 @@ struct ControlLayout {
   uint64_t verdicts;  // uint64_t[sender]
   uint64_t cleaning;  // uint64_t[sender]
   uint64_t eras;      // uint64_t[sender]
-  int32_t lanes;      // of the larger of dispatch and combine
+  // Across teams; see post.cuh.
+  uint64_t sent;    // uint32_t[bank][receiver]
+  uint64_t totals;  // uint64_t[bank][sender]
+  uint64_t heads;   // uint64_t[bank][sender]
+  int32_t lanes;    // of the larger of dispatch and combine
 };
 
 // Dispatch and combine count their calls together. Each cleaning of the mask starts an era.
@@ -34,10 +38,11 @@ struct alignas(8) Clock {
   uint32_t era;
 };
 
-// A window of two banks, with a region for each sender in each.
+// A window of two banks, with a region for each sender in each. Across teams an outbox for each bank follows them.
 struct InboxLayout {
   void* window;  // NCCL's ncclWindow_t
   uint64_t regionBytes;
+  uint64_t outboxBytes;
 };
 
 // What dispatch and combine have in common. One kernel may do both halves of a call, or each may have its own.
@@ -48,6 +53,7 @@ struct Common {
   uint32_t signature;  // equal on all ranks if they are in the same call
   bool sends;
   bool receives;
+  bool relayed;  // what is for another team goes to the relay there, and not to each of its ranks
 };
 
 // Where the latest dispatch put the rows. The arrays are in the handle's memory.
@@ -91,7 +97,7 @@ struct DispatchCall {
   RowMap map;
   Part tokenPart;
   Part scalePart;
-  uint64_t picks;  // offsets in a region, which starts with int32_t[lane][count]
+  uint64_t picks;  // offsets in a region, which starts with int32_t[lane or, from another team, place][count]
   uint64_t records;
   uint32_t recordBytes;
   Divisor byTopk;
@@ -152,7 +158,7 @@ struct MaskCall {
 };
 
 // The start of each kernel's shared memory holds its fixed state, and then each warp's list.
-constexpr uint32_t kSharedStateBytes = 6528;
-constexpr uint32_t listsEnd(int topk) { return kSharedStateBytes + kWarps * topk * sizeof(Term); }
+constexpr uint32_t sharedStateBytes(uint32_t ranks) { return kLineBytes + (ranks + 3) / 4 * kLineBytes; }
+constexpr uint32_t listsEnd(int ranks, int topk) { return sharedStateBytes(ranks) + kWarps * topk * sizeof(Term); }
 
 }  // namespace laneway::ll

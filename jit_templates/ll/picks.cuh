@@ -26,11 +26,12 @@ inline int keyCount(const DispatchCall& call) { return spec::kRanks * keysPerRan
 
 // Shared memory for two numbers a key.
 inline int32_t* scratch(const DispatchCall& call) {
-  return reinterpret_cast<int32_t*>(hw::sharedMemory() + listsEnd(call.map.topk));
+  return reinterpret_cast<int32_t*>(hw::sharedMemory() + listsEnd(spec::kRanks, call.map.topk));
 }
 
-inline int32_t* countsIn(const DispatchCall& call, char* region) {
-  return reinterpret_cast<int32_t*>(region) + hw::block() * keysPerRank(call);
+// A teammate's region has a receiver's counts for each lane. One from another team has them once, for each place.
+inline int32_t* countsIn(const DispatchCall& call, char* region, bool near = true) {
+  return reinterpret_cast<int32_t*>(region) + (near ? hw::block() : ownPlace(call.common.peers)) * keysPerRank(call);
 }
 // The offset in a region of a token's picks. Lanes that share a token each have their own copy.
 inline uint64_t picksOffset(const DispatchCall& call, const Chunk& chunk, int token) {
@@ -84,9 +85,33 @@ class BatchOrder {
   void sendCounts() const {
     warpFor(keyCount(call_), [&](int key) {
       const int rank = key / keysPerRank(call_);
-      if (!Exchange::active(rank)) return;
+      if (!Exchange::active(rank) || !exchange_.near(rank)) return;
       int32_t* counts = countsIn(call_, exchange_.region(rank, call_.common.peers.rank));
       hw::storePeer(counts + key % keysPerRank(call_), lesser(totals_[key], call_.map.maxTokens));
+    });
+  }
+
+  // Collective over the last block to finish sending. Puts the whole batch's picks and counts to the other teams.
+  void sendAcross() const {
+    if (call_.tokens == 0) return;
+    const Peers& peers = call_.common.peers;
+    const int keys = keysPerRank(call_);
+    auto* staged = reinterpret_cast<int32_t*>(Exchange::inbox(peers.rank) + exchange_.outboxOffset());
+    blockFor(kWarps, keyCount(call_), [&](int key) {
+      hw::storePeer(staged + seatOf(peers, key / keys) * keys + key % keys, lesser(totals_[key], call_.map.maxTokens));
+    });
+    hw::syncBlock();
+    blockFor(kWarps, spec::kRanks, [&](int rank) {
+      if (!Exchange::active(rank) || !exchange_.linked(rank)) return;
+      if (!call_.common.relayed && rank < call_.attentionRanks) return;
+      const Post post = exchange_.postTo(rank);
+      const uint64_t region = exchange_.regionOffset(peers.rank);
+      post.put(region + call_.picks, region + call_.picks, sizeof(Pick) * call_.tokens * call_.map.topk);
+      const int seat = seatOf(peers, rank);
+      const int first = call_.common.relayed ? seatAt(teamOf(seat), 0) : seat;
+      const uint32_t bytes = sizeof(int32_t) * keys;
+      post.put(region + placeOf(first) * bytes, exchange_.outboxOffset() + first * bytes,
+               call_.common.relayed ? spec::kTeamSize * bytes : bytes);
     });
   }
 
@@ -134,7 +159,7 @@ class BatchOrder {
     const bool beyond = place >= call_.map.maxTokens;
     if (beyond || idAt(index) >= experts_) {
       report(peers, {beyond ? IncidentKind::kRepeats : IncidentKind::kBadExpert, Operation::kDispatch, -1, hw::block(),
-                    Exchange::call(), idAt(index), beyond ? call_.map.maxTokens : experts_});
+                     Exchange::call(), idAt(index), beyond ? call_.map.maxTokens : experts_});
     }
     const int maker = keyOf(pick) < 0 || beyond ? -1 : rankOf(call_, pick.expert);
     if (chunk_.share() == 0)
@@ -148,7 +173,8 @@ class BatchOrder {
     const uint64_t offset = exchange_.regionOffset(peers.rank) + picksOffset(call_, chunk_, chunk_.first) +
                             sizeof(Pick) * (index - chunk_.first * call_.map.topk);
     for (int rank = 0; rank < spec::kRanks; ++rank) {
-      if (rank != peers.rank && (rank < call_.attentionRanks || !Exchange::active(rank))) continue;
+      if (rank != peers.rank && (rank < call_.attentionRanks || !Exchange::active(rank) || !exchange_.near(rank)))
+        continue;
       hw::storePeer(reinterpret_cast<uint64_t*>(Exchange::inbox(rank) + offset), hw::bitCast<uint64_t>(pick));
     }
   }

@@ -20,9 +20,9 @@ void checkSlots(const Tiling& tiling, int slots, const GroupConfig& config) {
   CHECK(pipeSharedBytes(config, tiling, slots) <= static_cast<size_t>(config.device.sharedBytes));
 }
 
-void checkRing(const Ring& ring, const PipeLayout& layout) {
+void checkRing(const Ring& ring, const Rings& rings) {
   CHECK(ring.depth >= 2);
-  CHECK(uint64_t{ring.depth} * ring.recordsPerStep * ring.recordBytes <= layout.laneBytes);
+  CHECK(uint64_t{ring.depth} * ring.recordsPerStep * ring.recordBytes <= rings.laneBytes);
 }
 
 void checkDispatch(const GroupPlan& plan, Pass pass, RowShape rows) {
@@ -30,8 +30,10 @@ void checkDispatch(const GroupPlan& plan, Pass pass, RowShape rows) {
   const Tiling tiling = dispatchTiling(plan.config, plan.spec, rows);
   checkSlots(tiling, plan.spec.dispatchWorkers, plan.config);
   const PipeLayout& layout = plan.window.dispatch[pass];
-  checkRing(dispatchRing(tiling, layout, plan.spec.dispatchBlocks[pass]), layout);
-  checkRing(directRing(tiling, layout), layout);
+  const Ring ring = dispatchRing(plan.config, tiling, layout, plan.spec.dispatchBlocks[pass]);
+  checkRing(ring, layout.rings);
+  CHECK((ring.depth % kChunks == 0 || !plan.config.acrossTeams()));
+  checkRing(directRing(tiling, layout), layout.rings);
 }
 
 void checkSums(const Tiling& tiling, int slots, int terms, const GroupConfig& config) {
@@ -57,9 +59,11 @@ void checkCalls(const GroupPlan& plan, Pass pass) {
       const Tiling staged = combineTiling(config, crew, {bytes, topk});
       checkSums(staged, crew.producers, topk, config);
       const PipeLayout& layout = plan.window.combine[pass];
-      checkRing(combineRing(staged, layout, plan.spec.combineBlocks[pass], std::min(topk, config.ranks)), layout);
+      const int lanes = plan.spec.combineBlocks[pass];
+      checkRing(combineRing(config, staged, layout, lanes, topk), layout.rings);
+      if (config.acrossTeams()) checkRing(sumRing(config, staged, layout, lanes, topk), layout.inboxes);
       const DirectPlan direct = planDirectCombine(config, crew, {bytes, topk});
-      checkSums(direct.tiling, direct.workers, std::min(topk, config.ranks), config);
+      checkSums(direct.tiling, direct.workers, std::min(topk, config.teamSize), config);
     }
   }
 }
@@ -68,13 +72,14 @@ void checkCalls(const GroupPlan& plan, Pass pass) {
 
 TEST_CASE("every call's tiling fits the window and shared memory") {
   const int sharedBytes = GENERATE(232448, 101376);  // an H100, and a GeForce
-  const int ranks = GENERATE(1, 2, 72, 256);
+  const auto [ranks, teamSize] = GENERATE(std::pair(1, 1), std::pair(2, 2), std::pair(72, 72), std::pair(256, 256),
+                                          std::pair(16, 8), std::pair(1024, 8));
   const int hidden = GENERATE(8, 2048, 7168, 1 << 21);
   const std::string sms = GENERATE("1", "17", "132");
-  CAPTURE(sharedBytes, ranks, hidden, sms);
-  const GroupPlan plan(resolvedFor({.ranks = ranks, .hidden = hidden, .experts = 4608, .topk = 256},
-                                   {{"NCCL_EP_COMM_SMS", sms}, {"NCCL_EP_COMBINE_BWD_SMS", "17"}},
-                                   {132, 90, sharedBytes}));
+  const Shape shape{.ranks = ranks, .hidden = hidden, .experts = ranks == 1024 ? 4096 : 4608, .topk = 256};
+  CAPTURE(sharedBytes, shape.ranks, hidden, sms);
+  const GroupPlan plan(resolvedFor(shape, {{"NCCL_EP_COMM_SMS", sms}, {"NCCL_EP_COMBINE_BWD_SMS", "17"}},
+                                   {132, 90, sharedBytes}, teamSize));
   for (const bool busy : {false, true}) {
     const Crew crew = dispatchCrewFor(plan.spec, busy, busy);
     CHECK(crew.warps() <= kMaxWarps);
@@ -85,10 +90,13 @@ TEST_CASE("every call's tiling fits the window and shared memory") {
   CHECK(window.controlBytes <= window.route.counts);
   CHECK(window.route.picks + 2 * window.route.picksPerBank * sizeof(uint64_t) <= window.returns);
   for (const Pass pass : {kForward, kBackward}) {
-    const PipeLayout& dispatch = window.dispatch[pass];
-    CHECK(window.returns + window.route.picksPerBank * sizeof(float) <= dispatch.ring);
-    CHECK(dispatch.ring + plan.spec.dispatchBlocks[pass] * dispatch.laneBytes <= window.combine[kForward].ring);
-    CHECK(window.combine[pass].ring + plan.spec.combineBlocks[pass] * window.combine[pass].laneBytes <= window.bytes);
+    const Rings& dispatch = window.dispatch[pass].rings;
+    const Rings& combine = window.combine[pass].rings;
+    const uint64_t teams = plan.config.teams();
+    CHECK(window.returns + teams * window.returnsPerTeam * sizeof(float) <= dispatch.offset);
+    CHECK(dispatch.offset + teams * plan.spec.dispatchBlocks[pass] * dispatch.laneBytes <=
+          window.combine[kForward].rings.offset);
+    CHECK(combine.offset + teams * plan.spec.combineBlocks[pass] * combine.laneBytes <= window.bytes);
     checkCalls(plan, pass);
   }
 }
@@ -118,7 +126,7 @@ TEST_CASE("the rings grow with neither the batch nor the ranks") {
     config.num_topk = shape.topk;
     Settings settings = settingsWith({});
     const WindowPlan window = GroupPlan(resolveGroupConfig(config, {ranks}, kH100, settings)).window;
-    return window.bytes - window.dispatch[kForward].ring;
+    return window.bytes - window.dispatch[kForward].rings.offset;
   };
   CHECK(ringBytes(64, 65536) == ringBytes(8, 128));
 }

@@ -16,8 +16,16 @@ namespace laneway {
 
 struct Target {
   bool emulated;
-  bool threads;  // otherwise each rank is a process
+  bool threads;             // otherwise each rank is a process
+  int teamSize = 0;         // 0 for one team
+  bool roundRobin = false;  // the ranks are dealt over hosts of that many, and otherwise follow each other
   bool operator==(const Target&) const = default;
+
+  bool acrossTeams() const { return teamSize != 0; }
+  int teamOf(int rank, int ranks) const {
+    if (teamSize == 0) return 0;
+    return roundRobin ? rank % (ranks / teamSize) : rank / teamSize;
+  }
 };
 
 // Memory that all of them map.

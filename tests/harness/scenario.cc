@@ -9,7 +9,18 @@
 
 namespace laneway {
 
+Trial::Trial(const Rank& ownRank, Board& board, int socket, uint64_t givenSeed, const Scenario& scenario)
+    : rank(ownRank),
+      seed(givenSeed),
+      lowLatency(scenario.has(kLowLatency)),
+      usualRanks(scenario.ranks),
+      board_(board),
+      socket_(socket),
+      scenario_(scenario) {}
+
 Shape Trial::fit(Shape shape) const {
+  if (rank.ranks() != usualRanks && shape.ranks != rank.ranks())
+    shape.experts = std::min(shape.experts / usualRanks, kMaxExperts / rank.ranks()) * rank.ranks();
   shape.ranks = rank.ranks();
   shape.lowLatency = lowLatency;
   return shape;
@@ -27,7 +38,21 @@ int64_t Trial::sum(int64_t number) const {
 
 int Trial::mostSms() const {
   const int roommates = target().threads ? ranksPerDevice(rank.ranks()) : 1;
-  return Device(rank.index() % deviceCount()).limits().sms / roommates;
+  // The loopback plugin copies with kernels.
+  const int spare = target().acrossTeams() && !target().emulated ? 4 : 0;
+  return (Device(rank.index() % deviceCount()).limits().sms - spare) / roommates;
+}
+
+std::chrono::nanoseconds Trial::shortTimeout() const {
+  return std::chrono::milliseconds(1500) * std::max(rank.ranks() / 8, 1);
+}
+
+void Trial::withNewCommunicator(const std::function<void(Rank&, const Trial&)>& body) const {
+  if (rank.index() == 0) board_.id = makeUniqueId();
+  board_.meet();
+  Rank other(rank.index(), rank.ranks(), rank.index() % deviceCount(), board_.id, [&] { board_.meet(); });
+  body(other, Trial(other, board_, socket_, seed, scenario_));
+  other.meet();
 }
 
 const std::vector<Scenario>& scenarios() {
@@ -37,7 +62,8 @@ const std::vector<Scenario>& scenarios() {
          {rowScenarios(),      budgetScenarios(),   sequenceScenarios(),   creationScenarios(),   argumentScenarios(),
           incidentScenarios(), propertyScenarios(), strictnessScenarios(), lowLatencyScenarios(), maskScenarios(),
           serverScenarios(),   backwardScenarios(), gradientScenarios(),   windowScenarios(),     recipeScenarios(),
-          signalScenarios(),   handleScenarios(),   modeScenarios(),       statisticsScenarios(), trainerScenarios()}) {
+          signalScenarios(),   handleScenarios(),   modeScenarios(),       statisticsScenarios(), trainerScenarios(),
+          teamScenarios()}) {
       for (Scenario scenario : part) {
         if (!scenario.has(kLowLatency)) all.push_back(scenario);
         if (!scenario.has(kLowLatency) && !scenario.has(kBothAlgorithms)) continue;

@@ -1,6 +1,8 @@
 // A scenario is a function that every rank of a cluster runs. It fails by throwing, which `expect` does.
 #pragma once
 
+#include <chrono>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -9,15 +11,17 @@
 
 namespace laneway {
 
+struct Scenario;
+
 // One rank's run of a scenario.
 class Trial {
  public:
-  Trial(const Rank& ownRank, Board& board, int socket, uint64_t givenSeed, bool inLowLatency)
-      : rank(ownRank), seed(givenSeed), lowLatency(inLowLatency), board_(board), socket_(socket) {}
+  Trial(const Rank& ownRank, Board& board, int socket, uint64_t givenSeed, const Scenario& scenario);
 
   Target target() const { return board_.target; }
 
-  // The shape with this trial's ranks and algorithm.
+  // The shape with this trial's ranks and algorithm. If there are more ranks than the scenario asked for, each keeps
+  // its number of experts.
   Shape fit(Shape shape = {}) const;
 
   // Tells the test that this rank has passed. It happens by itself when the scenario returns.
@@ -29,16 +33,24 @@ class Trial {
   // The most SMs that each rank can have.
   int mostSms() const;
 
+  // A timeout for a scenario to sit out. It grows with the ranks, which share few cores.
+  std::chrono::nanoseconds shortTimeout() const;
+
+  // Collective. Runs `body` on the same ranks in a new communicator.
+  void withNewCommunicator(const std::function<void(Rank&, const Trial&)>& body) const;
+
   const Rank& rank;
   const uint64_t seed;
   const bool lowLatency;
+  const int usualRanks;  // as in the table
 
  private:
   Board& board_;
   int socket_;
+  const Scenario& scenario_;
 };
 
-enum Trait : uint8_t {
+enum Trait : uint16_t {
   kProtocol = 1,       // small enough to run under every sanitizer
   kProperty = 2,       // draws its cases from the seed
   kEmulatorOnly = 4,   // needs what only the emulator can count or cause
@@ -47,6 +59,9 @@ enum Trait : uint8_t {
   kFatal = 32,         // leaves the cluster unusable
   kLowLatency = 64,
   kBothAlgorithms = 128,  // the table has it twice, once with kLowLatency
+  kFixedRanks = 256,      // needs exactly its number of ranks; the others also run on more, across teams
+  kOneTeam = 512,         // is about what only one team does
+  kSeveralTeams = 1024,
 };
 
 struct Scenario {

@@ -20,10 +20,11 @@ void serve(Board& board, int index, int socket) {
     if (index == 0) board.id = makeUniqueId();
     board.meet();
     rank.emplace(index, board.ranks, index % deviceCount(), board.id, [&] { board.meet(); });
+    for (int peer = 0; peer < board.ranks; ++peer) rank->teams.push_back(board.target.teamOf(peer, board.ranks));
     for (Order order{}; recv(socket, &order, sizeof(order), 0) == sizeof(order);) {
       const Scenario& scenario = scenarios().at(order.scenario);
       if (board.target.emulated) emulatorApi().lanewayEmulatorSetSeed(order.seed);
-      const Trial trial(*rank, board, socket, order.seed, scenario.has(kLowLatency));
+      const Trial trial(*rank, board, socket, order.seed, scenario);
       scenario.run(trial);
       trial.pass();
     }
@@ -35,15 +36,27 @@ void serve(Board& board, int index, int socket) {
   }
 }
 
+// NCCL reads these. Hosts have names that sort in another order than their ranks.
+void formTeams(const Board& board, int rank) {
+  const Target& target = board.target;
+  if (target.threads) {
+    setenv("NCCL_LSA_TEAM_SIZE", std::to_string(target.teamSize).c_str(), /*overwrite=*/1);
+  } else {
+    setenv("NCCL_HOSTID", std::to_string(kMaxRanks - target.teamOf(rank, board.ranks)).c_str(), /*overwrite=*/1);
+  }
+  if (!target.emulated) setenv("NCCL_RMA_PLUGIN", (topFolder() / "tests/libloopback_rma.so").c_str(), /*overwrite=*/1);
+}
+
 }  // namespace
 
 int serveRanks(const std::vector<std::string>& words) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   const MappedBoard board = mapBoard(std::stoi(words.at(1)));
   prepareLocalRanks();
+  int rank = std::stoi(words[0]);
+  if (board->target.acrossTeams()) formTeams(*board, rank);
   if (board->target.emulated) useEmulator();
   std::vector<std::jthread> threads;
-  int rank = std::stoi(words[0]);
   for (size_t word = 2; word < words.size(); ++word)
     threads.emplace_back(serve, std::ref(*board), rank++, std::stoi(words[word]));
   return EXIT_SUCCESS;

@@ -260,10 +260,10 @@ void hostPointers(const Trial& trial) {
 
 std::vector<Scenario> argumentScenarios() {
   return {
-      {"bad calls leave the group usable", 4, badCalls, kProtocol},
-      {"bad calls leave the group usable", 4, badLowLatencyCalls, kProtocol | kLowLatency},
-      {"bad handle options", 4, badHandles},
-      {"a tensor in host memory", 4, hostPointers, kEmulatorOnly},
+      {"bad calls leave the group usable", 4, badCalls, kProtocol | kFixedRanks},
+      {"bad calls leave the group usable", 4, badLowLatencyCalls, kProtocol | kLowLatency | kFixedRanks},
+      {"bad handle options", 4, badHandles, kFixedRanks},
+      {"a tensor in host memory", 4, hostPointers, kEmulatorOnly | kFixedRanks},
   };
 }
 

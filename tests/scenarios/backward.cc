@@ -28,6 +28,7 @@ void weightedCombine(const Trial& trial) {
 }
 
 void checkWeightedBackward(const Trial& trial, Shape shape, void (*edit)(Workload&) = nullptr) {
+  shape = trial.fit(shape);
   shape.expertMajor = shape.backward = shape.weighted = true;
   Workload workload(shape, trial.seed);
   if (edit != nullptr) edit(workload);
@@ -47,7 +48,7 @@ void wideRows(const Trial& trial) {
 
 void weightedBackwardInPlace(const Trial& trial) {
   for (const bool expertMajor : {false, true}) {
-    const Shape shape{.expertMajor = expertMajor, .alignment = 4, .backward = true, .weighted = true};
+    const Shape shape = trial.fit({.expertMajor = expertMajor, .alignment = 4, .backward = true, .weighted = true});
     const OwnedGroup group = createGroup(trial.rank, testConfigFor(shape));
     Layer layer(trial.rank, Workload(shape, trial.seed));
     const size_t rows = layer.reference().received(trial.rank.index()).rows.size();
@@ -65,14 +66,14 @@ void weightedBackwardInPlace(const Trial& trial) {
 // A dropped row has no gradient, and its weight counts for nothing.
 void droppedRows(const Trial& trial) {
   for (const int capacity : {40, 150}) {
-    const OwnedGroup group = createGroup(trial.rank, droppingConfigFor({.capacity = capacity}));
+    const OwnedGroup group = createGroup(trial.rank, droppingConfigFor(trial.fit({.capacity = capacity})));
     for (const Shape& shape : std::initializer_list<Shape>{
              {.capacity = capacity, .backward = true},
              {.capacity = capacity, .weighted = true},
              {.expertMajor = true, .alignment = 8, .capacity = capacity, .backward = true},
              {.expertMajor = true, .alignment = 8, .capacity = capacity, .weighted = true},
              {.expertMajor = true, .alignment = 8, .capacity = capacity, .backward = true, .weighted = true}}) {
-      checkOn(trial, group, Workload(shape, trial.seed));
+      checkOn(trial, group, Workload(trial.fit(shape), trial.seed));
     }
   }
 }

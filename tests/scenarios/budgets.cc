@@ -30,7 +30,9 @@ void checkCount(const Trial& trial, unsigned sms) {
 }
 
 void countsFrom1To64(const Trial& trial) {
-  for (const unsigned sms : {1, 3, 16, 17, 24, 64}) checkCount(trial, sms);
+  for (const int sms : {1, 3, 16, 17, 24, 64}) {
+    if (sms <= trial.mostSms()) checkCount(trial, sms);
+  }
 }
 
 void wholeDevice(const Trial& trial) {
@@ -67,9 +69,9 @@ void tooManySms(const Trial& trial) {
 std::vector<Scenario> budgetScenarios() {
   return {
       {"SM counts from 1 to 64", 2, countsFrom1To64, kBothAlgorithms},
-      {"every SM of the device", 1, wholeDevice, kBothAlgorithms},
+      {"every SM of the device", 1, wholeDevice, kBothAlgorithms | kOneTeam},
       {"dispatch and combine budgets differ", 2, budgetsDiffer, kBothAlgorithms},
-      {"more SMs than there are", 2, tooManySms},
+      {"more SMs than there are", 2, tooManySms, kFixedRanks},
   };
 }
 

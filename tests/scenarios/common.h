@@ -30,6 +30,7 @@ std::vector<Scenario> handleScenarios();
 std::vector<Scenario> modeScenarios();
 std::vector<Scenario> statisticsScenarios();
 std::vector<Scenario> trainerScenarios();
+std::vector<Scenario> teamScenarios();
 
 inline constexpr std::array kDtypes{ncclBfloat16, ncclFloat16, ncclFloat32};
 

@@ -81,7 +81,7 @@ void ranksDisagree(const Trial& trial) {
             "overflow_policy"},
            {[](Config& config) { config.max_token_bytes = 100; }, ncclInvalidArgument, "must be a multiple of 16"},
        }) {
-    Config config = testConfigFor({});
+    Config config = testConfigFor(trial.fit());
     if (trial.rank.index() == 2) bad.spoil(config);
     expectRefused(trial, config, bad.code, bad.words);
   }
@@ -99,7 +99,7 @@ void variablesDisagree(const Trial& trial) {
 
 void oneRankLacksMemory(const Trial& trial) {
   if (trial.rank.index() == 1) emulatorApi().lanewayEmulatorLimitAllocations(2 << 20);
-  expectRefused(trial, testConfigFor({.hidden = 2688}), ncclUnhandledCudaError, "cannot allocate a window");
+  expectRefused(trial, testConfigFor(trial.fit({.hidden = 2688})), ncclUnhandledCudaError, "cannot allocate a window");
   emulatorApi().lanewayEmulatorLimitAllocations(SIZE_MAX);
   checkUsable(trial);
 }
@@ -133,7 +133,7 @@ void badConfigs(const Trial& trial) {
            {[](Config& config) { config.alloc.free_fn = [](void*, void*) { return cudaSuccess; }; }, ncclInvalidUsage,
             "both or neither"},
        }) {
-    Config config = testConfigFor({});
+    Config config = testConfigFor(trial.fit());
     bad.spoil(config);
     expectRefused(trial, config, bad.code, bad.words);
   }
@@ -147,11 +147,12 @@ void otherConfigSizes(const Trial& trial) {
     std::array<char, 64> tail;
   } config{};
   for (const unsigned size : {96U, 104U, 112U, 128U, 136U, unsigned{sizeof(config)}}) {
-    config.known = testConfigFor({});
+    config.known = testConfigFor(trial.fit());
     config.known.size = size;
     const size_t read = size == 104 ? 100 : std::min<size_t>(size, sizeof(Config));
     std::fill(reinterpret_cast<char*>(&config) + read, reinterpret_cast<char*>(&config + 1), '\x7F');
-    checkOn(trial, createGroup(trial.rank, config.known), Workload({}, trial.seed), {.unusedRowsMarked = size < 112});
+    checkOn(trial, createGroup(trial.rank, config.known), Workload(trial.fit(), trial.seed),
+            {.unusedRowsMarked = size < 112});
   }
 }
 
@@ -160,7 +161,7 @@ void callersAllocator(const Trial& trial) {
     int live = 0;
     bool exhausted = true;
   } allocator;
-  Config config = testConfigFor({});
+  Config config = testConfigFor(trial.fit());
   config.alloc = {[](void** memory, size_t bytes, void* context) {
                     if (static_cast<Allocator*>(context)->exhausted) return cudaErrorMemoryAllocation;
                     ++static_cast<Allocator*>(context)->live;
@@ -178,14 +179,14 @@ void callersAllocator(const Trial& trial) {
   expectError(ncclEpInitHandle(&handle, group.get(), NCCL_EP_LAYOUT_FLAT, nullptr, 4, nullptr), ncclUnhandledCudaError,
               "alloc_fn");
   allocator.exhausted = false;
-  checkOn(trial, group, Workload({}, trial.seed));
+  checkOn(trial, group, Workload(trial.fit(), trial.seed));
   expect(allocator.live == 1, "{} blocks came from alloc_fn", allocator.live);
   group.reset();
   expect(allocator.live == 0, "{} blocks were not freed", allocator.live);
 }
 
 void twoGroups(const Trial& trial) {
-  const Shape other{.experts = 8, .topk = 2, .expertMajor = true};
+  const Shape other = trial.fit({.experts = 8, .topk = 2, .expertMajor = true});
   OwnedGroup firstGroup = createGroup(trial.rank, testConfigFor(trial.fit()));
   const OwnedGroup secondGroup = createGroup(trial.rank, testConfigFor(other));
   {
@@ -248,11 +249,11 @@ std::vector<Scenario> creationScenarios() {
   return {
       {"8 ranks share an empty cache and then a damaged one", 8, sharedCache, kBothAlgorithms},
       {"one rank compiles while the others are warm", 4, oneColdCache, kProcessesOnly | kBothAlgorithms},
-      {"ranks disagree on the config", 4, ranksDisagree},
+      {"ranks disagree on the config", 4, ranksDisagree, kFixedRanks},
       {"ranks disagree on a variable", 4, variablesDisagree, kProcessesOnly | kBothAlgorithms},
       {"one rank cannot allocate", 4, oneRankLacksMemory, kEmulatorOnly},
       {"one rank cannot compile", 4, oneRankCannotCompile, kEmulatorOnly | kProcessesOnly | kBothAlgorithms},
-      {"bad configs and limits", 4, badConfigs},
+      {"bad configs and limits", 4, badConfigs, kFixedRanks},
       {"configs of older and newer headers", 4, otherConfigSizes},
       {"the caller's allocator", 4, callersAllocator},
       {"two groups on one communicator", 4, twoGroups, kProtocol | kBothAlgorithms},

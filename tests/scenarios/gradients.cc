@@ -222,10 +222,12 @@ void checkGradients(const Trial& trial, bool expertMajor, bool weighted) {
 
 std::vector<Scenario> gradientScenarios() {
   return {
-      {"the gradients of a flat layer", 4, [](const Trial& trial) { checkGradients(trial, false, false); }},
-      {"the gradients of an expert-major layer", 4, [](const Trial& trial) { checkGradients(trial, true, false); }},
+      {"the gradients of a flat layer", 4, [](const Trial& trial) { checkGradients(trial, false, false); },
+       kFixedRanks},
+      {"the gradients of an expert-major layer", 4, [](const Trial& trial) { checkGradients(trial, true, false); },
+       kFixedRanks},
       {"the gradients of a layer whose combine weighs", 4,
-       [](const Trial& trial) { checkGradients(trial, true, true); }},
+       [](const Trial& trial) { checkGradients(trial, true, true); }, kFixedRanks},
   };
 }
 

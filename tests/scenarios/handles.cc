@@ -28,7 +28,7 @@ ncclEpHandleState_t stateFor(int tokens, int topk) {
 // A copy that is taken right after the Update serves both passes, and the original is gone by then.
 void importedCopies(const Trial& trial) {
   for (const bool expertMajor : {false, true}) {
-    Shape shape = kShape;
+    Shape shape = trial.fit(kShape);
     shape.expertMajor = expertMajor;
     const OwnedGroup group = createGroup(trial.rank, testConfigFor(shape));
     HandleMemory original(trial, group, shape);
@@ -36,7 +36,7 @@ void importedCopies(const Trial& trial) {
     for (const bool backward : {false, true}) {
       shape.backward = backward;
       Workload workload(shape, trial.seed);
-      for (int home = 0; home < shape.ranks; ++home) workload.shortenBatch(home, 13 * home);
+      for (int home = 0; home < shape.ranks; ++home) workload.shortenBatch(home, 13 * (home % 4));
       const Layer layer(trial.rank, workload, {.tokensInWindow = true, .resultsInWindow = true});
       trial.rank.meet();
       layer.update(initHandle(group, shape, original.get()));
@@ -74,10 +74,10 @@ void badImports(const Trial& trial) {
 // Rank 1's memory is spoiled after the Update. Everybody fails at once, and nothing is written beyond a tensor.
 void checkSpoiled(const Trial& trial, const char* words,
                   const std::function<void(HandleMemory&, Shape&, Layer&)>& spoil) {
-  const OwnedGroup group = createGroup(trial.rank, testConfigFor(kShape));
-  Layer layer(trial.rank, Workload(kShape, trial.seed));
-  HandleMemory memory(trial, group, kShape);
-  Shape shape = kShape;
+  Shape shape = trial.fit(kShape);
+  const OwnedGroup group = createGroup(trial.rank, testConfigFor(shape));
+  Layer layer(trial.rank, Workload(shape, trial.seed));
+  HandleMemory memory(trial, group, shape);
   trial.rank.meet();
   layer.update(initHandle(group, shape, memory.get()));
   trial.rank.meet();
@@ -120,9 +120,9 @@ void ranksTakeDifferentHandles(const Trial& trial) {
 std::vector<Scenario> handleScenarios() {
   return {
       {"a moved handle is imported", 4, importedCopies, kProtocol},
-      {"bad imports", 4, badImports},
+      {"bad imports", 4, badImports, kFixedRanks},
       {"handle memory without a routing", 4, memoryWithoutRouting, kProtocol},
-      {"ranks take different handles", 2, ranksTakeDifferentHandles},
+      {"ranks take different handles", 2, ranksTakeDifferentHandles, kFixedRanks},
   };
 }
 

@@ -19,10 +19,10 @@ void expectAllNan(const Layer& layer) {
   });
 }
 
-// The last rank makes only the first `calls` of the three.
+// One rank makes only the first `calls` of the three.
 void checkAbsence(const Trial& trial, int calls) {
-  constexpr int kAbsent = kShape.ranks - 1;
-  const Variable timeout(trial, "NCCL_EP_TIMEOUT_MS", "1500");
+  constexpr int kAbsent = 3;
+  const Variable timeout(trial, "NCCL_EP_TIMEOUT_MS", std::to_string(trial.shortTimeout().count() / 1'000'000));
   const OwnedGroup group = createGroup(trial.rank, testConfigFor(trial.fit()));
   Layer layer(trial.rank, Workload(trial.fit(), trial.seed));
   const OwnedHandle handle = initHandle(group, trial.fit());
@@ -35,7 +35,7 @@ void checkAbsence(const Trial& trial, int calls) {
     expectIncident(group, LANEWAY_INCIDENT_TIMEOUT, 1, kAbsent);
     expectAllNan(layer);
     expectError(ncclEpUpdateHandle(handle.get(), layer.ids.get(), nullptr, nullptr), ncclRemoteError,
-                "waited 1.5 s for rank 3");
+                formatted("waited {:g} s for rank 3 ", std::chrono::duration<double>(trial.shortTimeout()).count()));
   }
   trial.rank.meet();
 }
@@ -50,9 +50,9 @@ void absentRank(const Trial& trial) {
 // so some of them end up waiting for others that wait for the victim.
 void checkKilled(const Trial& trial, const CallStyle& style) {
   constexpr int kVictim = 2;
-  const Shape shape{.tokens = 200, .hidden = 16};
+  const Shape shape = trial.fit({.tokens = 200, .hidden = 16});
   ncclEpGroupConfig_t config = testConfigFor(shape);
-  config.timeout_ns = 2'000'000'000;
+  config.timeout_ns = trial.shortTimeout().count() * 4 / 3;
   const OwnedGroup group = createGroup(trial.rank, config);
   const Layer layer(trial.rank, Workload(shape, trial.seed), style);
   const OwnedHandle handle = initHandle(group, shape);
@@ -102,9 +102,9 @@ void topkDiffers(const Trial& trial) {
 
 // The rows that the input lacks are zeros in the workload, so the sums are still those of the reference.
 void shortCombineInput(const Trial& trial) {
-  Workload workload(kShape, trial.seed);
+  Workload workload(trial.fit(), trial.seed);
   workload.drawValuesFrom(std::array{0.0F});
-  const OwnedGroup group = createGroup(trial.rank, testConfigFor(kShape));
+  const OwnedGroup group = createGroup(trial.rank, testConfigFor(trial.fit()));
   Layer layer(trial.rank, workload);
   layer.results.poison();
   layer.results.setRows(10);
@@ -132,10 +132,11 @@ std::vector<Scenario> incidentScenarios() {
       {"a killed rank with windows is named", 4,
        [](const Trial& trial) { checkKilled(trial, {.tokensInWindow = true, .resultsInWindow = true}); },
        kProcessesOnly | kFatal},
-      {"ranks differ in width or pass", 2, callsDiffer},
-      {"ranks update with different top-k", 2, topkDiffers},
+      {"ranks differ in width or pass", 2, callsDiffer, kFixedRanks},
+      {"ranks update with different top-k", 2, topkDiffers, kFixedRanks},
       {"a combine input lacks rows", 4, shortCombineInput},
-      {"overflow traps", 1, overflowTraps, kFatal, "rank 0 receives 160 rows, but max_recv_tokens_per_rank is 100"},
+      {"overflow traps", 1, overflowTraps, kFatal | kFixedRanks,
+       "rank 0 receives 160 rows, but max_recv_tokens_per_rank is 100"},
   };
 }
 

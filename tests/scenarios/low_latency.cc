@@ -17,7 +17,8 @@ void anyHiddenSize(const Trial& trial) {
 // On 16 SMs, batches of 1, 3, 8 and 9 tokens have 8, 4, 2 and 1 lanes for each token.
 void lanesShareTokens(const Trial& trial) {
   const auto shorten = [](Workload& workload) {
-    for (int home = 0; home < 4; ++home) workload.shortenBatch(home, std::array{1, 3, 8, 9}[home]);
+    for (int home = 0; home < workload.shape().ranks; ++home)
+      workload.shortenBatch(home, std::array{1, 3, 8, 9}[home % 4]);
   };
   for (const Shape& shape :
        {Shape{.tokens = 9, .hidden = 7168},
@@ -40,7 +41,7 @@ void completeLocally(const Trial& trial, const Layer& layer, const OwnedHandle& 
   layer.complete(handle);
   if (!trial.target().emulated) return;
   for (const LanewayLinkTraffic& link : takeTraffic(trial)) {
-    expect(link.loadedBytes + link.storedBytes + link.flags == 0, "ncclEpComplete used a link");
+    expect(link.loadedBytes + link.storedBytes + link.flags + link.messages == 0, "ncclEpComplete used a link");
   }
 }
 
@@ -99,7 +100,7 @@ void fp4WithCallersScales(const Trial& trial) {
   workload.drawValuesFrom(std::array{6.0F});
   const OwnedGroup group = createGroup(trial.rank, testConfigFor(shape));
   Layer layer(trial.rank, workload);
-  DeviceTensor scales(trial.rank.stream(), ncclFloat32, {4, 6, 1});
+  DeviceTensor scales(trial.rank.stream(), ncclFloat32, {static_cast<size_t>(shape.ranks), 6, 1});
   layer.combineInputs.scales = scales.get();
   const OwnedHandle handle = initHandle(group, shape);
   scales.writeNumbers([](size_t /*index*/) { return 224; });
@@ -112,7 +113,7 @@ void fp4WithCallersScales(const Trial& trial) {
          "the caller's scales were not used");
 }
 
-// Nothing is loaded across a link if the tokens go straight to the window.
+// Nothing is loaded across a link if the tokens go straight to the window, which they do in one team.
 void windowOutputs(const Trial& trial) {
   for (const auto recipe : {NCCL_EP_DISP_QUANT_NONE, NCCL_EP_DISP_QUANT_FWD, NCCL_EP_DISP_QUANT_DS_FP8E3M4}) {
     Shape shape = trial.fit({.tokens = 10, .hidden = 256, .dispatchRecipe = recipe});
@@ -121,7 +122,7 @@ void windowOutputs(const Trial& trial) {
     const OwnedGroup group = createGroup(trial.rank, config);
     if (trial.target().emulated) takeTraffic(trial);
     checkOn(trial, group, Workload(shape, trial.seed), {.tokensInWindow = true, .scalesInWindow = scales});
-    if (trial.target().emulated) {
+    if (trial.target().emulated && !trial.target().acrossTeams()) {
       for (const LanewayLinkTraffic& link : takeTraffic(trial)) expect(link.loadedBytes == 0, "rows were staged");
     }
     checkOn(trial, group, Workload(shape, trial.seed),
@@ -144,11 +145,13 @@ void zeroCopyDemandsAWindow(const Trial& trial) {
 }
 
 void attentionRanks(const Trial& trial) {
-  for (const int attention : {1, 2, 3}) {
-    const Shape shape = trial.fit({.attentionRanks = attention});
+  for (const int quarters : {1, 2, 3}) {
+    const int attention = quarters * trial.rank.ranks() / 4;
+    Shape shape = trial.fit({.attentionRanks = attention});
+    shape.experts -= shape.experts % (shape.ranks - attention);
     const OwnedGroup group = createGroup(trial.rank, testConfigFor(shape));
     checkOn(trial, group, Workload(shape, trial.seed), {.globalIds = true});
-    checkOn(trial, group, Workload(shape, trial.seed), {.sendOnly = attention != 1, .tokensInWindow = attention != 2});
+    checkOn(trial, group, Workload(shape, trial.seed), {.sendOnly = quarters != 1, .tokensInWindow = quarters != 2});
     const Layer layer(trial.rank, Workload(shape, trial.seed));
     const auto otherSide = trial.rank.index() < attention ? ncclEpAfRecv : ncclEpAfDispatch;
     expectError(otherSide(initHandle(group, shape).get(), &layer.dispatchInputs, &layer.dispatchOutputs, nullptr,
@@ -178,12 +181,12 @@ void buffersGrow(const Trial& trial) {
 
 void fixedBuffers(const Trial& trial) {
   ncclEpGroupConfig_t config = testConfigFor(trial.fit());
-  config.rdma_buffer_size = 100'000;
+  config.rdma_buffer_size = trial.target().acrossTeams() ? 350'000 : 100'000;
   const OwnedGroup group = createGroup(trial.rank, config);
   checkOn(trial, group, Workload(trial.fit(), trial.seed));
   ncclEpHandle_t handle = nullptr;
   expectError(ncclEpInitHandle(&handle, group.get(), NCCL_EP_LAYOUT_EXPERT_MAJOR, nullptr, 24, nullptr),
-              ncclInvalidUsage, "rdma_buffer_size is 100000");
+              ncclInvalidUsage, formatted("rdma_buffer_size is {},", config.rdma_buffer_size));
   config.rdma_buffer_size = uint64_t{1} << 40;
   expect(infoOf(createGroup(trial.rank, config)).buffer_bytes < 10 << 20, "more was allocated than any handle needs");
 }
@@ -253,9 +256,9 @@ std::vector<Scenario> lowLatencyScenarios() {
       {"zero_copy demands a window", 4, zeroCopyDemandsAWindow, kLowLatency},
       {"every split of attention and expert ranks", 4, attentionRanks, kLowLatency},
       {"buffers grow and old graphs stay valid", 4, buffersGrow, kLowLatency},
-      {"a fixed buffer size", 4, fixedBuffers, kLowLatency},
-      {"bad configs and handles", 4, badConfigsAndHandles, kLowLatency},
-      {"ranks make different calls", 2, differentCalls, kLowLatency},
+      {"a fixed buffer size", 4, fixedBuffers, kLowLatency | kFixedRanks},
+      {"bad configs and handles", 4, badConfigsAndHandles, kLowLatency | kFixedRanks},
+      {"ranks make different calls", 2, differentCalls, kLowLatency | kFixedRanks},
       {"a batch names one expert too often", 4, tooManyRepeats, kLowLatency},
   };
 }

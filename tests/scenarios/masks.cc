@@ -15,7 +15,7 @@ constexpr int kVictim = 2;
 // A group with masks, and a layer that gets new data at every step.
 class MaskedRun {
  public:
-  MaskedRun(const Trial& trial, bool expertMajor, std::chrono::milliseconds timeout)
+  MaskedRun(const Trial& trial, bool expertMajor, std::chrono::nanoseconds timeout)
       : trial_(trial),
         shape_(trial.fit({.expertMajor = expertMajor})),
         group(createGroup(trial.rank, configWith(timeout))),
@@ -31,6 +31,15 @@ class MaskedRun {
   std::vector<double> mask() {
     expectSuccess(ncclEpMaskQuery(group.get(), static_cast<int*>(mask_.get()->data), trial_.rank.stream().get()));
     return mask_.readNumbers();
+  }
+
+  void setMask(const std::vector<int>& active) const {
+    expectSuccess(ncclEpMaskUpdate(group.get(), active.data(), trial_.rank.stream().get()));
+  }
+
+  bool masksOnlyVictim() {
+    const std::vector<double> active = mask();
+    return active[kVictim] == 0 && std::ranges::count(active, 1) == shape_.ranks - 1;
   }
 
   int asyncError() const {
@@ -93,7 +102,6 @@ class MaskedRun {
   DeviceTensor mask_;
 };
 
-constexpr std::chrono::milliseconds kShort(1500);
 constexpr std::chrono::milliseconds kLong(40'000);
 
 // The victim sits idle while the others make an odd number of calls, and it never cleans.
@@ -105,13 +113,15 @@ void maskedByHand(const Trial& trial) {
     run.layer.lose(kVictim);
     trial.rank.meet();
     if (!run.isVictim()) {
-      expectSuccess(ncclEpMaskUpdate(run.group.get(), std::array{1, 7, 0, 1}.data(), trial.rank.stream().get()));
+      std::vector active(trial.rank.ranks(), 7);
+      active[kVictim] = 0;
+      run.setMask(active);
       run.layer.dispatch(run.handle);
       run.layer.queueAll(run.handle);
     }
     trial.rank.meet();
     if (!run.isVictim()) run.layer.checkAll();
-    expect(run.mask() == std::vector<double>{1, 1, run.isVictim() ? 1.0 : 0.0, 1},
+    expect(run.isVictim() ? std::ranges::count(run.mask(), 1) == trial.rank.ranks() : run.masksOnlyVictim(),
            "the mask is not the one that was set");
     expect(run.asyncError() == 0, "masking by hand raised the error flag");
     trial.rank.meet();
@@ -123,7 +133,7 @@ void maskedByHand(const Trial& trial) {
 }
 
 void lateRankRejoins(const Trial& trial) {
-  MaskedRun run(trial, /*expertMajor=*/true, kShort);
+  MaskedRun run(trial, /*expertMajor=*/true, trial.shortTimeout());
   run.layer.lose(kVictim);
   trial.rank.meet();
   if (!run.isVictim()) run.layer.queueAll(run.handle);
@@ -155,7 +165,7 @@ void strike(const Trial& trial, MaskedRun& run, int signal) {
 }
 
 void killedRank(const Trial& trial, bool expertMajor) {
-  MaskedRun run(trial, expertMajor, kShort);
+  MaskedRun run(trial, expertMajor, trial.shortTimeout());
   if (run.isVictim()) strike(trial, run, SIGKILL);
   for (int step = 0; step < 5; ++step) run.step(step);
   run.expectVictimNamed();
@@ -163,7 +173,7 @@ void killedRank(const Trial& trial, bool expertMajor) {
 
 // Once woken, the victim writes its late rows into the others' inboxes while they go on without it.
 void stoppedRank(const Trial& trial) {
-  MaskedRun run(trial, /*expertMajor=*/true, kShort);
+  MaskedRun run(trial, /*expertMajor=*/true, trial.shortTimeout());
   const auto victim = static_cast<pid_t>(trial.sum(run.isVictim() ? getpid() : 0));
   if (run.isVictim()) {
     strike(trial, run, SIGSTOP);
@@ -184,18 +194,18 @@ void stoppedRank(const Trial& trial) {
 // The victim's last dispatch reaches rank 0 alone. Rank 0 then waits in the next call for ranks that are still waiting
 // for the victim, and must not blame them, even though their wait began later than its own.
 void lastCallReachesOneRank(const Trial& trial) {
-  MaskedRun run(trial, /*expertMajor=*/false, kShort);
+  MaskedRun run(trial, /*expertMajor=*/false, trial.shortTimeout());
   Layer sender(trial.rank, run.layer.workload(), {.sendOnly = true});
-  if (run.isVictim())
-    expectSuccess(ncclEpMaskUpdate(run.group.get(), std::array{1, 0, 1, 0}.data(), trial.rank.stream().get()));
+  std::vector reached(trial.rank.ranks(), 0);
+  reached[0] = reached[kVictim] = 1;
+  if (run.isVictim()) run.setMask(reached);
   trial.rank.meet();
   sender.startDispatch(run.handle);
-  if (trial.rank.index() % 2 == 1) std::this_thread::sleep_for(kShort / 2);
+  if (trial.rank.index() % 2 == 1) std::this_thread::sleep_for(trial.shortTimeout() / 2);
   sender.complete(run.handle);
   if (!run.isVictim()) run.layer.combine(run.handle);
   trial.rank.meet();
-  if (!run.isVictim())
-    expect(run.mask() == std::vector<double>{1, 1, 0, 1}, "a healthy rank was masked, or the victim was not");
+  if (!run.isVictim()) expect(run.masksOnlyVictim(), "a healthy rank was masked, or the victim was not");
   trial.rank.meet();
 }
 

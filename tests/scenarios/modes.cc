@@ -17,7 +17,7 @@ void toFirstRankOnly(Workload& workload) {
 // The layer's tensors have exactly the received rows, and are NULL where those are none.
 void eagerMode(const Trial& trial) {
   for (const bool backward : {false, true}) {
-    const Shape shape{.alignment = 8, .eager = true, .backward = backward};
+    const Shape shape = trial.fit({.alignment = 8, .eager = true, .backward = backward});
     checkBothLayouts(trial, shape);
     checkBothLayouts(trial, shape, toFirstRankOnly);
     checkBothLayouts(trial, shape, toFirstRankOnly, kUsualSms, {.tokensInWindow = true, .resultsInWindow = true});
@@ -26,7 +26,7 @@ void eagerMode(const Trial& trial) {
 }
 
 void eagerRefusals(const Trial& trial) {
-  const Shape shape{.eager = true};
+  const Shape shape = trial.fit({.eager = true});
   ncclEpGroupConfig_t config = testConfigFor(shape);
   config.num_topk = 0;
   const OwnedGroup group = createGroup(trial.rank, config);
@@ -57,7 +57,7 @@ void eagerRefusals(const Trial& trial) {
 
 // A graph changes the routing behind the host's back. Outputs that no longer fit are reported, and never overrun.
 void eagerRoutingChangesUnseen(const Trial& trial) {
-  const Shape shape{.eager = true};
+  const Shape shape = trial.fit({.eager = true});
   const OwnedGroup group = createGroup(trial.rank, testConfigFor(shape));
   Workload few(shape, trial.seed);
   for (int home = 0; home < shape.ranks; ++home) std::ranges::fill(few.ids(home).subspan(40), -1);
@@ -86,7 +86,7 @@ void flowsAndExchanges(const Trial& trial) {
   for (const auto flow : {NCCL_EP_HT_FLOW_PUSH_PULL, NCCL_EP_HT_FLOW_PULL_PUSH}) {
     for (const auto policy : {NCCL_EP_META_EXCHANGE_REQUIRE_FUSED, NCCL_EP_META_EXCHANGE_FORCE_SCAN}) {
       const bool fused = policy == NCCL_EP_META_EXCHANGE_REQUIRE_FUSED;
-      const Shape shape{.expertMajor = flow == NCCL_EP_HT_FLOW_PULL_PUSH};
+      const Shape shape = trial.fit({.expertMajor = flow == NCCL_EP_HT_FLOW_PULL_PUSH});
       ncclEpGroupConfig_t config = testConfigFor(shape);
       config.ht_flow = flow;
       config.meta_exchange_policy = policy;

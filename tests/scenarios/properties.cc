@@ -161,7 +161,7 @@ void randomCases(const Trial& trial) {
   Dice dice(trial.seed * 1000 + trial.rank.ranks());
   for (int number = 0; number < cases; ++number) {
     const Shape shape = trial.fit(drawGroupShape(dice, trial.rank.ranks()));
-    const bool masks = trial.lowLatency && trial.rank.ranks() == 4 && dice.oneIn(2);
+    const bool masks = trial.lowLatency && trial.rank.ranks() % 4 == 0 && trial.usualRanks == 4 && dice.oneIn(2);
     std::vector<Workload> workloads;
     for (int layers = 1 + dice.upTo(2); layers > 0; --layers) workloads.push_back(drawWorkload(dice, shape));
     const Dice sequence(dice.upTo(1 << 30));
@@ -171,7 +171,8 @@ void randomCases(const Trial& trial) {
         config.enable_mask = masks ? 1 : 0;
         const OwnedGroup group = createGroup(trial.rank, config);
         runInterleaved(trial, group, workloads, sequence);
-        if (trial.target().emulated) checkTraffic(trial, group, withPlainRows(workloads[0]), masks);
+        if (trial.target().emulated && !trial.target().acrossTeams())
+          checkTraffic(trial, group, withPlainRows(workloads[0]), masks);
       });
     }
   }
@@ -181,11 +182,11 @@ void randomCases(const Trial& trial) {
 
 std::vector<Scenario> propertyScenarios() {
   return {
-      {"random cases on 1 rank", 1, randomCases, kProperty | kBothAlgorithms},
-      {"random cases on 2 ranks", 2, randomCases, kProperty | kBothAlgorithms},
-      {"random cases on 3 ranks", 3, randomCases, kProperty | kBothAlgorithms},
+      {"random cases on 1 rank", 1, randomCases, kProperty | kBothAlgorithms | kFixedRanks},
+      {"random cases on 2 ranks", 2, randomCases, kProperty | kBothAlgorithms | kFixedRanks},
+      {"random cases on 3 ranks", 3, randomCases, kProperty | kBothAlgorithms | kFixedRanks},
       {"random cases on 4 ranks", 4, randomCases, kProperty | kBothAlgorithms},
-      {"random cases on 8 ranks", 8, randomCases, kProperty | kBothAlgorithms},
+      {"random cases on 8 ranks", 8, randomCases, kProperty | kBothAlgorithms | kFixedRanks},
   };
 }
 

@@ -74,8 +74,8 @@ void mxfp8Combine(const Trial& trial) {
 }
 
 void droppedRowsHaveNoScales(const Trial& trial) {
-  const Shape shape{
-      .expertMajor = true, .alignment = 8, .capacity = 101, .mxCombine = true, .quantization = LANEWAY_QUANT_MXFP8};
+  const Shape shape = trial.fit(
+      {.expertMajor = true, .alignment = 8, .capacity = 101, .mxCombine = true, .quantization = LANEWAY_QUANT_MXFP8});
   checkOn(trial, createGroup(trial.rank, droppingConfigFor(shape)), Workload(shape, trial.seed));
 }
 
@@ -104,7 +104,7 @@ std::vector<Scenario> recipeScenarios() {
       {"MXFP8 dispatch", 4, mxfp8Dispatch, kBothAlgorithms},
       {"MXFP8 combine", 4, mxfp8Combine},
       {"quantized rows are dropped", 4, droppedRowsHaveNoScales, kProtocol},
-      {"MXFP8 keeps NaN and infinity", 1, nonFiniteValuesSurvive},
+      {"MXFP8 keeps NaN and infinity", 1, nonFiniteValuesSurvive, kFixedRanks},
   };
 }
 

@@ -27,9 +27,9 @@ void tokensThatStayHome(const Trial& trial) {
 }
 
 void countersAndAlignment(const Trial& trial) {
-  const OwnedGroup group = createGroup(trial.rank, testConfigFor({.capacity = 2000}));
+  const OwnedGroup group = createGroup(trial.rank, testConfigFor(trial.fit({.capacity = 2000})));
   const CallStyle wide{.idDtype = ncclInt32, .counterDtype = ncclInt64, .globalIds = true};
-  checkOn(trial, group, Workload({.capacity = 2000}, trial.seed), wide);
+  checkOn(trial, group, Workload(trial.fit({.capacity = 2000}), trial.seed), wide);
   for (const int alignment : {2, 16, 128}) {
     Workload workload({.expertMajor = true, .alignment = alignment, .capacity = 2000}, trial.seed);
     // An expert without rows has an empty zone.
@@ -41,7 +41,7 @@ void countersAndAlignment(const Trial& trial) {
 void unevenBatches(const Trial& trial) {
   for (const auto& batches : {std::array{0, 40, 1, 17}, {5, 0, 0, 0}, {0, 0, 0, 0}}) {
     checkBothLayouts(trial, {}, [&](Workload& workload) {
-      for (int home = 0; home < trial.rank.ranks(); ++home) workload.shortenBatch(home, batches[home]);
+      for (int home = 0; home < trial.rank.ranks(); ++home) workload.shortenBatch(home, batches[home % 4]);
     });
   }
 }
@@ -53,7 +53,7 @@ void oneHotExpert(const Trial& trial) {
 }
 
 void nullForAnEmptyInput(const Trial& trial) {
-  const Shape shape{.topk = 1};
+  const Shape shape = trial.fit({.topk = 1});
   Workload workload(shape, trial.seed);
   for (int home = 0; home < shape.ranks; ++home) std::ranges::fill(workload.ids(home), 0);
   const OwnedGroup group = createGroup(trial.rank, testConfigFor(shape));
@@ -86,7 +86,7 @@ void usualShape(const Trial& trial) { checkBothLayouts(trial, {}); }
 void smallCapacities(const Trial& trial) {
   for (const int capacity : {1, 100}) {
     // Each token stays at home, so every rank is exactly full.
-    const Shape shape{.tokens = capacity, .topk = 1, .capacity = capacity};
+    const Shape shape = trial.fit({.tokens = capacity, .topk = 1, .capacity = capacity});
     checkBothLayouts(trial, shape, [&](Workload& workload) {
       for (int home = 0; home < shape.ranks; ++home) std::ranges::fill(workload.ids(home), home * shape.localExperts());
     });
@@ -167,9 +167,9 @@ void sumsBeyondTheRange(const Trial& trial) {
 
 void dropsOverflow(const Trial& trial) {
   for (const int capacity : {40, 101, 150}) {
-    const OwnedGroup group = createGroup(trial.rank, droppingConfigFor({.capacity = capacity}));
-    checkOn(trial, group, Workload({.capacity = capacity}, trial.seed));
-    checkOn(trial, group, Workload({.expertMajor = true, .alignment = 8, .capacity = capacity}, trial.seed));
+    const OwnedGroup group = createGroup(trial.rank, droppingConfigFor(trial.fit({.capacity = capacity})));
+    checkOn(trial, group, Workload(trial.fit({.capacity = capacity}), trial.seed));
+    checkOn(trial, group, Workload(trial.fit({.expertMajor = true, .alignment = 8, .capacity = capacity}), trial.seed));
   }
 }
 
@@ -194,7 +194,7 @@ std::vector<Scenario> rowScenarios() {
   return {
       {"every dtype in both layouts", 4, everyDtype, kProtocol | kBothAlgorithms},
       {"a batch longer than the rings", 4, ringsWrap, kProtocol},
-      {"tokens that no peer pulls", 2, tokensThatStayHome},
+      {"tokens that no peer pulls", 2, tokensThatStayHome, kFixedRanks},
       {"counters and alignment", 4, countersAndAlignment, kProtocol},
       {"uneven and empty batches", 4, unevenBatches, kProtocol | kBothAlgorithms},
       {"all tokens pick one expert", 4, oneHotExpert, kBothAlgorithms},
@@ -203,18 +203,18 @@ std::vector<Scenario> rowScenarios() {
       {"top-k from 1 to 256", 4, topkSizes, kBothAlgorithms},
       {"many wide rows of one token", 4, manyWideRows, kProtocol},
       {"from 1 to 4096 experts a rank", 4, expertCounts, kBothAlgorithms},
-      {"1 rank", 1, usualShape, kBothAlgorithms},
-      {"3 ranks", 3, usualShape, kBothAlgorithms},
-      {"6 ranks", 6, usualShape, kBothAlgorithms},
+      {"1 rank", 1, usualShape, kBothAlgorithms | kFixedRanks},
+      {"3 ranks", 3, usualShape, kBothAlgorithms | kFixedRanks},
+      {"6 ranks", 6, usualShape, kBothAlgorithms | kFixedRanks},
       {"capacities of 1 and 100", 4, smallCapacities, kBothAlgorithms},
       {"32768 tokens", 2, longBatch, kBothAlgorithms},
       {"a DeepSeek-V3 batch", 8, realBatch, kLargest | kBothAlgorithms},
-      {"byte offsets past 4 GiB", 1, hugeOffsets, kLargest | kBothAlgorithms},
+      {"byte offsets past 4 GiB", 1, hugeOffsets, kLargest | kBothAlgorithms | kFixedRanks},
       {"absent and repeated ids", 4, absentAndRepeatedIds, kBothAlgorithms},
       {"ids out of range", 4, idsOutOfRange, kBothAlgorithms, "rank 2 skipped expert id 4294967298"},
       {"sums beyond the range of the dtype", 4, sumsBeyondTheRange, kBothAlgorithms},
       {"overflow is dropped", 4, dropsOverflow, kProtocol},
-      {"expert-major drops whole tokens first", 4, dropsWholeTokensFirst},
+      {"expert-major drops whole tokens first", 4, dropsWholeTokensFirst, kFixedRanks},
   };
 }
 

@@ -37,7 +37,7 @@ struct Stack {
 // Each call finds the buffers as the same kind of call of another handle left them, while a peer may still be in that.
 void interleavedHandles(const Trial& trial) {
   Stack stack(trial, {kFlat, kExpertMajor, {.hidden = 32, .topk = 1, .capacity = kCapacity}});
-  for (int slow = 0; slow < trial.rank.ranks(); ++slow) {
+  for (int slow = 0; slow < 4; ++slow) {
     for (size_t index = 0; index < 3; ++index) stack.layers[index].update(stack.handles[index]);
     for (size_t index = 0; index < 3; ++index) stack.layers[index].dispatch(stack.handles[index]);
     dawdle(trial, slow);
@@ -54,7 +54,10 @@ void sendersRunAhead(const Trial& trial) {
   Stack stack(trial, {shape, shape, shape, shape});
   for (size_t index = 0; index < stack.layers.size(); ++index) {
     Workload workload(shape, trial.seed + index);
-    for (int home = 0; home < shape.ranks; ++home) std::ranges::fill(workload.ids(home), shape.experts - 1);
+    for (int home = 0; home < shape.ranks; ++home) {
+      workload.shortenBatch(home, std::min(shape.tokens, kCapacity / shape.ranks));
+      std::ranges::fill(workload.ids(home), shape.experts - 1);
+    }
     stack.layers[index].load(workload);
   }
   trial.rank.meet();
@@ -82,7 +85,7 @@ void newBatchEveryCall(const Trial& trial) {
   for (const int tokens : {1, 40, 2, 17, 0, 39, 16}) {
     for (size_t index = 0; index < 2; ++index) {
       Workload workload(stack.layers[index].workload().shape(), trial.seed + tokens);
-      for (int home = 0; home < kFlat.ranks; ++home) workload.shortenBatch(home, std::max(tokens - home % 2, 0));
+      for (int home = 0; home < trial.rank.ranks(); ++home) workload.shortenBatch(home, std::max(tokens - home % 2, 0));
       stack.layers[index].load(workload);
       stack.layers[index].run(stack.handles[index]);
     }

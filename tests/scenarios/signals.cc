@@ -196,10 +196,11 @@ void badSignals(const Trial& trial) {
 
 std::vector<Scenario> signalScenarios() {
   return {
-      {"a kernel follows a dispatch", 2, dispatchSignal, kProtocol},
-      {"a kernel feeds a combine", 2, combineSignal, kProtocol},
-      {"a combine's flag never comes", 2, flagNeverComes, 0, "rank 1 waited 1 s for flag 1 of combine_signal"},
-      {"bad signals", 2, badSignals},
+      {"a kernel follows a dispatch", 2, dispatchSignal, kProtocol | kFixedRanks},
+      {"a kernel feeds a combine", 2, combineSignal, kProtocol | kFixedRanks},
+      {"a combine's flag never comes", 2, flagNeverComes, kFixedRanks,
+       "rank 1 waited 1 s for flag 1 of combine_signal"},
+      {"bad signals", 2, badSignals, kFixedRanks},
   };
 }
 

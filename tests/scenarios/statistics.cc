@@ -98,7 +98,7 @@ std::vector<Scenario> statisticsScenarios() {
   return {
       {"statistics count tokens and dropped rows", 4, tokensAndDrops, kBothAlgorithms},
       {"statistics find a slow rank", 4, slowRankStandsOut, kBothAlgorithms},
-      {"bad statistics", 4, badStatistics},
+      {"bad statistics", 4, badStatistics, kFixedRanks},
   };
 }
 

@@ -23,7 +23,7 @@ LANEWAY_KERNEL(halfBarrier, 1, Call) { if (hw::thread() == 0) hw::syncBlock(); }
 void expectRefusal(const Trial& trial, const char* kernel) {
   Window window(1);
   window.share(trial.rank.comm());
-  const DevComm devComm(trial.rank.comm(), BarrierPlan({.dispatch = 2}));
+  const DevComm devComm(trial.rank.comm(), {.barrierSessions = 3});
   RankState state{};
   state.windows[0] = window.local();
   struct {
@@ -42,7 +42,7 @@ void expectRefusal(const Trial& trial, const char* kernel) {
 }  // namespace
 
 std::vector<Scenario> strictnessScenarios() {
-  constexpr int kTraits = kEmulatorOnly | kFatal;
+  constexpr int kTraits = kEmulatorOnly | kFatal | kOneTeam;
   return {
       {"refuses a session that the DevComm lacks", 1, [](const Trial& trial) { expectRefusal(trial, "sessionBeyond"); },
        kTraits, "barrier session 3 is outside the DevComm's 3 (block 1, warp 0). LANEWAY_SEED="},

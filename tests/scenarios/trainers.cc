@@ -42,7 +42,7 @@ constexpr Shape kEngine{
 // Transformer Engine and Megatron-LM. A host handle is kept for each address, and the memory there is another tensor's
 // between steps. Micro-batches go forward in one order and backward in the other.
 void transformerEngine(const Trial& trial) {
-  Shape widest = kEngine;
+  Shape widest = trial.fit(kEngine);
   widest.dtype = ncclFloat32;
   const OwnedGroup group = createGroup(trial.rank, droppingConfigFor(widest));
   std::deque<HandleMemory> memories;
@@ -52,7 +52,7 @@ void transformerEngine(const Trial& trial) {
   for (int step = 0; step < 2; ++step) {
     std::deque<MicroBatch> batches;
     for (const ncclDataType_t dtype : kDtypes) {
-      Shape shape = kEngine;
+      Shape shape = trial.fit(kEngine);
       shape.dtype = dtype;
       batches.emplace_back(trial, shape, trial.seed + 10 * step + batches.size());
     }
@@ -77,7 +77,7 @@ void retype(DeviceTensor& tensor, ncclDataType_t dtype, size_t columns) {
 
 // Its MXFP8 rows are E4M3 bytes with uint8 scales, in both passes.
 void transformerEngineMxfp8(const Trial& trial) {
-  Shape shape = kEngine;
+  Shape shape = trial.fit(kEngine);
   shape.hidden = 256;
   shape.dispatchRecipe = NCCL_EP_DISP_QUANT_FWD;
   shape.forwardedScales = 4;
@@ -120,8 +120,8 @@ int64_t stepWithPinnedTotal(const Trial& trial, const Shape& shape, const ncclEp
 
 // After an overflow it runs the step again in eager mode, and goes on with a larger group.
 void transformerEngineOverflows(const Trial& trial) {
-  Shape shape = kEngine;
-  shape.capacity = 1024;
+  Shape shape = trial.fit(kEngine);
+  shape.capacity = 256;
   const int64_t needed = stepWithPinnedTotal(trial, shape, droppingConfigFor(shape));
   expect(needed > shape.capacity, "the step did not overflow");
   shape.capacity = static_cast<int>(trial.sum(needed)) / shape.ranks;
@@ -133,7 +133,7 @@ void transformerEngineOverflows(const Trial& trial) {
 
 // JAX moves the buffer between any two calls, and makes a new handle on it for each, also while capturing.
 void jax(const Trial& trial) {
-  const Shape shape{.expertMajor = true, .alignment = 4};
+  const Shape shape = trial.fit({.expertMajor = true, .alignment = 4});
   const OwnedGroup group = createGroup(trial.rank, droppingConfigFor(shape));
   std::array memories{HandleMemory(trial, group, shape), HandleMemory(trial, group, shape)};
   const MicroBatch batch(trial, shape, trial.seed);
@@ -157,11 +157,12 @@ void jax(const Trial& trial) {
 // PyTorch's TokenSwitch makes a handle for each routing on a side stream, with or without counters. Its symmetric
 // tensors have a window, an offset and no address.
 void tokenSwitch(const Trial& trial) {
-  const OwnedGroup group = createGroup(trial.rank, testConfigFor({.expertMajor = true}));
+  const OwnedGroup group = createGroup(trial.rank, testConfigFor(trial.fit({.expertMajor = true})));
   const Stream side;
   const Bridge bridge;
   for (int step = 0; step < 4; ++step) {
-    const Shape shape{.expertMajor = step >= 2, .capacity = Shape{.expertMajor = true}.rowCapacity()};
+    const Shape shape =
+        trial.fit({.expertMajor = step >= 2, .capacity = trial.fit({.expertMajor = true}).rowCapacity()});
     const bool counters = step % 2 == 0;
     Layer layer(trial.rank, Workload(shape, trial.seed + step),
                 {.tokensInWindow = true, .resultsInWindow = true, .skippedBytes = 4096});

@@ -27,17 +27,18 @@ void everyMode(const Trial& trial) {
 void otherShapes(const Trial& trial) {
   for (const Shape& shape :
        std::initializer_list<Shape>{{.tokens = 9, .hidden = 32768}, {.tokens = 200, .hidden = 8}, {.topk = 1}}) {
-    checkOn(trial, createGroup(trial.rank, testConfigFor(shape)), Workload(shape, trial.seed), inWindows(trial));
+    checkOn(trial, createGroup(trial.rank, testConfigFor(trial.fit(shape))), Workload(trial.fit(shape), trial.seed),
+            inWindows(trial));
   }
   for (const bool backward : {false, true}) {
-    const Shape shape{.capacity = 70, .backward = backward};
+    const Shape shape = trial.fit({.capacity = 70, .backward = backward});
     checkOn(trial, createGroup(trial.rank, droppingConfigFor(shape)), Workload(shape, trial.seed), inWindows(trial));
   }
 }
 
 // Ranks that receive little finish early, and go on to overwrite what the others may still be using.
 void callsFollowEachOther(const Trial& trial) {
-  const Shape shape{.topk = 1};
+  const Shape shape = trial.fit({.topk = 1});
   Workload workload(shape, trial.seed);
   for (int home = 0; home < shape.ranks; ++home) workload.shortenBatch(home, home == 3 ? shape.tokens : 0);
   const OwnedGroup group = createGroup(trial.rank, testConfigFor(shape));
@@ -49,7 +50,7 @@ void callsFollowEachOther(const Trial& trial) {
   stream.copy(results.get(), layer.results.data(), bytes);
   trial.rank.meet();
   layer.update(handle);
-  for (int slow = 0; slow < shape.ranks; ++slow) {
+  for (int slow = 0; slow < 4; ++slow) {
     dawdle(trial, slow);
     stream.fill(layer.receivedTokens.data(), ~0U, bytes);
     layer.dispatch(handle);
@@ -68,7 +69,7 @@ void callsFollowEachOther(const Trial& trial) {
 
 // The call then takes the rings, whatever the others pass.
 void ranksDiffer(const Trial& trial) {
-  const Shape shape;
+  const Shape shape = trial.fit();
   const OwnedGroup group = createGroup(trial.rank, testConfigFor(shape));
   const OwnedHandle handle = initHandle(group, shape);
   Layer first(trial.rank, Workload(shape, trial.seed), inWindows(trial));
@@ -90,7 +91,7 @@ void ranksDiffer(const Trial& trial) {
 
 // A dispatch stores each row once and loads only weights, and a combine loads each row once and stores none.
 void rowsCrossOnce(const Trial& trial) {
-  const Shape shape;
+  const Shape shape = trial.fit();
   const int self = trial.rank.index();
   const OwnedGroup group = createGroup(trial.rank, testConfigFor(shape));
   const Layer layer(trial.rank, Workload(shape, trial.seed), inWindows(trial));
@@ -117,7 +118,7 @@ void rowsCrossOnce(const Trial& trial) {
 }
 
 void rulesForWindows(const Trial& trial) {
-  const Shape shape{.dispatchRecipe = NCCL_EP_DISP_QUANT_FWD};
+  const Shape shape = trial.fit({.dispatchRecipe = NCCL_EP_DISP_QUANT_FWD});
   ncclEpGroupConfig_t config = testConfigFor(shape);
   config.zero_copy = NCCL_EP_ZERO_COPY_ON;
   const OwnedGroup group = createGroup(trial.rank, config);
@@ -150,7 +151,7 @@ std::vector<Scenario> windowScenarios() {
       {"windows with wide, many and dropped rows", 4, otherShapes},
       {"windows are reused at once", 4, callsFollowEachOther, kProtocol},
       {"ranks pass different windows, or none", 4, ranksDiffer, kProtocol},
-      {"rows go straight to and from windows", 4, rowsCrossOnce, kEmulatorOnly},
+      {"rows go straight to and from windows", 4, rowsCrossOnce, kEmulatorOnly | kOneTeam},
       {"the rules for windows", 4, rulesForWindows},
   };
 }

@@ -48,7 +48,6 @@ struct ProgramApi {
     const SharedLibrary& library = laneway::nccl().library;
     LANEWAY_IMPORT(ncclGetUniqueId);
     LANEWAY_IMPORT(ncclCommInitRank);
-    LANEWAY_IMPORT(ncclCommDestroy);
   } nccl;
 };
 const ProgramApi& programApi();

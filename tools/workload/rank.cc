@@ -18,7 +18,7 @@ Rank::Rank(int rank, int ranks, int device, const ncclUniqueId& id, std::functio
   check(programApi().nccl.ncclCommInitRank(&comm_, ranks, id, rank), "create the communicator");
 }
 
-Rank::~Rank() { programApi().nccl.ncclCommDestroy(comm_); }
+Rank::~Rank() { nccl().ncclCommDestroy(comm_); }
 
 // The driver gives the hardware queue of an idle stream to other streams, such as NCCL's. At their next launch two
 // ranks can then get the same queue, where one waits behind the other's spinning kernel. On an H100 that followed four

@@ -35,6 +35,9 @@ class Rank {
   // On the emulator: waits for the stream, and gives what this rank did to each peer's memory since the last call.
   std::vector<LanewayLinkTraffic> takeTraffic() const;
 
+  // Each rank's LSA team, on which the reference's sums depend. It may stay empty if there is only one.
+  std::vector<int> teams;
+
  private:
   int index_;
   int ranks_;

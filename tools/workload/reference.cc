@@ -122,7 +122,8 @@ void round(std::vector<float>& sum, const Shape& shape) {
 
 }  // namespace
 
-Reference::Reference(const Workload& workload) : workload_(workload) {
+Reference::Reference(const Workload& workload, std::vector<int> teams) : workload_(workload), teams_(std::move(teams)) {
+  teams_.resize(workload.shape().ranks);
   const Shape& shape = workload.shape();
   for (int home = 0; home < shape.ranks; ++home) makers_.emplace_back(workload.batch(home));
   for (int rank = 0; rank < shape.ranks; ++rank) {
@@ -191,10 +192,24 @@ std::vector<float> Reference::sumByRank(int home, int token) const {
   const auto ids = workload_.ids(home, token);
   std::vector<int> makers = makers_[home][token];
   if (shape.expertMajor) std::ranges::sort(makers, {}, [&](int expert) { return std::ranges::find(ids, expert); });
-  std::map<int, std::vector<int>> makersByRank;
-  for (const int maker : makers)
-    makersByRank[shape.expertMajor ? maker / shape.localExperts() : maker].push_back(maker);
+  std::map<int, std::map<int, std::vector<int>>> makersByTeamAndRank;
+  for (const int maker : makers) {
+    const int rank = shape.expertMajor ? maker / shape.localExperts() : maker;
+    makersByTeamAndRank[teams_[rank]][rank].push_back(maker);
+  }
+  std::vector<float> sum = sumInTeam(home, token, makersByTeamAndRank[teams_[home]]);
+  for (const auto& [team, makersByRank] : makersByTeamAndRank) {
+    if (team == teams_[home]) continue;
+    std::vector<float> partial = sumInTeam(home, token, makersByRank);
+    round(partial, shape);
+    add(sum, partial, 1);
+  }
+  return sum;
+}
 
+std::vector<float> Reference::sumInTeam(int home, int token,
+                                        const std::map<int, std::vector<int>>& makersByRank) const {
+  const Shape& shape = workload_.shape();
   std::vector<float> sum(shape.hidden);
   const auto addTerm = [&](std::span<const float> term, float weight) {
     shape.mxCombine ? addAsMxfp8(sum, term, weight) : add(sum, term, weight);

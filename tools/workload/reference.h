@@ -1,6 +1,7 @@
 // What dispatch and combine must give, worked out in the plainest way. Every test and the benchmark check against it.
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "tools/workload/quantization.h"
@@ -37,7 +38,8 @@ struct Received {
 
 class Reference {
  public:
-  explicit Reference(const Workload& workload);
+  // `teams` has each rank's team, or is empty if there is only one.
+  explicit Reference(const Workload& workload, std::vector<int> teams = {});
 
   const Received& received(int rank) const { return received_[rank]; }
 
@@ -60,9 +62,11 @@ class Reference {
 
  private:
   std::vector<float> sumByRank(int home, int token) const;
+  std::vector<float> sumInTeam(int home, int token, const std::map<int, std::vector<int>>& makersByRank) const;
   std::vector<float> sumByColumn(int home, int token) const;
 
   const Workload& workload_;
+  std::vector<int> teams_;
   std::vector<Received> received_;
   // [home][token]: the makers of the rows that were kept.
   std::vector<std::vector<std::vector<int>>> makers_;

@@ -1,0 +1,49 @@
+// The ranks of an emulated communicator. All are on this machine, but they form teams as NCCL's would: from runs of
+// ranks with one NCCL_HOSTID, no larger than NCCL_LSA_TEAM_SIZE.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "emulator/window.h"
+
+namespace laneway::emulator {
+
+// The calls that are not const are collective. Like NCCL's own bootstrap they have no deadline.
+class Communicator {
+ public:
+  // Where the ranks meet. A unique id names it.
+  static std::shared_ptr<SharedMemory> makeLobby();
+
+  // `origin` is the rank's number before any split.
+  Communicator(std::shared_ptr<SharedMemory> lobby, int rank, int ranks, int origin);
+
+  int rank() const { return rank_; }
+  int ranks() const { return ranks_; }
+  int teamSize() const { return teamSize_; }
+  uint64_t hash() const;
+
+  Window share(const SharedMemory& own, size_t bytes);
+  // Gives each rank's bytes, one after the other.
+  std::vector<char> gather(std::span<const char> own);
+  // The same ranks in the order of their keys.
+  Communicator reordered(int key);
+
+ private:
+  struct Card;
+  std::vector<Card> swapCards(const Card& own);
+  void meet();
+
+  std::shared_ptr<SharedMemory> lobby_;
+  int rank_;
+  int ranks_;
+  int teamSize_ = 0;
+  std::vector<int> origins_;
+  uint64_t meetings_ = 0;
+};
+
+// The value of a variable that NCCL reads as a number.
+int numberIn(const char* variable, int fallback);
+
+}  // namespace laneway::emulator

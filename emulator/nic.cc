@@ -1,0 +1,65 @@
+#include "emulator/nic.h"
+
+#include <atomic>
+#include <cstring>
+
+namespace laneway::emulator {
+
+void Message::readSource() {
+  if (from != nullptr) held.assign(from, from + bytes);
+  from = nullptr;
+}
+
+void Message::land() {
+  if (bytes != 0) std::memcpy(to, from != nullptr ? from : held.data(), bytes);
+  if (word != nullptr) std::atomic_ref(*word).store(value, std::memory_order_release);
+  if (signal != nullptr) std::atomic_ref(*signal).fetch_add(static_cast<uint32_t>(value), std::memory_order_release);
+}
+
+Nic::Nic() : thread_([this] { deliver(); }) {}
+
+Nic::~Nic() {
+  {
+    const std::scoped_lock lock(mutex_);
+    closing_ = true;
+  }
+  changed_.notify_all();
+  thread_.join();
+  for (auto& [time, message] : due_) {
+    if (message.left) message.land();
+  }
+}
+
+void Nic::send(Message message, std::chrono::microseconds delay) {
+  const std::scoped_lock lock(mutex_);
+  const auto added = due_.emplace(std::chrono::steady_clock::now() + delay, std::move(message));
+  if (added == due_.begin()) changed_.notify_all();
+}
+
+void Nic::flush(int context) {
+  const std::scoped_lock lock(mutex_);
+  for (auto entry = due_.begin(); entry != due_.end();) {
+    Message& message = entry->second;
+    const bool covered = message.context == context;
+    if (covered) message.readSource();
+    message.left = message.left || covered;
+    const bool lands = covered && message.word != nullptr;
+    if (lands) message.land();
+    entry = lands ? due_.erase(entry) : std::next(entry);
+  }
+}
+
+void Nic::deliver() {
+  std::unique_lock lock(mutex_);
+  while (!closing_) {
+    if (due_.empty()) {
+      changed_.wait(lock);
+    } else if (const auto time = due_.begin()->first; time > std::chrono::steady_clock::now()) {
+      changed_.wait_until(lock, time);
+    } else {
+      due_.extract(due_.begin()).mapped().land();
+    }
+  }
+}
+
+}  // namespace laneway::emulator

@@ -1,0 +1,127 @@
+// Where routing's picks and counts lie, and the flags that say so. A home leaves them in its own window and puts them
+// into those of its relays, so every rank reads them inside its team.
+//
+// Calls alternate between two banks. A bank is free again two calls later, because every block signals and awaits
+// every block of every rank in each call.
+#pragma once
+
+#include "jit_templates/ht/picks.cuh"
+#include "jit_templates/ht/wait.cuh"
+
+namespace laneway::ht {
+
+struct RouteState {
+  char* windows[spec::kTeamSize];
+  int32_t batches[spec::kRanks];
+  int32_t sentBefore[spec::kRanks];  // this rank's tokens for each rank in the chunks before this block's
+  uint32_t call;
+  uint32_t failed;
+};
+static_assert(sizeof(RouteState) <= kSharedStateBytes);
+inline RouteState& shared() { return *reinterpret_cast<RouteState*>(hw::sharedMemory()); }
+
+// This call's bank.
+class Bank {
+ public:
+  explicit Bank(const RouteCall& call)
+      : call_(call), peers_(call.peers), layout_(call.layout), bank_(static_cast<int>(shared().call % 2)) {}
+
+  // How many tokens of one block's chunk of a home count under a key. For a home elsewhere it must be this team's.
+  int32_t* count(int home, int block, int key) const {
+    if (isTeammate(peers_, home)) return at<int32_t>(placeOf(home), ownCounts(block)) + key;
+    return at<int32_t>(placeOf(home), relayedCounts(teamOf(home), block)) + key % keysPerTeam(call_.map);
+  }
+  uint64_t* picks(int home) const { return at<uint64_t>(placeOf(home), picksOf(teamOf(home))); }
+
+  // Collective over the block. Tells every rank that this block's picks are ready and waits for all of theirs. The flag
+  // carries the batch's shape. Returns false if the group has failed.
+  bool exchangeFlags() const {
+    const uint64_t own = flagValue(shared().call, call_.map.topk * kTopkUnit + call_.tokens);
+    blockFor(kMaxWarps, spec::kTeamSize,
+             [&](int place) { hw::postFlag(flag(place, ownSeat(peers_), hw::block()), own); });
+    if constexpr (kAcrossTeams) {
+      if (hw::warp() == kMaxWarps - 1) forOtherTeams(peers_, [&](int team) { sendTo(team, own); });
+      blockFor(kMaxWarps, spec::kRanks, [&](int seat) {
+        if (!isTeammate(peers_, seat)) relay(teamOf(seat), placeOf(seat));
+      });
+    }
+    blockFor(kMaxWarps, spec::kRanks * NBLOCKS, [&](int index) { awaitFlag(index / NBLOCKS, index % NBLOCKS); });
+    hw::syncBlock();
+    return shared().failed == 0;
+  }
+
+ private:
+  static constexpr uint32_t kTopkUnit = 2 * kMaxTokens;
+
+  template <class Word>
+  static Word* at(int place, uint64_t offset) {
+    return reinterpret_cast<Word*>(shared().windows[place] + offset);
+  }
+  uint64_t* flag(int place, int home, int block) const {
+    return at<uint64_t>(place, layout_.flags) + (bank_ * spec::kRanks + home) * NBLOCKS + block;
+  }
+  int64_t shapeIn(const uint64_t* word) const { return progressIn(shared().call, hw::loadFlag(word)); }
+
+  // Offsets in a window.
+  uint64_t ownCounts(int block) const {
+    return layout_.counts + sizeof(int32_t) * (bank_ * NBLOCKS + block) * keyCount(call_.map);
+  }
+  uint64_t relayedCounts(int team, int block) const {
+    return layout_.relayedCounts + sizeof(int32_t) * relayedIndex(team, block) * keysPerTeam(call_.map);
+  }
+  uint64_t relayedFlag(int team) const {
+    return layout_.relayedFlags + sizeof(uint64_t) * relayedIndex(team, hw::block());
+  }
+  int relayedIndex(int team, int block) const { return (bank_ * kTeams + team) * NBLOCKS + block; }
+  uint64_t picksOf(int team) const { return layout_.picks + sizeof(Pick) * (team * 2 + bank_) * layout_.picksPerBank; }
+
+  // Two puts, so the signal of a bank goes up by one for each call.
+  void sendTo(int team, uint64_t own) const {
+    const Link link(peers_, team);
+    const Chunk chunk = chunkOf(call_.tokens);
+    const uint64_t first = picksOf(ownTeam(peers_)) + sizeof(Pick) * chunk.first * call_.map.topk;
+    const uint32_t countBytes = sizeof(int32_t) * keysPerTeam(call_.map);
+    chunk.tokens == 0 ? link.raise(bank_, 1)
+                      : link.put(first, first, sizeof(Pick) * chunk.tokens * call_.map.topk, bank_);
+    link.put(relayedCounts(ownTeam(peers_), hw::block()), ownCounts(hw::block()) + team * countBytes, countBytes,
+             bank_);
+    link.putWord(relayedFlag(ownTeam(peers_)), own);
+  }
+
+  // Passes on to one teammate the flag of this rail's home in another team, once its puts have landed.
+  void relay(int team, int place) const {
+    const Link link(peers_, team);
+    const uint64_t* word = at<uint64_t>(ownPlace(peers_), relayedFlag(team));
+    const uint32_t puts = (shared().call - kCallBeforeFirst + 1) / 2 * 2;
+    if (!await(peers_, [&] { return shapeIn(word) >= 0 && hasReached(link.signal(bank_), puts); })) return timeOut();
+    hw::postFlag(flag(place, railSeat(peers_, team), hw::block()), hw::loadFlag(word));
+  }
+
+  void awaitFlag(int home, int block) const {
+    int64_t shape = 0;
+    WaitMeter meter(peers_, rankAt(peers_, home), block);
+    if (!await(peers_, [&] { return meter((shape = shapeIn(flag(ownPlace(peers_), home, block))) >= 0); }))
+      return timeOut();
+    if (const int64_t topk = shape / kTopkUnit; topk != call_.map.topk) {
+      report(peers_, {IncidentKind::kMismatch, Operation::kRoute, rankAt(peers_, home), block, shared().call, topk,
+                      call_.map.topk});
+      hw::setBits(&shared().failed, 1);
+    }
+    if (block == 0) shared().batches[home] = static_cast<int32_t>(shape % kTopkUnit);
+  }
+
+  LANEWAY_APART void timeOut() const {
+    hw::setBits(&shared().failed, 1);
+    if (hasFailed(peers_)) return;  // saves the search
+    const int peer = suspect(
+        peers_, [&](int home, int block) { return shapeIn(flag(ownPlace(peers_), home, block)) < 0 ? kAbsent : 0; });
+    report(peers_, {IncidentKind::kTimeout, Operation::kRoute, peer, hw::block(), shared().call, 0, 0});
+  }
+
+  const RouteCall& call_;
+  const Peers& peers_;
+  const RouteLayout& layout_;
+  int bank_;
+};
+
+}  // namespace laneway::ht

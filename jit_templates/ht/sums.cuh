@@ -1,0 +1,196 @@
+// The reducers of a combine. They sum, for each home on this rank's rail, the terms that this team has left in its
+// ring.
+//
+// The sum for a home in another team is rounded and goes there as one record. This rank's own sums take its team's
+// terms first, in the order of ranks, and then such records, in the order of teams.
+#pragma once
+
+#include "jit_templates/fp8.cuh"
+#include "jit_templates/ht/pipe.cuh"
+#include "jit_templates/ht/returns.cuh"
+#include "jit_templates/reduce.cuh"
+
+namespace laneway::ht {
+
+// An MXFP8 record has a byte for each element of the tile, and then the scales.
+inline uint32_t mxScalesOffset(const Tile& tile) { return tile.bytes / 2; }
+
+// The gradients of a token's weights cross the network behind its first tile.
+inline bool carriesGradients(const CombineCall& call, const Tile& tile) {
+  return call.weighing == Weighing::kReturn && tile.index == 0;
+}
+
+inline Parcel summedParcel(const CombineCall& call, int team, uint32_t step) {
+  const Tile tile = tileAt(call.tiling, step);
+  const uint32_t bytes = tile.bytes + (carriesGradients(call, tile) ? call.map.topk * sizeof(float) : 0);
+  return {recordAt(call.layout.inboxes, call.networkRing, ownTeam(call.peers), step),
+          recordAt(call.layout.outboxes, call.networkRing, team, step),
+          termsOf(call.map, team, tile.token) != 0 ? bytes : 0};
+}
+
+// One tile of one token of the home on this rail in `team`.
+struct Sum {
+  int team;
+  uint32_t tileStep;
+  bool exists;
+  uint32_t terms;
+  uint64_t ownArrival;
+};
+
+// Sums are numbered by the pipe's step and then by team.
+inline Sum sumAt(const CombineCall& call, uint32_t number) {
+  const int team = (ownTeam(call.peers) + 1 + static_cast<int>(number % kTeams)) % kTeams;
+  const bool own = team == ownTeam(call.peers);
+  const uint32_t lag = own ? lagOf(call) : 0;
+  const uint32_t tileStep = number / kTeams - lag;
+  const int token = tileAt(call.tiling, tileStep).token;
+  const int home = railSeat(call.peers, team);
+  if (number / kTeams < lag || token >= (own ? call.tokens : lesser(call.map.batches[home], call.map.maxTokens)))
+    return {};
+  return {team, tileStep, true, termsWord(call.map, team, token), arrivalWord(call.map, home, token)};
+}
+
+// One warp's part of one sum: bytes `begin` to `end` of the tile. All calls are collective over the warp.
+class Slice {
+ public:
+  Slice(const CombineCall& call, const Sum& sum, const char* records, uint32_t begin)
+      : call_(call),
+        sum_(sum),
+        tile_(tileAt(call.tiling, sum.tileStep)),
+        records_(records),
+        begin_(begin),
+        end_(lesser(begin + kSliceBytes, tile_.bytes)),
+        terms_(static_cast<int>(lesser(sum.terms, call.ring.recordsPerStep))),
+        leaves_(kAcrossTeams && sum.team != ownTeam(call.peers)),
+        trips_(call.map, tile_.token),
+        tripCount_(leaves_ ? 0 : trips_.count()),
+        output_(leaves_
+                    ? call.peers.localWindow + recordAt(call.layout.outboxes, call.networkRing, sum.team, sum.tileStep)
+                    : tileIn(call.output, call.tiling, tile_.token, tile_)) {}
+
+  bool needed() const { return !leaves_ || terms_ != 0; }
+
+  // Waits for room in the outbox, or for the other teams' sums. Returns false if the group has failed.
+  bool awaitNetwork() const {
+    bool came = !leaves_ || awaitCredit(call_, sum_.team, sum_.tileStep);
+    warpFor(tripCount_, [&](int trip) { came = came && awaitLanded(call_, trips_.team(trip), sum_.tileStep); });
+    return warpAll(came);
+  }
+
+  // A single row of this rank's own is read where it lies.
+  template <class Format, int kTerms>
+  void reducePlain() const {
+    const auto own = hw::bitCast<Arrival>(sum_.ownArrival);
+    const int ownTerm = own.row >= 0 && !own.several ? own.term : -1;
+    const bool ownKept = within(own.row, call_.rows) && !own.dropped;
+    const char* ownRow = tileIn(call_.input, call_.tiling, ownKept ? own.row : 0, tile_);
+    // A dropped row of this rank's own is left out, and the terms after it move up.
+    const int skipped = ownTerm >= 0 && !ownKept ? 1 : 0;
+    const auto termAt = [&](int index) { return index + (index >= ownTerm ? skipped : 0); };
+    reduce<Format, kTerms>(
+        terms_ + tripCount_ - skipped, begin_, end_,
+        [&](int index, uint32_t offset) {
+          const int term = termAt(index);
+          return hw::loadVector((term == ownTerm ? ownRow : recordOf(term)) + offset, hw::Use::kOnce);
+        },
+        [&](int index) { return weightOf(termAt(index)); },
+        [&](uint32_t offset, const hw::Vector& sum) { store(offset, sum); });
+  }
+
+  // For MXFP8 records, which this rank's own terms have too. The other teams' sums are BF16.
+  template <int kTerms>
+  void reduceQuantized() const {
+    struct Factor {
+      float weight;
+      bool plain;
+    };
+    reduce<Bf16, kTerms>(
+        terms_ + tripCount_, begin_, end_,
+        [&](int term, uint32_t offset) {
+          const char* record = recordOf(term);
+          if (fromOtherTeam(term)) return hw::loadVector(record + offset, hw::Use::kOnce);
+          const uint64_t bytes = hw::loadPeer(reinterpret_cast<const uint64_t*>(record + offset / 2));
+          const auto* scales = reinterpret_cast<const uint8_t*>(record + mxScalesOffset(tile_));
+          return hw::Vector{{static_cast<uint32_t>(bytes), static_cast<uint32_t>(bytes >> 32),
+                             hw::loadPeer(scales + offset / 2 / kElementsPerScaleByte), 0}};
+        },
+        [&](int term) { return Factor{weightOf(term), fromOtherTeam(term)}; },
+        [&](uint32_t offset, const hw::Vector& sum) { store(offset, sum); },
+        [](VectorSum<Bf16>& sum, Factor factor, const hw::Vector& loaded) {
+          if (factor.plain) return sum.add(factor.weight, loaded);
+          sum.add(hw::bitCast<float>(loaded.words[2] << 23) * factor.weight, [&](int element) {
+            return hw::widenE4m3(static_cast<uint8_t>(loaded.words[element / 4] >> element % 4 * 8));
+          });
+        });
+  }
+
+  // Each team sends home the gradients of its own columns and zeros for the rest, so the home can merge their bits.
+  void passGradients() const {
+    if (begin_ != 0 || !carriesGradients(call_, tile_)) return;
+    const int home = railSeat(call_.peers, sum_.team);
+    auto* returns = reinterpret_cast<uint32_t*>(returnsOf(call_, home, tile_.token));
+    warpFor(call_.map.topk, [&](int column) {
+      const int32_t where = columnsOf(call_.map, home, tile_.token)[column];
+      const bool inTeam = where != kOtherTeam && where != kNowhere;
+      uint32_t bits = leaves_ && inTeam ? hw::loadPeer(returns + column) : 0;
+      if (leaves_) return hw::storePeer(reinterpret_cast<uint32_t*>(output_ + tile_.bytes) + column, bits);
+      LANEWAY_ROLLED
+      for (int trip = 0; trip < tripCount_; ++trip)
+        bits |= hw::loadPeer(reinterpret_cast<const uint32_t*>(recordOf(terms_ + trip) + tile_.bytes) + column);
+      if (!inTeam) hw::storePeer(returns + column, bits);
+    });
+  }
+
+ private:
+  bool fromOtherTeam(int term) const { return kAcrossTeams && term >= terms_; }
+  const char* recordOf(int term) const {
+    if (!fromOtherTeam(term)) return records_ + term * call_.ring.recordBytes;
+    return call_.peers.localWindow +
+           recordAt(call_.layout.inboxes, call_.networkRing, trips_.team(term - terms_), sum_.tileStep);
+  }
+  float weightOf(int term) const { return fromOtherTeam(term) ? 1 : weightOfTerm(call_, sum_.team, tile_.token, term); }
+  void store(uint32_t offset, const hw::Vector& sum) const {
+    hw::storeVector(output_ + offset, sum, leaves_ ? hw::Use::kAgain : hw::Use::kOnce);
+  }
+
+  const CombineCall& call_;
+  Sum sum_;
+  Tile tile_;
+  const char* records_;
+  uint32_t begin_;
+  uint32_t end_;
+  int terms_;
+  bool leaves_;  // for another team
+  Trips trips_;
+  int tripCount_;
+  char* output_;
+};
+
+// The reducers share each tile slice by slice, so that its place in the ring is free again soon.
+template <class Format, Crew kCrew>
+void reduceTokens(const CombineCall& call, const Pipe& pipe, uint32_t reducer, bool quantizes) {
+  // As many as the registers hold: 80 a thread up to 24 warps, and 64 beyond.
+  constexpr int kTerms = kCrew.warps() <= 24 ? 3 : 2;
+  const uint32_t steps = stepsFor(call.tiling, kAcrossTeams ? longestBatch(call.map) : call.tokens) + lagOf(call);
+  const uint32_t slices = divideUp(call.tiling.tileBytes, kSliceBytes);
+  Sum ahead = sumAt(call, reducer / slices);
+  for (uint32_t index = reducer; index / slices / kTeams < steps; index += kCrew.consumers) {
+    const uint32_t step = index / slices / kTeams;
+    const Sum sum = ahead;
+    pipe.reach(step);
+    ahead = sumAt(call, (index + kCrew.consumers) / slices);
+    if (!pipe.awaitProduced(step)) return;
+    if (kAcrossTeams && !sum.exists) continue;
+    const Slice slice(call, sum, pipe.record(call.ring, railSeat(call.peers, sum.team), step),
+                      index % slices * kSliceBytes);
+    if constexpr (kAcrossTeams) {
+      if (!slice.needed()) continue;
+      if (!slice.awaitNetwork()) return;
+      slice.passGradients();
+    }
+    quantizes ? slice.reduceQuantized<kTerms>() : slice.reducePlain<Format, kTerms>();
+  }
+  pipe.finish();
+}
+
+}  // namespace laneway::ht

@@ -1,0 +1,35 @@
+// The rows of a combine that go to another team. A put needs its source in a window, so each is first made here.
+//
+// The outbox holds what an even routing sends. Beyond that it is used again, once the earlier rows have left this rank.
+// With masks it holds what any routing sends, since the rows for a dead peer never leave.
+#pragma once
+
+#include "jit_templates/ll/exchange.cuh"
+
+namespace laneway::ll {
+
+// Collective over the warp. `make(at)` writes the record, of which `bytes` then go to offset `to` in the inbox of
+// `home`.
+template <class Make>
+void sendThroughOutbox(const CombineCall& call, const Exchange& exchange, int home, uint64_t to, uint32_t bytes,
+                       Make make) {
+  const Peers& peers = call.common.peers;
+  RankState& state = *peers.state;
+  const uint64_t capacity = call.common.inbox.outboxBytes / call.recordBytes;
+  const uint64_t ticket = hw::shuffle(leadsWarp() ? hw::add(&state.outboxTaken, 1) : 0, 0);
+  const auto earlier = static_cast<int64_t>(ticket - ticket % capacity);
+  if (leadsWarp() && earlier != 0) {
+    const auto allSent = [&] { return hw::loadSignal(&state.outboxSent) >= earlier; };
+    if (hasFailed(peers) || !pollFor(peers, kNoLimit, allSent) || !flushAll(peers, peers.timeoutNs))
+      report(peers, {IncidentKind::kTimeout, Operation::kCombine, -1, hw::block(), Exchange::call(), 0, 0});
+  }
+  hw::syncWarp();
+  const uint64_t from = exchange.outboxOffset() + ticket % capacity * call.recordBytes;
+  make(Exchange::inbox(peers.rank) + from);
+  hw::syncWarp();
+  if (!leadsWarp()) return;
+  if (earlier == 0 || !hasFailed(peers)) exchange.postTo(home).put(to, from, bytes);
+  hw::countFinished(reinterpret_cast<uint32_t*>(&state.outboxSent));
+}
+
+}  // namespace laneway::ll
