@@ -2,6 +2,7 @@
 //
 // It uses only what every backend has: weak signals by number. So nothing here orders one message against another.
 // One thread makes each call. A peer is named by its seat, and a signal belongs to one context.
+// A call that sends waits, without a deadline, while the backend's queue is full.
 #pragma once
 
 #include "jit_templates/hardware.cuh"
@@ -56,6 +57,7 @@ LANEWAY_APART void put(const Peers& peers, int context, int seat, void* window, 
 }
 
 LANEWAY_APART void raise(const Peers& peers, int context, int seat, int signal, uint32_t amount) {
+  if (amount == 0) return;  // EFA would add 1
   ginOf(peers, context)
       .signal(ncclTeamWorld(devCommOf(peers)), seat,
               ncclGin_WeakSignalAdd{static_cast<ncclGinSignal_t>(signal), amount});
@@ -71,7 +73,9 @@ LANEWAY_APART uint32_t readSignal(const Peers& peers, int context, int signal) {
 }
 
 LANEWAY_APART bool flush(const Peers& peers, int context) {
-  constexpr uint64_t kCycles = 2'000'000;
+  // GPI asks each peer in turn and starts over at every call, so one call must have time for them all.
+  constexpr uint64_t kCyclesPerPeer = LANEWAY_GIN_BACKEND == NCCL_NET_DEVICE_GIN_GPI ? 50'000 : 0;
+  constexpr uint64_t kCycles = 2'000'000 + kCyclesPerPeer * spec::kRanks;
   return ginOf(peers, context).flush(ncclCoopThread{}, cuda::memory_order_acquire, ncclGin_None{}, kCycles) ==
          ncclSuccess;
 }
