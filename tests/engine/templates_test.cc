@@ -1,10 +1,62 @@
+#include <cstdlib>
 #include <future>
 
 #include "engine/kernel_spec.h"
+#include "runtime/format.h"
 #include "tests/catch.h"
 #include "tests/configs.h"
 
 namespace laneway {
+namespace {
+
+constexpr std::array kBackends{NCCL_GIN_TYPE_PROXY, NCCL_GIN_TYPE_GDAKI, NCCL_GIN_TYPE_GPI, NCCL_GIN_TYPE_EFA_GDA};
+
+bool fullTests() { return std::getenv("LANEWAY_FULL_TESTS") != nullptr; }
+
+KernelSpec specAcrossTeams(ncclGinType_t backend, bool lowLatency) {
+  GroupConfig config = resolvedFor({.ranks = 32, .tokens = 128, .hidden = 7168, .experts = 256, .topk = 8});
+  config.teamSize = 8;
+  config.gin = backend;
+  config.lowLatency = lowLatency;
+  return kernelSpecFor(config);
+}
+
+// Each cubin must hold all of `symbols`.
+void checkCompiles(const std::vector<Program>& programs, const std::vector<std::string>& symbols = {}) {
+  std::vector<std::future<std::string>> cubins;
+  cubins.reserve(programs.size());
+  for (const Program& program : programs) cubins.push_back(std::async(std::launch::async, compile, program));
+  for (size_t index = 0; index < programs.size(); ++index) {
+    INFO(programs[index].spec);
+    const std::string cubin = cubins[index].get();
+    if (cubin.starts_with("emulated")) return skip("the emulator stands in for NVRTC");
+    CHECK(cubin.substr(1, 3) == "ELF");
+    for (const std::string& symbol : symbols) {
+      INFO(symbol);
+      CHECK(cubin.find(symbol) != std::string::npos);
+    }
+  }
+}
+
+// Only embedded files can be compiled, so the kernel is part of the spec.
+Program callingAllOfGin(ncclGinType_t backend, int architecture, bool ginFirst) {
+  Program program = programFor(specAcrossTeams(backend, false), Operation::kRoute, architecture);
+  program.files = {"spec.h"};
+  for (const bool gin : {ginFirst, !ginFirst}) {
+    program.spec += formatted("#include \"jit_templates/{}.cuh\"\n", gin ? "gin" : "lsa");
+  }
+  program.spec += R"(
+    __global__ void callAll(laneway::Peers peers, int context, int seat, int signal, uint64_t to, uint32_t* count) {
+      using namespace laneway::hw;
+      put(peers, context, seat, peers.window, to, windowKey(peers, count), *count, signal);
+      raise(peers, context, seat, signal, *count);
+      putWord(peers, context, seat, to, *count);
+      if (flush(peers, context)) *count = readSignal(peers, context, signal);
+    })";
+  return program;
+}
+
+}  // namespace
 
 // NVRTC is given no folder, so this also shows that every header is embedded.
 TEST_CASE("every template compiles with the real NVRTC") {
@@ -16,16 +68,36 @@ TEST_CASE("every template compiles with the real NVRTC") {
             : resolvedFor({.ranks = 256, .experts = 256}, {{"NCCL_EP_COMM_SMS", "132"}, {"LANEWAY_CLIP", "1"}});
   config.lowLatency = lowLatency;
   config.masks = !usual;
-  std::vector<std::future<std::string>> cubins;
-  for (const Operation operation : {Operation::kCombine, lowLatency ? Operation::kMask : Operation::kRoute}) {
-    cubins.push_back(
-        std::async(std::launch::async, compile, programFor(kernelSpecFor(config), operation, architecture)));
+  const KernelSpec spec = kernelSpecFor(config);
+  checkCompiles({programFor(spec, Operation::kCombine, architecture),
+                 programFor(spec, lowLatency ? Operation::kMask : Operation::kRoute, architecture)});
+}
+
+TEST_CASE("every GIN call compiles for every backend, before or after the LSA layer") {
+  std::vector<Program> programs;
+  for (size_t index = 0; index < kBackends.size(); ++index) {
+    // Without the full tests, each backend takes another of the four variants.
+    for (size_t variant = 0; variant < 4; ++variant) {
+      if (!fullTests() && variant != index % 4) continue;
+      programs.push_back(callingAllOfGin(kBackends[index], variant < 2 ? 90 : 100, variant % 2 == 0));
+    }
   }
-  for (auto& future : cubins) {
-    const std::string cubin = future.get();
-    if (cubin.starts_with("emulated")) return skip("the emulator stands in for NVRTC");
-    CHECK(cubin.substr(1, 3) == "ELF");
+  checkCompiles(programs, {"2hw3put", "2hw5raise", "2hw7putWord", "2hw10readSignal", "2hw5flush"});
+}
+
+TEST_CASE("the templates compile across teams for every GIN backend") {
+  const ncclGinType_t backend = GENERATE(from_range(kBackends));
+  const bool common = backend == NCCL_GIN_TYPE_GDAKI || backend == NCCL_GIN_TYPE_PROXY;
+  std::vector<Program> programs;
+  for (const int architecture : {90, 100}) {
+    programs.push_back(programFor(specAcrossTeams(backend, false), Operation::kRoute, architecture));
+    if (!fullTests() && (!common || architecture != 90)) continue;
+    for (const bool lowLatency : {false, true}) {
+      programs.push_back(programFor(specAcrossTeams(backend, lowLatency), Operation::kCombine, architecture));
+    }
+    if (fullTests()) programs.push_back(programFor(specAcrossTeams(backend, true), Operation::kMask, architecture));
   }
+  checkCompiles(programs);
 }
 
 TEST_CASE("the cache key covers the spec and the architecture") {
