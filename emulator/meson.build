@@ -30,7 +30,7 @@ emulator_core = static_library(
 emulator = shared_library(
   'laneway_emulator',
   'driver.cc', 'events.cc', 'graphs.cc', 'memory.cc', 'module.cc', 'nccl.cc', 'nic.cc', 'nvrtc.cc', 'stream.cc',
-  'communicator.cc', emulator_sources,
+  'communicator.cc', 'rendezvous.cc', emulator_sources,
   cpp_args: [
     '-DLANEWAY_HOST_COMPILER="@0@"'.format(cpp.cmd_array()[-1]),
     '-DLANEWAY_KERNEL_FLAGS="@0@"'.format(' '.join(kernel_flags)),

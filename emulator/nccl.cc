@@ -9,6 +9,7 @@
 #include <list>
 
 #include "emulator/communicator.h"
+#include "emulator/rendezvous.h"
 #include "emulator/stream.h"
 #include "jit_templates/parameters.h"
 #include "runtime/format.h"
@@ -77,7 +78,8 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int 
   return guarded([&] {
     SharedName name{};
     std::memcpy(&name, id.internal, sizeof(name));
-    *comm = new ncclComm{{SharedMemory::open(name), rank, ranks, rank}};
+    const char* address = std::getenv("NCCL_COMM_ID");
+    *comm = new ncclComm{{address != nullptr ? findLobby(address, rank, ranks) : SharedMemory::open(name), rank, ranks, rank}};
     return ncclSuccess;
   });
 }

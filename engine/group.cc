@@ -152,8 +152,7 @@ ht::RowMapHeader Group::read(const ht::RowMapHeader* header, CUstream stream) co
 }
 
 size_t Group::bufferBytes() const {
-  return mailbox_->deviceBytes() + local_->window.bytes() + plan_.stateBytes() + local_->handlePool.bytes() +
-         (inboxes_ ? inboxes_->bytes() : 0);
+  return plan_.groupBytes() + local_->handlePool.bytes() + (inboxes_ ? inboxes_->bytes() : 0);
 }
 
 }  // namespace laneway

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/mailbox.h"
+
 namespace laneway {
 namespace {
 
@@ -29,6 +31,10 @@ GroupPlan::GroupPlan(const GroupConfig& resolved) : config(resolved), spec(kerne
   // Low latency's lanes share a signal for each bank and sender.
   devComm.lanes = config.lowLatency ? 1 : config.sms.largest();
   devComm.laneSignals = config.lowLatency ? 2 * config.ranks : window.laneSignals;
+}
+
+uint64_t GroupPlan::groupBytes() const {
+  return Mailbox::deviceBytes(config.ranks) + Window::bytesFor(windowBytes()) + stateBytes();
 }
 
 }  // namespace laneway

@@ -15,6 +15,8 @@ struct GroupPlan {
   uint64_t windowBytes() const { return config.lowLatency ? control.bytes : window.bytes; }
   uint64_t controlBytes() const { return config.lowLatency ? control.bytes : window.controlBytes; }
   size_t stateBytes() const { return sizeof(RankState) + config.localExperts() * sizeof(uint64_t); }
+  // The device memory of the group itself, without its handles and inboxes.
+  uint64_t groupBytes() const;
 
   GroupConfig config;
   KernelSpec spec;

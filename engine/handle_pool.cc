@@ -44,6 +44,11 @@ char* HandlePool::allocate(size_t bytes) const {
   return static_cast<char*>(memory);
 }
 
+// Small blocks come several at a time, so that the first handle warms the group for the next ones and for graphs.
+size_t HandlePool::slabBytes(size_t blockBytes) {
+  constexpr size_t kSlabBytes = 1 << 20;
+  return blockBytes * std::clamp<size_t>(kSlabBytes / blockBytes, 1, 64); }
+
 HandlePool::Lease HandlePool::take(size_t bytes) {
   const Lease* best = nullptr;
   for (const Lease& block : blocks_) {
@@ -52,9 +57,7 @@ HandlePool::Lease HandlePool::take(size_t bytes) {
   }
   if (best != nullptr) return *best;
 
-  // Small blocks come several at a time, so that the first handle warms the group for the next ones and for graphs.
-  constexpr size_t kSlabBytes = 1 << 20;
-  const size_t count = std::clamp<size_t>(kSlabBytes / bytes, 1, 64);
+  const size_t count = slabBytes(bytes) / bytes;
   char* slab = slabs_.emplace_back(allocate(count * bytes));
   bytes_ += count * bytes;
   for (size_t index = 0; index < count; ++index)

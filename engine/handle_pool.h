@@ -30,6 +30,8 @@ class HandlePool {
   ~HandlePool();
 
   Lease take(size_t bytes);
+  // What the pool allocates when it has no block of that size.
+  static size_t slabBytes(size_t blockBytes);
   size_t bytes() const { return bytes_; }
 
   // The block for a handle whose first use is in a capture: one that a destroyed handle used only there, else its own.

@@ -26,6 +26,8 @@ Mailbox::Mailbox(ncclComm_t comm, const Topology& topology)
   window_.share(comm);
 }
 
+size_t Mailbox::deviceBytes(int ranks) { return Window::bytesFor(boxBytes(ranks)); }
+
 size_t Mailbox::letterOffset(int rank) const {
   return stampBytes(topology_.ranks) + (round_ % 2 * topology_.ranks + rank) * kLargestLetter;
 }

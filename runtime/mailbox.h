@@ -37,7 +37,7 @@ class Mailbox {
     return letters;
   }
 
-  size_t deviceBytes() const { return window_.bytes(); }
+  static size_t deviceBytes(int ranks);
 
  private:
   void exchangeBytes(const void* own, size_t bytes, std::chrono::nanoseconds timeout);

@@ -26,7 +26,9 @@ ncclDevComm createDevComm(ncclComm_t comm, const DevCommPlan& plan) {
 
 }  // namespace
 
-Window::Window(size_t bytes) : bytes_((bytes + kPageBytes - 1) / kPageBytes * kPageBytes) {
+size_t Window::bytesFor(size_t bytes) { return (bytes + kPageBytes - 1) / kPageBytes * kPageBytes; }
+
+Window::Window(size_t bytes) : bytes_(bytesFor(bytes)) {
   void* memory = nullptr;
   check(nccl().ncclMemAlloc(&memory, bytes_), formatted("allocate a window of {} bytes", bytes_));
   memory_ = static_cast<char*>(memory);

@@ -17,6 +17,9 @@ class Window {
   Window& operator=(const Window&) = delete;
   ~Window();
 
+  // What a window of that size takes.
+  static size_t bytesFor(size_t bytes);
+
   // Collective and blocking.
   void share(ncclComm_t comm);
 

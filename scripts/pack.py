@@ -19,6 +19,7 @@ PROGRAMS = {
     "emulator/liblaneway_emulator.so": "emulator",
     "tools/laneway": "tools",
     "tests/laneway_tests": "tests",
+    "tests/libloopback_rma.so": "tests",
 }
 
 # A fat binary is a header and a run of entries, each a header and one architecture's code.

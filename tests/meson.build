@@ -1,3 +1,14 @@
+# NCCL may unload its plugins, and this one has a thread.
+loopback_rma = shared_module(
+  'loopback_rma',
+  'loopback_rma.cc',
+  dependencies: common,
+  gnu_symbol_visibility: 'inlineshidden',
+  link_args: '-Wl,-z,nodelete',
+  link_with: nccl_ep_static,
+  build_rpath: vendor_rpath,
+)
+
 laneway_tests = executable(
   'laneway_tests',
   'main.cc', 'scenario_tests.cc',
@@ -14,7 +25,7 @@ laneway_tests = executable(
   override_options: ['optimization=0'],
   cpp_pch: precompiled,
   dependencies: [workload, catch2],
-  link_depends: emulator,
+  link_depends: [emulator, loopback_rma],
   build_rpath: vendor_rpath,
 )
 test('laneway', laneway_tests, depends: laneway, timeout: 0)

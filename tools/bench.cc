@@ -15,10 +15,13 @@ namespace {
 constexpr size_t kOperations = kOperationNames.size();
 
 // What one rank measured.
-struct RankResult {
+struct RankTotals {
   lanewayGroupInfo_t info{};
   double startupSeconds = 0;
   size_t usedBytes = 0;
+  GpuId gpu{};
+};
+struct RankResult : RankTotals {
   PerOperation<std::vector<Lap>> laps;  // of one call, in each round
   PerOperation<std::vector<LanewayLinkTraffic>> traffic;
 };
@@ -58,21 +61,18 @@ PerOperation<std::vector<LanewayLinkTraffic>> countTraffic(const Rank& rank, Lay
   return traffic;
 }
 
-RankResult measureRank(const Rank& rank, const Workload& workload, const BenchOptions& options) {
+RankResult measureRank(Rank& rank, const Workload& workload, const BenchOptions& options) {
   RankResult result;
   Layer layer(rank, workload,
               {.sendOnly = options.sendOnly,
                .tokensInWindow = options.window,
                .resultsInWindow = options.window && !options.shape.lowLatency});
-  ncclEpGroupConfig_t config = groupConfigFor(workload.shape());
-  config.max_num_sms = options.sms;
-  config.enable_mask = options.masks ? 1 : 0;
   rank.meet();
   const size_t freeBefore = freeDeviceBytes();
   rank.meet();
 
   const auto start = std::chrono::steady_clock::now();
-  const OwnedGroup group = createGroup(rank, config);
+  const OwnedGroup group = createGroup(rank, options.groupConfig());
   const OwnedHandle handle = initHandle(group, workload.shape());
   rank.meet();
   layer.queueAll(handle);
@@ -80,6 +80,9 @@ RankResult measureRank(const Rank& rank, const Workload& workload, const BenchOp
   result.startupSeconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   result.usedBytes = freeBefore - std::min(freeBefore, freeDeviceBytes());
   result.info = infoOf(group);
+  result.gpu = rank.gpu();
+  rank.teams.resize(rank.ranks());
+  for (int peer = 0; peer < rank.ranks(); ++peer) expectSuccess(lanewayGetTeam(group.get(), peer, &rank.teams[peer]));
   rank.meet();
   layer.checkAll();
 
@@ -98,6 +101,22 @@ RankResult measureRank(const Rank& rank, const Workload& workload, const BenchOp
   rank.meet();
   layer.checkAll();
   return result;
+}
+
+// Collective over ranks that are processes.
+std::vector<RankResult> gatherResults(const Rank& rank, const RankResult& own) {
+  std::vector<RankResult> all(rank.ranks());
+  const auto totals = rank.gather(std::vector<RankTotals>{own});
+  for (size_t peer = 0; peer < all.size(); ++peer) static_cast<RankTotals&>(all[peer]) = totals[peer][0];
+  for (size_t operation = 0; operation < kOperations; ++operation) {
+    const auto laps = rank.gather(own.laps[operation]);
+    const auto traffic = rank.gather(own.traffic[operation]);
+    for (size_t peer = 0; peer < all.size(); ++peer) {
+      all[peer].laps[operation] = laps[peer];
+      all[peer].traffic[operation] = traffic[peer];
+    }
+  }
+  return all;
 }
 
 Timing summarize(const std::vector<RankResult>& ranks, size_t operation) {
@@ -138,18 +157,24 @@ double payloadBytes(const Workload& workload) {
 
 }  // namespace
 
-BenchResult runBench(const BenchOptions& options) {
+BenchResult runBench(const BenchOptions& options, const std::optional<Launched>& launched) {
   const int rankCount = options.shape.ranks;
   Workload workload(options.shape, options.seed);
   for (int home = 0; home < rankCount; ++home) workload.shortenBatch(home, options.tokens);
   if (!options.shape.lowLatency) workload.setCapacity(neededCapacity(workload));
   std::vector<RankResult> ranks(rankCount);
-  runThreadRanks(rankCount, [&](const Rank& rank) { ranks[rank.index()] = measureRank(rank, workload, options); });
+  if (launched) {
+    runProcessRank(launched->rank, rankCount, launched->localRank,
+                   [&](Rank& rank) { ranks = gatherResults(rank, measureRank(rank, workload, options)); });
+  } else {
+    runThreadRanks(rankCount, [&](Rank& rank) { ranks[rank.index()] = measureRank(rank, workload, options); });
+  }
 
   BenchResult result;
   result.options = options;
   result.device = deviceName(0);
-  result.devices = std::min(deviceCount(), rankCount);
+  result.teamSize = static_cast<int>(ranks[0].info.team_size);
+  result.reordered = ranks[0].info.reordered != 0;
   result.dispatchSms = static_cast<int>(ranks[0].info.dispatch_sms);
   result.combineSms = static_cast<int>(ranks[0].info.combine_sms);
   result.payloadBytes = payloadBytes(workload);
@@ -161,13 +186,13 @@ BenchResult runBench(const BenchOptions& options) {
     return result;
   }
   result.timings = {summarize(ranks, 0), summarize(ranks, 1), summarize(ranks, 2)};
-  for (int device = 0; device < result.devices; ++device) {
-    result.deviceBytes += static_cast<double>(ranks[device].usedBytes) / rankCount;
-  }
+  std::set<GpuId> gpus;
   for (const RankResult& rank : ranks) {
+    if (gpus.insert(rank.gpu).second) result.deviceBytes += static_cast<double>(rank.usedBytes) / rankCount;
     result.startupSeconds = std::max(result.startupSeconds, rank.startupSeconds);
     result.compiledPrograms += static_cast<int>(rank.info.compiled_programs);
   }
+  result.devices = static_cast<int>(gpus.size());
   return result;
 }
 

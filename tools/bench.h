@@ -6,30 +6,16 @@
 #include <vector>
 
 #include "emulator/control.h"
-#include "tools/workload/workload.h"
+#include "tools/case.h"
+#include "tools/launcher.h"
 
 namespace laneway {
 
-struct BenchOptions {
-  Shape shape;  // its `tokens` sizes the group
-  int tokens = 0;
-  int sms = 0;  // 0 leaves it to the library
+struct BenchOptions : Case {
   int rounds = 15;
   int calls = 20;  // of one operation in a round, one behind the other
   bool graph = false;
-  bool window = false;
-  uint64_t seed = 1;
-  // For low latency.
-  bool sendOnly = false;
-  bool masks = false;
 };
-
-constexpr std::array kOperationNames{"route", "dispatch", "combine"};
-template <class Value>
-using PerOperation = std::array<Value, kOperationNames.size()>;
-
-// In low latency an update does no work.
-constexpr size_t firstOperation(const Shape& shape) { return shape.lowLatency ? 1 : 0; }
 
 // Over the rounds, of the slowest rank in each.
 struct Timing {
@@ -43,6 +29,8 @@ struct BenchResult {
   BenchOptions options;
   std::string device;
   int devices = 0;
+  int teamSize = 0;
+  bool reordered = false;
   int dispatchSms = 0;
   int combineSms = 0;
   // The mean over the ranks of the tokens that arrive, their own included, times the bytes of a row.
@@ -57,6 +45,7 @@ struct BenchResult {
   PerOperation<std::vector<std::vector<LanewayLinkTraffic>>> traffic;
 };
 
-BenchResult runBench(const BenchOptions& options);
+// The ranks are threads, or else this process is the `launched` one. Then every process gets the result.
+BenchResult runBench(const BenchOptions& options, const std::optional<Launched>& launched);
 
 }  // namespace laneway

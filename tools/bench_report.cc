@@ -8,36 +8,6 @@ namespace laneway {
 namespace {
 
 constexpr int kFormatVersion = 1;
-constexpr double kMiB = 1 << 20;
-
-const char* dtypeName(ncclDataType_t dtype) {
-  if (dtype == ncclBfloat16) return "bf16";
-  return dtype == ncclFloat16 ? "fp16" : "fp32";
-}
-
-const char* layoutName(const Shape& shape) {
-  if (shape.expertMajor) return "expert-major";
-  return shape.lowLatency ? "rank-major" : "flat";
-}
-
-std::string modeName(const BenchOptions& options) {
-  std::string name =
-      formatted("{}, {}", options.shape.lowLatency ? "low latency" : "high throughput", layoutName(options.shape));
-  for (const auto& [used, words] :
-       {std::pair(options.shape.backward, ", backward"),
-        {options.shape.weighted, ", weighted"},
-        {options.shape.eager, ", eager"},
-        {options.shape.quantizes(), options.shape.mxDispatch() ? ", MXFP8 dispatch" : ", FP8 dispatch"},
-        {options.shape.mxCombine, ", MXFP8 combine"},
-        {options.shape.fp4Combine, ", NVFP4 combine"},
-        {options.sendOnly, ", send_only"},
-        {options.masks, ", masks"},
-        {options.window, options.shape.lowLatency ? ", window output" : ", windows"},
-        {options.graph, ", in a graph"}}) {
-    if (used) name += words;
-  }
-  return options.tokens == options.shape.tokens ? name : formatted("{}, sized for {}", name, options.shape.tokens);
-}
 
 bool sharesGpus(const BenchResult& result) { return result.devices < result.options.shape.ranks; }
 bool movesRows(size_t operation) { return operation != 0; }
@@ -60,21 +30,21 @@ std::string timeTable(const BenchResult& result, const PerOperation<Timing>& tim
   text += formatted(
       "Start-up: {:.2f} s ({})\n", result.startupSeconds,
       result.compiledPrograms == 0 ? "warm cache" : formatted("{} programs compiled", result.compiledPrograms));
-  if (sharesGpus(result)) text += "The ranks shared a GPU, so these are not NVLink times.\n";
+  if (sharesGpus(result)) text += "The ranks shared a GPU, so these are not NVLink or network times.\n";
   return text;
 }
 
 std::string trafficTable(const BenchResult& result) {
-  std::string text = formatted("{:<10}{:>5}{:>6}{:>14}{:>14}{:>8}{:>7}\n", "", "rank", "peer", "bytes loaded",
-                               "bytes stored", "flags", "polls");
+  std::string text = formatted("{:<10}{:>5}{:>6}{:>14}{:>14}{:>8}{:>7}{:>14}{:>10}\n", "", "rank", "peer", "bytes loaded",
+                               "bytes stored", "flags", "polls", "bytes put", "messages");
   for (size_t operation = firstOperation(result.options.shape); operation < result.traffic.size(); ++operation) {
     const auto& links = result.traffic[operation];
     for (size_t rank = 0; rank < links.size(); ++rank) {
       for (size_t peer = 0; peer < links.size(); ++peer) {
         const LanewayLinkTraffic& link = links[rank][peer];
         if (peer == rank) continue;
-        text += formatted("{:<10}{:>5}{:>6}{:>14}{:>14}{:>8}{:>7}\n", kOperationNames[operation], rank, peer,
-                          link.loadedBytes, link.storedBytes, link.flags, link.polls);
+        text += formatted("{:<10}{:>5}{:>6}{:>14}{:>14}{:>8}{:>7}{:>14}{:>10}\n", kOperationNames[operation], rank, peer,
+                          link.loadedBytes, link.storedBytes, link.flags, link.polls, link.putBytes, link.messages);
       }
     }
   }
@@ -94,7 +64,7 @@ nlohmann::ordered_json linksAsJson(const std::vector<std::vector<LanewayLinkTraf
                       {"loaded_bytes", link.loadedBytes},
                       {"stored_bytes", link.storedBytes},
                       {"flags", link.flags},
-                      {"polls", link.polls}});
+                      {"polls", link.polls}, {"put_bytes", link.putBytes}, {"messages", link.messages}});
     }
   }
   return list;
@@ -103,47 +73,26 @@ nlohmann::ordered_json linksAsJson(const std::vector<std::vector<LanewayLinkTraf
 }  // namespace
 
 std::string asTable(const BenchResult& result) {
-  const Shape& shape = result.options.shape;
+  const int ranks = result.options.shape.ranks;
   return formatted(
-      "{} ranks on {}, {} SMs for dispatch and {} for combine\n{} tokens a rank, hidden {} {}, top-{} of {}, {}\n"
-      "Every row was checked.\n\n{}",
-      shape.ranks, result.timings ? formatted("{} x {}", result.devices, result.device) : "the emulator",
-      result.dispatchSms, result.combineSms, result.options.tokens, shape.hidden, dtypeName(shape.dtype), shape.topk,
-      shape.experts, modeName(result.options),
+      "{} ranks{} on {}, {} SMs for dispatch and {} for combine\n{}{}\nEvery row was checked.\n\n{}", ranks,
+      result.teamSize == ranks ? "" : formatted(" in {} teams of {}", ranks / result.teamSize, result.teamSize),
+      result.timings ? formatted("{} x {}", result.devices, result.device) : "the emulator", result.dispatchSms,
+      result.combineSms, result.options.describe(), result.options.graph ? ", in a graph" : "",
       result.timings ? timeTable(result, *result.timings) : trafficTable(result));
 }
 
 std::string asJson(const BenchResult& result) {
-  const Shape& shape = result.options.shape;
-  nlohmann::ordered_json json{{"format_version", kFormatVersion},
-                              {"emulated", !result.timings},
-                              {"device", result.device},
-                              {"ranks", shape.ranks},
-                              {"tokens", result.options.tokens},
-                              {"max_tokens", shape.tokens},
-                              {"hidden", shape.hidden},
-                              {"experts", shape.experts},
-                              {"topk", shape.topk},
-                              {"dtype", dtypeName(shape.dtype)},
-                              {"layout", layoutName(shape)},
-                              {"alignment", shape.alignment},
-                              {"algorithm", shape.lowLatency ? "ll" : "ht"},
-                              {"backward", shape.backward},
-                              {"weighted", shape.weighted},
-                              {"eager", shape.eager},
-                              {"fp8", shape.quantization == LANEWAY_QUANT_FP8_BLOCK128},
-                              {"mxfp8", shape.mxDispatch()},
-                              {"mxfp8_combine", shape.mxCombine},
-                              {"nvfp4", shape.fp4Combine},
-                              {"send_only", result.options.sendOnly},
-                              {"masks", result.options.masks},
-                              {"window", result.options.window},
-                              {"seed", result.options.seed},
-                              {"dispatch_sms", result.dispatchSms},
-                              {"combine_sms", result.combineSms},
-                              {"verified", true},
-                              {"payload_bytes", result.payloadBytes},
-                              {"buffer_bytes", result.bufferBytes}};
+  nlohmann::ordered_json json{
+      {"format_version", kFormatVersion}, {"emulated", !result.timings}, {"device", result.device}};
+  result.options.addTo(json);
+  json.update({{"team_size", result.teamSize},
+               {"reordered", result.reordered},
+               {"dispatch_sms", result.dispatchSms},
+               {"combine_sms", result.combineSms},
+               {"verified", true},
+               {"payload_bytes", result.payloadBytes},
+               {"buffer_bytes", result.bufferBytes}});
   if (result.timings) {
     json.update({{"gpus", result.devices},
                  {"ranks_share_gpu", sharesGpus(result)},

@@ -15,7 +15,9 @@ workload = declare_dependency(
 
 laneway = executable(
   'laneway',
-  'bench.cc', 'bench_report.cc', 'demo.cc', 'main.cc', 'stopwatch.cc',
+  'bench.cc', 'bench_report.cc', 'case.cc', 'demo.cc', 'launcher.cc', 'main.cc', 'plan.cc', 'stopwatch.cc',
+  'traffic_model.cc',
+  cpp_pch: precompiled,
   dependencies: workload,
   build_rpath: vendor_rpath,
 )

@@ -47,7 +47,8 @@ Lap Stopwatch::time(const std::function<void()>& queueWork) {
       check(driver().cuEventRecord(event, stream), "record an event");
     }
   }
-  rank_.meetOnHost();
+  // Ranks that are processes meet on the GPU, and the untimed first half brings them together.
+  if (rank_.meetsOnHost()) rank_.meetOnHost();
   ++started;
   rank_.stream().synchronize();
   float milliseconds = 0;

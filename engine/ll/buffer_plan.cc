@@ -89,6 +89,10 @@ uint64_t regionBytesFor(const GroupConfig& config, const HandleShape& shape) {
                  kLineBytes);
 }
 
+uint64_t newRegionBytesFor(const GroupConfig& config, const HandleShape& shape) {
+  return regionBytesFor(config, {shape.expertMajor, config.topkGiven ? config.maxTopk : shape.topk, 1});
+}
+
 // A dispatch makes its counts there, and a combine its rows; see outbox.cuh.
 uint64_t outboxBytesFor(const GroupConfig& config, uint64_t regionBytes) {
   constexpr uint64_t kBatches = 12;  // half as much again as an even routing sends at top-8

@@ -18,6 +18,8 @@ ControlPlan planControl(const GroupConfig& config);
 
 // The size of each sender's region in an inbox that serves every call of such a handle.
 uint64_t regionBytesFor(const GroupConfig& config, const HandleShape& shape);
+// The same for the inbox that the handle makes. It is sized for the group's top-k if there is one.
+uint64_t newRegionBytesFor(const GroupConfig& config, const HandleShape& shape);
 uint64_t inboxBytesFor(const GroupConfig& config, uint64_t regionBytes);
 uint64_t outboxBytesFor(const GroupConfig& config, uint64_t regionBytes);
 // The largest region in an inbox of that size.

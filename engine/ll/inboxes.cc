@@ -21,7 +21,7 @@ InboxLayout Inboxes::fitting(const HandleShape& shape) {
   }
   requireUsage(config_.inboxBytes == 0, "rdma_buffer_size is {}, but this handle needs {}. Raise it, or pass 0.",
                config_.inboxBytes, inboxBytesFor(config_, needed));
-  add(config_.topkGiven ? regionBytesFor(config_, {shape.expertMajor, config_.maxTopk, 1}) : needed);
+  add(newRegionBytesFor(config_, shape));
   return fitting(shape);
 }
 

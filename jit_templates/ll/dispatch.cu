@@ -226,10 +226,9 @@ void receivePiece(const DispatchCall& call, const Exchange& exchange, int home, 
   const bool describes = index == 0 && chunk.share() == 0;
   const char* picks = exchange.regionFrom(home) + picksOffset(call, chunk, token);
   int32_t* rows = warpList<int32_t>(call.map.topk);
-  Pick firstPick{};
+  Pick* kept = warpList<Pick>(call.map.topk) + call.map.topk;
   const int copies = listColumns(rows, call.map.topk, [&](int column, int32_t& row) {
-    const Pick pick = loadPick(picks, column);
-    if (column < hw::kWarpWidth) firstPick = pick;
+    const Pick pick = kept[column] = loadPick(picks, column);
     row = rowOf(call, home, pick);
     if (describes) {
       rowsOf(call.map, home, token)[column] = row;
@@ -251,9 +250,7 @@ void receivePiece(const DispatchCall& call, const Exchange& exchange, int home, 
         hw::Use::kOnce);
   }
   if (!describes || call.map.expertMajor) return;
-  warpFor(call.map.topk, [&](int column) {
-    describeRow(call, rows[0], column, column < hw::kWarpWidth ? firstPick : loadPick(picks, column));
-  });
+  warpFor(call.map.topk, [&](int column) { describeRow(call, rows[0], column, kept[column]); });
 }
 
 // Counts the rank-major rows, and gives this lane's share of the unused ones no experts.
@@ -261,7 +258,7 @@ void closeBlocks(const DispatchCall& call, const Exchange& exchange) {
   const int ids = call.map.maxTokens * call.map.topk;
   LANEWAY_ROLLED
   for (int home = kWarps - 1 - hw::warp(); home < spec::kRanks; home += kWarps) {
-    const int32_t rows = countFrom(call, exchange, home, 0);
+    const auto rows = static_cast<int32_t>(hw::shuffle(leadsWarp() ? countFrom(call, exchange, home, 0) : 0, 0));
     if (call.counters != nullptr && hw::block() == NBLOCKS - 1 && leadsWarp()) call.counters[home] = rows;
     const int first = rows * call.map.topk + hw::block() * hw::kWarpWidth + hw::thread();
     LANEWAY_ROLLED

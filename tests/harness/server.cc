@@ -52,7 +52,7 @@ void formTeams(const Board& board, int rank) {
 int serveRanks(const std::vector<std::string>& words) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   const MappedBoard board = mapBoard(std::stoi(words.at(1)));
-  prepareLocalRanks();
+  prepareRanks();
   int rank = std::stoi(words[0]);
   if (board->target.acrossTeams()) formTeams(*board, rank);
   if (board->target.emulated) useEmulator();

@@ -55,11 +55,11 @@ size_t freeDeviceBytes() {
   return free;
 }
 
-void prepareLocalRanks() {
+void prepareRanks(bool oneMachine) {
+  if (oneMachine) setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/0);
   // Ranks that share a GPU need a hardware queue each, and cannot use multicast.
   for (const auto& [name, value] : {std::pair("NCCL_MULTI_RANK_GPU_ENABLE", "1"),
                                     {"CUDA_DEVICE_MAX_CONNECTIONS", "32"},
-                                    {"NCCL_SOCKET_IFNAME", "lo"},
                                     {"NCCL_NVLS_ENABLE", "0"},
                                     {"NCCL_MAX_CTAS", "4"}}) {
     setenv(name, value, /*overwrite=*/0);

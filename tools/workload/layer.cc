@@ -103,7 +103,7 @@ void Layer::fillStructs(const Shape& shape) {
 
 void Layer::adopt(const Workload& workload) {
   workload_ = std::make_unique<Workload>(workload);
-  reference_ = std::make_unique<Reference>(*workload_, rank_.teams);
+  reference_ = std::make_unique<Reference>(*workload_);
   if (workload.shape().eager) {
     for (DeviceTensor* tensor :
          {&receivedTokens, &receivedScales, &receivedWeights, &receivedIds, &results, &resultWeights}) {

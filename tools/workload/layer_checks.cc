@@ -133,7 +133,7 @@ void Layer::checkCombine() const {
   rank_.stream().synchronize();
   const ElementType type(workload().shape().dtype);
   combined.readRows([&](size_t token, std::span<const char> bytes) {
-    const std::vector<float> wanted = reference_->combined(rank_.index(), static_cast<int>(token));
+    const std::vector<float> wanted = reference_->combined(rank_.index(), static_cast<int>(token), rank_.teams);
     for (size_t index = 0; index < wanted.size(); ++index) {
       const float found = type.read(&bytes[index * type.bytes()]);
       expect(same(found, wanted[index]), "element {} of combined token {} is {}, not {}", index, token, found,

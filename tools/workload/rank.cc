@@ -11,10 +11,28 @@
 #include "runtime/format.h"
 
 namespace laneway {
+namespace {
+
+void runRank(int index, int ranks, int localRank, const ncclUniqueId& id, std::function<void()> meet,
+             const std::function<void(Rank&)>& body) {
+  std::optional<Rank> rank;
+  try {
+    body(rank.emplace(index, ranks, localRank % deviceCount(), id, std::move(meet)));
+    rank->meet();
+  } catch (const std::exception& error) {
+    static std::mutex firstFailure;
+    firstFailure.lock();
+    printTo(stderr, "laneway: rank {}: {}\n", index, error.what());
+    std::fflush(nullptr);
+    std::_Exit(EXIT_FAILURE);
+  }
+}
+
+}  // namespace
 
 Rank::Rank(int rank, int ranks, int device, const ncclUniqueId& id, std::function<void()> meet)
-    : index_(rank), ranks_(ranks), meet_(std::move(meet)), device_(device) {
-  meet_();
+    : index_(rank), ranks_(ranks), meet_(std::move(meet)), ordinal_(device), device_(device) {
+  if (meet_) meet_();
   check(programApi().nccl.ncclCommInitRank(&comm_, ranks, id, rank), "create the communicator");
 }
 
@@ -27,7 +45,9 @@ void Rank::meet() const { meet(stream_); }
 
 void Rank::meet(const Stream& other) const {
   constexpr int kRounds = 4;
-  meet_();
+  if (!meet_) other.synchronize();
+  meetOnHost();
+  if (!meet_) return;
   for (int round = 0; round < kRounds; ++round) {
     stream_.fill(word_.get(), 0, sizeof(uint32_t));
     stream_.synchronize();
@@ -37,6 +57,30 @@ void Rank::meet(const Stream& other) const {
     }
     meet_();
   }
+}
+
+void Rank::meetOnHost() const {
+  if (meet_) return meet_();
+  check(nccl().ncclAllGather(word_.get() + index_, word_.get(), 1, ncclUint8, comm_, stream_.get()), "meet the ranks");
+  stream_.synchronize();
+}
+
+std::vector<char> Rank::gatherBytes(std::span<const char> own) const {
+  std::vector<char> all(own.size() * ranks_);
+  const DeviceMemory memory = allocateDevice(all.size());
+  char* place = memory.get() + own.size() * index_;
+  stream_.copy(place, own.data(), own.size());
+  check(nccl().ncclAllGather(place, memory.get(), own.size(), ncclUint8, comm_, stream_.get()), "gather results");
+  stream_.copy(all.data(), memory.get(), all.size());
+  stream_.synchronize();
+  return all;
+}
+
+GpuId Rank::gpu() const {
+  if (onEmulator()) return {};
+  CUuuid id{};
+  check(driver().library.find<decltype(cuDeviceGetUuid)>("cuDeviceGetUuid_v2")(&id, ordinal_), "identify the GPU");
+  return std::to_array(id.bytes);
 }
 
 std::vector<LanewayLinkTraffic> Rank::takeTraffic() const {
@@ -54,24 +98,16 @@ ncclUniqueId makeUniqueId() {
 
 void runThreadRanks(int ranks, const std::function<void(Rank&)>& body) {
   const ncclUniqueId id = makeUniqueId();
-  const int devices = deviceCount();
   std::barrier everyone(ranks);
-  std::mutex firstFailure;
-  const auto run = [&](int index) {
-    std::optional<Rank> rank;
-    try {
-      body(rank.emplace(index, ranks, index % devices, id, [&] { everyone.arrive_and_wait(); }));
-      rank->meet();
-    } catch (const std::exception& error) {
-      firstFailure.lock();
-      printTo(stderr, "laneway: rank {}: {}\n", index, error.what());
-      std::fflush(nullptr);
-      std::_Exit(EXIT_FAILURE);
-    }
-  };
   std::vector<std::jthread> threads;
   threads.reserve(ranks);
-  for (int index = 0; index < ranks; ++index) threads.emplace_back(run, index);
+  for (int index = 0; index < ranks; ++index) {
+    threads.emplace_back([&, index] { runRank(index, ranks, index, id, [&] { everyone.arrive_and_wait(); }, body); });
+  }
+}
+
+void runProcessRank(int rank, int ranks, int localRank, const std::function<void(Rank&)>& body) {
+  runRank(rank, ranks, localRank, makeUniqueId(), nullptr, body);
 }
 
 }  // namespace laneway

@@ -122,8 +122,7 @@ void round(std::vector<float>& sum, const Shape& shape) {
 
 }  // namespace
 
-Reference::Reference(const Workload& workload, std::vector<int> teams) : workload_(workload), teams_(std::move(teams)) {
-  teams_.resize(workload.shape().ranks);
+Reference::Reference(const Workload& workload) : workload_(workload) {
   const Shape& shape = workload.shape();
   for (int home = 0; home < shape.ranks; ++home) makers_.emplace_back(workload.batch(home));
   for (int rank = 0; rank < shape.ranks; ++rank) {
@@ -168,8 +167,8 @@ float Reference::weightGradient(int home, int token, int column) const {
   return workload_.rowWeight(home, token, static_cast<int>(id));
 }
 
-std::vector<float> Reference::combined(int home, int token) const {
-  std::vector<float> sum = workload_.shape().lowLatency ? sumByColumn(home, token) : sumByRank(home, token);
+std::vector<float> Reference::combined(int home, int token, std::span<const int> teams) const {
+  std::vector<float> sum = workload_.shape().lowLatency ? sumByColumn(home, token) : sumByRank(home, token, teams);
   round(sum, workload_.shape());
   return sum;
 }
@@ -187,7 +186,8 @@ std::vector<float> Reference::sumByColumn(int home, int token) const {
   return sum;
 }
 
-std::vector<float> Reference::sumByRank(int home, int token) const {
+std::vector<float> Reference::sumByRank(int home, int token, std::span<const int> teams) const {
+  const auto teamOf = [&](int rank) { return teams.empty() ? 0 : teams[rank]; };
   const Shape& shape = workload_.shape();
   const auto ids = workload_.ids(home, token);
   std::vector<int> makers = makers_[home][token];
@@ -195,11 +195,11 @@ std::vector<float> Reference::sumByRank(int home, int token) const {
   std::map<int, std::map<int, std::vector<int>>> makersByTeamAndRank;
   for (const int maker : makers) {
     const int rank = shape.expertMajor ? maker / shape.localExperts() : maker;
-    makersByTeamAndRank[teams_[rank]][rank].push_back(maker);
+    makersByTeamAndRank[teamOf(rank)][rank].push_back(maker);
   }
-  std::vector<float> sum = sumInTeam(home, token, makersByTeamAndRank[teams_[home]]);
+  std::vector<float> sum = sumInTeam(home, token, makersByTeamAndRank[teamOf(home)]);
   for (const auto& [team, makersByRank] : makersByTeamAndRank) {
-    if (team == teams_[home]) continue;
+    if (team == teamOf(home)) continue;
     std::vector<float> partial = sumInTeam(home, token, makersByRank);
     round(partial, shape);
     add(sum, partial, 1);

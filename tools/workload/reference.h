@@ -38,8 +38,7 @@ struct Received {
 
 class Reference {
  public:
-  // `teams` has each rank's team, or is empty if there is only one.
-  explicit Reference(const Workload& workload, std::vector<int> teams = {});
+  explicit Reference(const Workload& workload);
 
   const Received& received(int rank) const { return received_[rank]; }
 
@@ -56,17 +55,17 @@ class Reference {
   // The experts' result that lies in a real row.
   RowData result(const ReceivedRow& row) const { return workload_.result(row.home, row.token, row.maker); }
 
-  std::vector<float> combined(int home, int token) const;
+  // `teams` has each rank's team, or is empty if there is only one.
+  std::vector<float> combined(int home, int token, std::span<const int> teams) const;
   // What a backward combine returns for a column.
   float weightGradient(int home, int token, int column) const;
 
  private:
-  std::vector<float> sumByRank(int home, int token) const;
+  std::vector<float> sumByRank(int home, int token, std::span<const int> teams) const;
   std::vector<float> sumInTeam(int home, int token, const std::map<int, std::vector<int>>& makersByRank) const;
   std::vector<float> sumByColumn(int home, int token) const;
 
   const Workload& workload_;
-  std::vector<int> teams_;
   std::vector<Received> received_;
   // [home][token]: the makers of the rows that were kept.
   std::vector<std::vector<std::vector<int>>> makers_;

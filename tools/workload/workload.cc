@@ -48,19 +48,26 @@ ncclEpGroupConfig_t groupConfigFor(const Shape& shape) {
   return config;
 }
 
+Router::Router(const Shape& shape, std::mt19937_64& random) : shape_(shape), random_(random), experts_(shape.experts) {
+  std::iota(experts_.begin(), experts_.end(), 0);
+}
+
+std::vector<int64_t> Router::nextBatch() {
+  std::vector<int64_t> ids;
+  for (int token = 0; token < shape_.tokens; ++token) {
+    for (int column = 0; column < shape_.topk; ++column) {
+      std::swap(experts_[column], experts_[column + random_() % (shape_.experts - column)]);
+      ids.push_back(experts_[column]);
+    }
+  }
+  return ids;
+}
+
 Workload::Workload(const Shape& shape, uint64_t seed)
     : shape_(shape), seed_(seed), ids_(shape.ranks), values_(kRowStarts + shape.hidden + 2 * shape.scalesPerRow()) {
   std::mt19937_64 random(seed);
-  std::vector<int64_t> experts(shape.experts);
-  std::iota(experts.begin(), experts.end(), 0);
-  for (std::vector<int64_t>& ids : ids_) {
-    for (int token = 0; token < shape.tokens; ++token) {
-      for (int column = 0; column < shape.topk; ++column) {
-        std::swap(experts[column], experts[column + random() % (shape.experts - column)]);
-        ids.push_back(experts[column]);
-      }
-    }
-  }
+  Router router(shape, random);
+  for (std::vector<int64_t>& ids : ids_) ids = router.nextBatch();
   for (int home = shape.attentionRanks; home < shape.ranks && shape.attentionRanks != 0; ++home) ids_[home].clear();
   // Sizes differ widely, so that a sum in another order or with another rounding has other bits.
   std::normal_distribution<float> normal;

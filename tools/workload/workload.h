@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <random>
 #include <set>
 #include <span>
 #include <vector>
@@ -57,6 +58,18 @@ struct Shape {
 // The config of a group for the shape, with all else at its default.
 ncclEpGroupConfig_t groupConfigFor(const Shape& shape);
 
+// Draws the ids of one rank's batch after the other. Each token has distinct experts, drawn uniformly.
+class Router {
+ public:
+  Router(const Shape& shape, std::mt19937_64& random);
+  std::vector<int64_t> nextBatch();
+
+ private:
+  const Shape& shape_;
+  std::mt19937_64& random_;
+  std::vector<int64_t> experts_;
+};
+
 // A row's numbers, and the same as bytes of the dtype.
 struct RowData {
   std::span<const float> values;
@@ -65,7 +78,7 @@ struct RowData {
 
 class Workload {
  public:
-  // Every rank has `shape.tokens` tokens, each with distinct experts that are drawn uniformly.
+  // Every rank has `shape.tokens` tokens from a Router.
   Workload(const Shape& shape, uint64_t seed);
 
   const Shape& shape() const { return shape_; }

@@ -1,0 +1,104 @@
+#include "tools/plan.h"
+
+#include <nlohmann/json.hpp>
+
+#include "engine/handle_pool.h"
+#include "runtime/error.h"
+#include "tools/traffic_model.h"
+
+namespace laneway {
+namespace {
+
+constexpr int kFormatVersion = 1;
+
+GroupConfig configFor(const PlanOptions& options) {
+  // Hopper's and Blackwell's.
+  constexpr int kSharedBytes = 232448;
+  const Wiring wiring{options.shape.ranks, options.teamSize, NCCL_GIN_TYPE_GDAKI, NCCL_GIN_TYPE_GDAKI};
+  Settings settings;
+  return resolveGroupConfig(options.groupConfig(), wiring, {options.gpuSms, 90, kSharedBytes}, settings);
+}
+
+struct Plan {
+  explicit Plan(const PlanOptions& given) : options(given), group(configFor(given)) {
+    const GroupConfig& config = group.config;
+    const HandleShape shape{options.shape.expertMajor, options.shape.topk, options.shape.alignment};
+    if (config.lowLatency) inboxBytes = ll::inboxBytesFor(config, ll::newRegionBytesFor(config, shape));
+    requireUsage(inboxBytes <= kMaxInboxBytes, "a handle would need buffers of {} bytes, but the limit is {}.",
+                 inboxBytes, kMaxInboxBytes);
+    handleBytes = laneway::handleBytes(config, shape.topk);
+    traffic = modelTraffic(options, group);
+  }
+
+  uint64_t bufferBytes() const {
+    return group.groupBytes() + Window::bytesFor(inboxBytes) + HandlePool::slabBytes(handleBytes);
+  }
+  double nvlinkUs(size_t operation) const { return traffic.bytes[operation].nvlink / options.nvlinkSpeed / 1000; }
+  double networkUs(size_t operation) const { return traffic.bytes[operation].network / options.networkSpeed / 1000; }
+
+  const PlanOptions& options;
+  GroupPlan group;
+  uint64_t inboxBytes = 0;
+  uint64_t handleBytes = 0;
+  Traffic traffic;
+};
+
+}  // namespace
+
+std::string planAsTable(const PlanOptions& options) {
+  const Plan plan(options);
+  const GroupConfig& config = plan.group.config;
+  const DevCommPlan& devComm = plan.group.devComm;
+  std::string text = formatted("{} ranks in {} {} of {}\n{}\n\n", config.ranks, config.teams(),
+                               config.acrossTeams() ? "teams" : "team", config.teamSize, options.describe());
+  text += formatted("SMs: {} for dispatch and {} for combine\nLSA barrier sessions: {}\n", config.sms.dispatch,
+                    config.sms.combine, devComm.barrierSessions);
+  if (config.acrossTeams()) {
+    text += formatted("GIN: {} contexts of {} signals, {}\n", devComm.contexts, devComm.signalsPerContext(),
+                      devComm.railsOnly ? "along rails" : "between all ranks");
+  }
+  text += formatted("Library buffers: {:.1f} MiB a rank with one handle; each handle takes {:.2f} MiB\n\n",
+                    static_cast<double>(plan.bufferBytes()) / kMiB, static_cast<double>(plan.handleBytes) / kMiB);
+  text += formatted("{:<10}{:>12}{:>11}{:>13}{:>12}{:>13}\n", "A rank's", "NVLink MB", "NVLink us", "network MB",
+                    "network us", "at least us");
+  for (size_t operation = firstOperation(options.shape); operation < kOperationNames.size(); ++operation) {
+    const LinkBytes& bytes = plan.traffic.bytes[operation];
+    text += formatted("{:<10}{:>12.2f}{:>11.1f}{:>13.2f}{:>12.1f}{:>13.1f}\n", kOperationNames[operation],
+                      bytes.nvlink / 1e6, plan.nvlinkUs(operation), bytes.network / 1e6, plan.networkUs(operation),
+                      std::max(plan.nvlinkUs(operation), plan.networkUs(operation)));
+  }
+  return text + formatted(
+                    "\nThis is a model, not a measurement: the bytes of a uniform routing, at {:g} GB/s of NVLink and "
+                    "{:g} GB/s of network a rank.\nIt leaves out latency, congestion and the GPU's own memory.\n",
+                    options.nvlinkSpeed, options.networkSpeed);
+}
+
+std::string planAsJson(const PlanOptions& options) {
+  const Plan plan(options);
+  const GroupConfig& config = plan.group.config;
+  nlohmann::ordered_json json{{"format_version", kFormatVersion}, {"model", true}};
+  options.addTo(json);
+  json.update({{"team_size", config.teamSize},
+               {"teams", config.teams()},
+               {"dispatch_sms", config.sms.dispatch},
+               {"combine_sms", config.sms.combine},
+               {"barrier_sessions", plan.group.devComm.barrierSessions},
+               {"gin_contexts", plan.group.devComm.contexts},
+               {"gin_signals", plan.group.devComm.signalsPerContext()},
+               {"buffer_bytes", plan.bufferBytes()},
+               {"handle_bytes", plan.handleBytes},
+               {"nvlink_gb_per_s", options.nvlinkSpeed},
+               {"network_gb_per_s", options.networkSpeed},
+               {"sampled_ranks", plan.traffic.sampledRanks}});
+  for (size_t operation = firstOperation(options.shape); operation < kOperationNames.size(); ++operation) {
+    const LinkBytes& bytes = plan.traffic.bytes[operation];
+    json[kOperationNames[operation]] = {{"nvlink_bytes", bytes.nvlink},
+                                        {"network_bytes", bytes.network},
+                                        {"network_row_bytes", bytes.networkRows},
+                                        {"nvlink_us", plan.nvlinkUs(operation)},
+                                        {"network_us", plan.networkUs(operation)}};
+  }
+  return json.dump(2) + "\n";
+}
+
+}  // namespace laneway

@@ -1,0 +1,22 @@
+// `laneway plan`: what the library would do with a case on a cluster. It needs no GPU.
+#pragma once
+
+#include <string>
+
+#include "tools/case.h"
+
+namespace laneway {
+
+struct PlanOptions : Case {
+  int teamSize = 0;
+  int gpuSms = 132;
+  // GB/s that a rank can send.
+  double nvlinkSpeed = 450;
+  double networkSpeed = 50;
+};
+
+// Fails as group creation would for a case beyond the library's limits.
+std::string planAsTable(const PlanOptions& options);
+std::string planAsJson(const PlanOptions& options);
+
+}  // namespace laneway

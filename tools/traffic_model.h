@@ -1,0 +1,23 @@
+// The bytes that each call moves over NVLink and over the network, worked out from a routing.
+#pragma once
+
+#include "engine/group_plan.h"
+#include "tools/case.h"
+
+namespace laneway {
+
+// The mean over the ranks of what each sends. Flags and signals are left out.
+struct LinkBytes {
+  double nvlink = 0;
+  double network = 0;
+  double networkRows = 0;  // the part of that which is rows and their scales
+};
+
+struct Traffic {
+  PerOperation<LinkBytes> bytes;
+  int sampledRanks = 0;  // whose batches were drawn; with all of them the bytes are those of `laneway bench`
+};
+
+Traffic modelTraffic(const Case& chosen, const GroupPlan& plan);
+
+}  // namespace laneway
