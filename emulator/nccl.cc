@@ -79,7 +79,8 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int 
     SharedName name{};
     std::memcpy(&name, id.internal, sizeof(name));
     const char* address = std::getenv("NCCL_COMM_ID");
-    *comm = new ncclComm{{address != nullptr ? findLobby(address, rank, ranks) : SharedMemory::open(name), rank, ranks, rank}};
+    *comm = new ncclComm{
+        {address != nullptr ? findLobby(address, rank, ranks) : SharedMemory::open(name), rank, ranks, rank}};
     return ncclSuccess;
   });
 }

@@ -47,7 +47,8 @@ char* HandlePool::allocate(size_t bytes) const {
 // Small blocks come several at a time, so that the first handle warms the group for the next ones and for graphs.
 size_t HandlePool::slabBytes(size_t blockBytes) {
   constexpr size_t kSlabBytes = 1 << 20;
-  return blockBytes * std::clamp<size_t>(kSlabBytes / blockBytes, 1, 64); }
+  return blockBytes * std::clamp<size_t>(kSlabBytes / blockBytes, 1, 64);
+}
 
 HandlePool::Lease HandlePool::take(size_t bytes) {
   const Lease* best = nullptr;

@@ -32,6 +32,10 @@ inline int relayOf(const Peers& peers, int seat) { return seatAt(ownTeam(peers),
 inline bool relaysFor(const Peers& peers, int seat) {
   return !isTeammate(peers, seat) && placeOf(seat) == ownPlace(peers);
 }
+// Whether a seat's flags come through a teammate, which may hold them up.
+inline bool isBehindRelay(const Peers& peers, int seat) {
+  return !isTeammate(peers, seat) && placeOf(seat) != ownPlace(peers);
+}
 
 // Deals the other teams over the threads of the warp. Each team starts at the one after it, so that none is hot.
 template <class Visit>

@@ -69,6 +69,12 @@ class WaitMeter {
     since_ = came ? 0 : now;
     return came;
   }
+  // The same, but no time counts while `excused()`.
+  template <class Excused>
+  bool operator()(bool came, Excused excused) {
+    (*this)(came || (on_ && excused()));
+    return came;
+  }
 
  private:
   uint64_t* total_;

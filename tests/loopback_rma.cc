@@ -233,7 +233,9 @@ struct Plugin {
   const char* name = "loopback";
   ncclResult_t (*init)(void**) = [](void** context) { return guarded([&] { *context = &Wire::get(); }); };
   ncclResult_t (*countDevices)(int*) = [](int* count) { return *count = 1, ncclSuccess; };
-  ncclResult_t (*describe)(int, Properties*) = [](int, Properties* properties) { return *properties = {}, ncclSuccess; };
+  ncclResult_t (*describe)(int, Properties*) = [](int, Properties* properties) {
+    return *properties = {}, ncclSuccess;
+  };
   ncclResult_t (*listen)(void*, int, uint64_t*, void**) = [](void* context, int, uint64_t* handle, void** listener) {
     static std::atomic<uint64_t> handles = 0;
     *handle = ++handles;

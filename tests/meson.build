@@ -20,7 +20,8 @@ laneway_tests = executable(
   'scenarios/statistics.cc', 'scenarios/strictness.cc', 'scenarios/teams.cc', 'scenarios/trainers.cc',
   'scenarios/windows.cc',
   'engine/plans_test.cc', 'engine/templates_test.cc', 'include/interface_test.cc', 'include/layout.c',
-  'runtime/kernel_cache_test.cc', 'runtime/settings_test.cc', 'runtime/sm_budget_test.cc', 'tools/command_test.cc',
+  'runtime/kernel_cache_test.cc', 'runtime/seating_test.cc', 'runtime/settings_test.cc', 'runtime/sm_budget_test.cc',
+  'tools/command_test.cc', 'tools/launcher_test.cc', 'tools/plan_test.cc',
   # Optimizing the tests would double their build time and save less.
   override_options: ['optimization=0'],
   cpp_pch: precompiled,

@@ -100,8 +100,10 @@ void addScenarioTests() {
       if (!applies(scenario, named)) continue;
       std::string allTags = named.tags;
       allTags += scenario.has(kLowLatency) ? "[ll]" : "[ht]";
-      if (target.emulated && scenario.has(kProtocol)) allTags += "[protocol]";
-      if (target.emulated && scenario.has(kProperty)) allTags += "[property]";
+      // Sanitizers are slow, so across teams they take only the scenarios that are about teams.
+      const bool sanitized = scenario.has(kProtocol) && (!target.acrossTeams() || scenario.has(kSeveralTeams));
+      if (target.emulated && sanitized && !target.roundRobin) allTags += "[protocol]";
+      if (target.emulated && scenario.has(kProperty) && !target.acrossTeams()) allTags += "[property]";
       const int ranks = named.ranks == 0 ? scenario.ranks : named.ranks;
       addTestCase(formatted("{}: {}", named.name, scenario.name), allTags, [=] { runScenario(index, target, ranks); });
     }

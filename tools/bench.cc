@@ -67,12 +67,14 @@ RankResult measureRank(Rank& rank, const Workload& workload, const BenchOptions&
               {.sendOnly = options.sendOnly,
                .tokensInWindow = options.window,
                .resultsInWindow = options.window && !options.shape.lowLatency});
+  Case sized = options;
+  sized.shape = workload.shape();
   rank.meet();
   const size_t freeBefore = freeDeviceBytes();
   rank.meet();
 
   const auto start = std::chrono::steady_clock::now();
-  const OwnedGroup group = createGroup(rank, options.groupConfig());
+  const OwnedGroup group = createGroup(rank, sized.groupConfig());
   const OwnedHandle handle = initHandle(group, workload.shape());
   rank.meet();
   layer.queueAll(handle);

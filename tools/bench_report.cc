@@ -35,16 +35,17 @@ std::string timeTable(const BenchResult& result, const PerOperation<Timing>& tim
 }
 
 std::string trafficTable(const BenchResult& result) {
-  std::string text = formatted("{:<10}{:>5}{:>6}{:>14}{:>14}{:>8}{:>7}{:>14}{:>10}\n", "", "rank", "peer", "bytes loaded",
-                               "bytes stored", "flags", "polls", "bytes put", "messages");
+  std::string text = formatted("{:<10}{:>5}{:>6}{:>14}{:>14}{:>8}{:>7}{:>14}{:>10}\n", "", "rank", "peer",
+                               "bytes loaded", "bytes stored", "flags", "polls", "bytes put", "messages");
   for (size_t operation = firstOperation(result.options.shape); operation < result.traffic.size(); ++operation) {
     const auto& links = result.traffic[operation];
     for (size_t rank = 0; rank < links.size(); ++rank) {
       for (size_t peer = 0; peer < links.size(); ++peer) {
         const LanewayLinkTraffic& link = links[rank][peer];
         if (peer == rank) continue;
-        text += formatted("{:<10}{:>5}{:>6}{:>14}{:>14}{:>8}{:>7}{:>14}{:>10}\n", kOperationNames[operation], rank, peer,
-                          link.loadedBytes, link.storedBytes, link.flags, link.polls, link.putBytes, link.messages);
+        text +=
+            formatted("{:<10}{:>5}{:>6}{:>14}{:>14}{:>8}{:>7}{:>14}{:>10}\n", kOperationNames[operation], rank, peer,
+                      link.loadedBytes, link.storedBytes, link.flags, link.polls, link.putBytes, link.messages);
       }
     }
   }
@@ -64,7 +65,9 @@ nlohmann::ordered_json linksAsJson(const std::vector<std::vector<LanewayLinkTraf
                       {"loaded_bytes", link.loadedBytes},
                       {"stored_bytes", link.storedBytes},
                       {"flags", link.flags},
-                      {"polls", link.polls}, {"put_bytes", link.putBytes}, {"messages", link.messages}});
+                      {"polls", link.polls},
+                      {"put_bytes", link.putBytes},
+                      {"messages", link.messages}});
     }
   }
   return list;

@@ -79,9 +79,7 @@ void declareBench(CLI::App& app, CaseWords& command, BenchOptions& options) {
   app.add_flag("--nvfp4", shape.fp4Combine, "ll: quantize in combine");
   app.add_option("--alignment", shape.alignment, "Pads each expert-major zone to a multiple of this")
       ->check(CLI::Range(1, 1 << 16));
-  app.add_option("--rounds", options.rounds, "Timed rounds")
-      ->check(CLI::Range(1, kLargest))
-      ->capture_default_str();
+  app.add_option("--rounds", options.rounds, "Timed rounds")->check(CLI::Range(1, kLargest))->capture_default_str();
   app.add_option("--calls", options.calls, "Calls in a round, one behind the other")
       ->check(CLI::Range(1, kMostCalls))
       ->capture_default_str();
@@ -179,7 +177,8 @@ void bench(CaseWords command, BenchOptions options, const std::string& root, boo
   // The library's default for low latency is a whole GPU. Teams on one GPU leave SMs to the plugin that connects them.
   const int roommates = launched ? 1 : ranksPerDevice(shape.ranks);
   if (shape.lowLatency && options.sms == 0 && (roommates > 1 || onEmulator())) {
-    options.sms = onEmulator() ? 16 : std::max((Device(0).limits().sms - (command.teamSize != 0 ? 4 : 0)) / roommates, 1);
+    options.sms =
+        onEmulator() ? 16 : std::max((Device(0).limits().sms - (command.teamSize != 0 ? 4 : 0)) / roommates, 1);
   }
   checkFit(shape, onEmulator() ? shape.ranks : roommates);
   const BenchResult result = runBench(options, launched);
@@ -201,7 +200,8 @@ int run(int count, char** words) {
   CaseWords command;
   BenchOptions benchOptions;
   CLI::App* benchApp = app.add_subcommand("bench", "Verify dispatch and combine for one shape, then time them");
-  benchApp->footer("The ranks are threads, dealt over the visible GPUs. Under torchrun, mpirun or srun each process is one.");
+  benchApp->footer(
+      "The ranks are threads, dealt over the visible GPUs. Under torchrun, mpirun or srun each process is one.");
   declareCase(*benchApp, command);
   declareBench(*benchApp, command, benchOptions);
   benchApp->add_option("--root", root, "Under a launcher: HOST or HOST:PORT of rank 0, if it does not say");

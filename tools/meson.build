@@ -7,6 +7,7 @@ workload = declare_dependency(
     'workload',
     'workload/backend.cc', 'workload/device_tensor.cc', 'workload/elements.cc', 'workload/layer.cc',
     'workload/layer_checks.cc', 'workload/quantization.cc', 'workload/rank.cc', 'workload/reference.cc', 'workload/workload.cc',
+    'launcher.cc',
     cpp_pch: precompiled,
     dependencies: common,
   ),
@@ -15,8 +16,7 @@ workload = declare_dependency(
 
 laneway = executable(
   'laneway',
-  'bench.cc', 'bench_report.cc', 'case.cc', 'demo.cc', 'launcher.cc', 'main.cc', 'plan.cc', 'stopwatch.cc',
-  'traffic_model.cc',
+  'bench.cc', 'bench_report.cc', 'case.cc', 'demo.cc', 'main.cc', 'plan.cc', 'stopwatch.cc', 'traffic_model.cc',
   cpp_pch: precompiled,
   dependencies: workload,
   build_rpath: vendor_rpath,

@@ -47,7 +47,8 @@ Visits countVisits(const Case& chosen, int teamSize, int homes) {
 
 // A dispatched row and its scales.
 ht::RowShape dispatchedRows(const Shape& shape) {
-  if (!shape.quantizes()) return {.bytes = static_cast<uint32_t>(shape.rowBytes()), .topk = shape.topk, .weights = true};
+  if (!shape.quantizes())
+    return {.bytes = static_cast<uint32_t>(shape.rowBytes()), .topk = shape.topk, .weights = true};
   const auto elements = static_cast<uint32_t>(shape.hidden);
   return {elements, shape.topk, elements / kElementsPerScaleByte, /*weights=*/true, /*quantized=*/true};
 }
@@ -57,8 +58,9 @@ double pickBytes(const Case& chosen) { return 1.0 * sizeof(uint64_t) * chosen.to
 PerOperation<LinkBytes> highThroughput(const Case& chosen, const GroupPlan& plan, const Visits& visits) {
   const GroupConfig& config = plan.config;
   const double counts = 1.0 * sizeof(int32_t) * plan.spec.routeBlocks * (config.localExperts() + 1);
-  const LinkBytes route{.nvlink = (config.ranks - config.teams()) * (pickBytes(chosen) + plan.spec.routeBlocks * counts),
-                        .network = (config.teams() - 1) * (pickBytes(chosen) + config.teamSize * counts)};
+  const LinkBytes route{
+      .nvlink = (config.ranks - config.teams()) * (pickBytes(chosen) + plan.spec.routeBlocks * counts),
+      .network = (config.teams() - 1) * (pickBytes(chosen) + config.teamSize * counts)};
   const ht::RowShape rows = dispatchedRows(chosen.shape);
   const ht::Tiling tiling = ht::dispatchTiling(config, plan.spec, rows);
   const double record = 1.0 * tiling.tiles * tiling.weightsOffset + tiling.weightBytes;

@@ -123,6 +123,9 @@ RowMapOffsets planRowMap(const GroupConfig& config, int topk) {
 }  // namespace
 
 WindowPlan planWindow(const GroupConfig& config, const KernelSpec& spec) {
+  requireUsage(sharedRoom(config) / spec.combineCrews[0].producers >= leastSumBytes(config.maxTopk),
+               "{} ranks at top-{} need more than this GPU's {} bytes of shared memory. Lower num_topk.", config.ranks,
+               config.maxTopk, config.device.sharedBytes);
   const uint64_t teams = config.teams();
   const uint64_t links = config.acrossTeams() ? teams : 0;
   WindowPlan plan;

@@ -34,34 +34,51 @@ inline LANEWAY_APART void greet(const PipeCall& call, bool publishes) {
   });
 }
 
-// Collective over a warp. If a greeting does not come, the group has failed.
+// What the flag of a seat's greeting says, or a negative number if it has not come.
+inline int64_t greetingFrom(const PipeCall& call, int seat) {
+  return progressIn(lane().call, hw::loadFlag(&greetingIn(call.peers.localWindow, call, seat)->flag));
+}
+
+// Passes on the greeting of the rank on this rail in a team, and returns false if it has not come.
+inline bool relayGreeting(const PipeCall& call, int team, uint64_t startNs) {
+  if (lane().links[team].greeted) return true;
+  const int sender = railSeat(call.peers, team);
+  const int64_t words = greetingFrom(call, sender);
+  if (words < 0) return false;
+  LANEWAY_ROLLED
+  for (int place = 0; place < spec::kTeamSize; ++place) {
+    if (place == ownPlace(call.peers)) continue;
+    hw::postCredit(&greetingIn(lane().windows[place], call, sender)->flag, flagValue(lane().call, 0) + words);
+  }
+  if (hw::block() == 0) hw::tally(&call.peers.state->waitedNs[rankAt(call.peers, sender)], hw::nanoseconds() - startNs);
+  lane().links[team].greeted = true;
+  return true;
+}
+
+// Collective over a warp. No team waits behind a late one. If a greeting does not come, the group has failed.
 inline void relayGreetings(const PipeCall& call) {
-  forOtherTeams(call.peers, [&](int team) {
-    const int sender = railSeat(call.peers, team);
-    const uint64_t* word = &greetingIn(call.peers.localWindow, call, sender)->flag;
-    WaitMeter meter(call.peers, rankAt(call.peers, sender), hw::block());
-    if (!awaitPeers(call, [&] { return meter(progressIn(lane().call, hw::loadFlag(word)) >= 0); })) return;
-    const uint64_t flag = hw::loadFlag(word);
-    LANEWAY_ROLLED
-    for (int place = 0; place < spec::kTeamSize; ++place) {
-      if (place != ownPlace(call.peers)) hw::postCredit(&greetingIn(lane().windows[place], call, sender)->flag, flag);
-    }
+  const uint64_t start = hw::nanoseconds();
+  awaitPeers(call, [&] {
+    bool all = true;
+    forOtherTeams(call.peers, [&](int team) { all = relayGreeting(call, team, start) && all; });
+    return all;
   });
-  if constexpr (kAcrossTeams) hw::syncWarp();
+  hw::syncWarp();
 }
 
 // Collective over a warp. Returns false if the group has failed.
 inline LANEWAY_APART bool hearGreetings(const PipeCall& call) {
-  relayGreetings(call);
+  if constexpr (kAcrossTeams) relayGreetings(call);
   bool heard = true;
   bool direct = !kAcrossTeams && call.window != nullptr;
   warpFor(spec::kRanks, [&](int seat) {
     const Greeting* greeting = greetingIn(call.peers.localWindow, call, seat);
     int64_t words = 0;
     WaitMeter meter(call.peers, rankAt(call.peers, seat), hw::block());
-    heard = heard && awaitPeers(call, [&] {
-              return meter((words = progressIn(lane().call, hw::loadFlag(&greeting->flag))) >= 0);
-            });
+    const auto relayIsLate = [&] {
+      return isBehindRelay(call.peers, seat) && greetingFrom(call, relayOf(call.peers, seat)) < 0;
+    };
+    heard = heard && awaitPeers(call, [&] { return meter((words = greetingFrom(call, seat)) >= 0, relayIsLate); });
     if (heard && words / 2 != lane().signature / 2) {
       reportOn(call, IncidentKind::kMismatch, rankAt(call.peers, seat));
       heard = false;

@@ -24,6 +24,7 @@ struct LinkState {
   uint32_t credited;  // chunks of them that are free again
   uint32_t freed;     // steps of this rank's that the other end is done with
   uint32_t closed;
+  bool greeted;
 };
 
 struct Lane {

@@ -93,15 +93,26 @@ class Bank {
     const Link link(peers_, team);
     const uint64_t* word = at<uint64_t>(ownPlace(peers_), relayedFlag(team));
     const uint32_t puts = (shared().call - kCallBeforeFirst + 1) / 2 * 2;
-    if (!await(peers_, [&] { return shapeIn(word) >= 0 && hasReached(link.signal(bank_), puts); })) return timeOut();
-    hw::postFlag(flag(place, railSeat(peers_, team), hw::block()), hw::loadFlag(word));
+    const int home = railSeat(peers_, team);
+    WaitMeter meter(peers_, rankAt(peers_, home), place);
+    // Inside the poll, since a thread that has left its loop still waits for the rest of its warp.
+    const auto passOn = [&] {
+      if (!meter(shapeIn(word) >= 0 && hasReached(link.signal(bank_), puts))) return false;
+      hw::postFlag(flag(place, home, hw::block()), hw::loadFlag(word));
+      return true;
+    };
+    if (!await(peers_, passOn)) timeOut();
   }
 
   void awaitFlag(int home, int block) const {
+    const auto shapeFrom = [&](int seat) { return shapeIn(flag(ownPlace(peers_), seat, block)); };
+    // The wait for a home on this rail is counted above.
+    const auto excused = [&] {
+      return relaysFor(peers_, home) || (isBehindRelay(peers_, home) && shapeFrom(relayOf(peers_, home)) < 0);
+    };
     int64_t shape = 0;
     WaitMeter meter(peers_, rankAt(peers_, home), block);
-    if (!await(peers_, [&] { return meter((shape = shapeIn(flag(ownPlace(peers_), home, block))) >= 0); }))
-      return timeOut();
+    if (!await(peers_, [&] { return meter((shape = shapeFrom(home)) >= 0, excused); })) return timeOut();
     if (const int64_t topk = shape / kTopkUnit; topk != call_.map.topk) {
       report(peers_, {IncidentKind::kMismatch, Operation::kRoute, rankAt(peers_, home), block, shared().call, topk,
                       call_.map.topk});

@@ -216,7 +216,8 @@ class Exchange {
     WaitMeter meter(peers_, sender, lane);
     const bool came = awaitWhileAlive(sender, [&] {
       value = flagFrom(sender, lane);
-      return meter(value >> 32 == call()) || (spec::kMasks && hw::peek(&shared().late[sender]) != 0);
+      return meter(value >> 32 == call(), [&] { return suspectFor(sender) != sender; }) ||
+             (spec::kMasks && hw::peek(&shared().late[sender]) != 0);
     });
     if (value >> 32 == call() && static_cast<uint32_t>(value) >> kBatchBits == common_.signature) {
       if (lane == hw::block()) shared().batches[sender] = batchIn(value);

@@ -76,7 +76,8 @@ TEST_CASE("every call's tiling fits the window and shared memory") {
                                           std::pair(16, 8), std::pair(1024, 8));
   const int hidden = GENERATE(8, 2048, 7168, 1 << 21);
   const std::string sms = GENERATE("1", "17", "132");
-  const Shape shape{.ranks = ranks, .hidden = hidden, .experts = ranks == 1024 ? 4096 : 4608, .topk = 256};
+  const Shape shape{
+      .ranks = ranks, .hidden = hidden, .experts = ranks == 1024 ? 4096 : 4608, .topk = ranks == 1024 ? 128 : 256};
   CAPTURE(sharedBytes, shape.ranks, hidden, sms);
   const GroupPlan plan(resolvedFor(shape, {{"NCCL_EP_COMM_SMS", sms}, {"NCCL_EP_COMBINE_BWD_SMS", "17"}},
                                    {132, 90, sharedBytes}, teamSize));
@@ -131,6 +132,30 @@ TEST_CASE("the rings grow with neither the batch nor the ranks") {
   CHECK(ringBytes(64, 65536) == ringBytes(8, 128));
 }
 
+TEST_CASE("across teams the window grows no faster than the teams, and its rings not with the batch") {
+  const auto windowFor = [](int teams, int tokens) {
+    const Shape shape{.ranks = 8 * teams, .tokens = tokens, .hidden = 7168, .experts = 1024, .topk = 8};
+    return GroupPlan(resolvedFor(shape, {}, kH100, /*teamSize=*/8)).window;
+  };
+  for (int teams = 2; teams < 128; teams *= 2)
+    CHECK(windowFor(2 * teams, 4096).bytes <= 2 * windowFor(teams, 4096).bytes);
+  const auto ringBytes = [](const WindowPlan& window) { return window.bytes - window.dispatch[kForward].rings.offset; };
+  CHECK(ringBytes(windowFor(8, 65536)) == ringBytes(windowFor(8, 128)));
+}
+
+TEST_CASE("the DevComm follows the SM count, in one team and across several") {
+  for (const int sms : {1, 16, 17, 64}) {
+    const auto planFor = [&](int teamSize) {
+      return GroupPlan(resolvedFor(kDeepSeekV3, {{"NCCL_EP_COMM_SMS", std::to_string(sms)}}, kH100, teamSize));
+    };
+    const DevCommPlan one = planFor(8).devComm;
+    const DevCommPlan several = planFor(2).devComm;
+    CHECK((one.barrierSessions == sms + 1 && several.barrierSessions == sms + 1));
+    CHECK((one.contexts == 0 && several.contexts == std::min(sms, 32)));
+    CHECK(several.signalsPerContext() == (sms > 32 ? 2 : 1) * 4 * (kRouteSignals + 2 * kPipeSignals));
+  }
+}
+
 TEST_CASE("the SM counts are baked into the programs") {
   const KernelSpec spec = kernelSpecFor(resolvedFor(
       kDeepSeekV3, {{"NCCL_EP_DISPATCH_SMS", "24"}, {"NCCL_EP_COMBINE_SMS", "5"}, {"NCCL_EP_COMBINE_BWD_SMS", "7"}}));
@@ -155,7 +180,9 @@ TEST_CASE("the timeout comes from the variable, the config or the default") {
 }
 
 TEST_CASE("sizes beyond a limit are refused by the plan, before any allocation") {
-  CHECK_THROWS_WITH(resolvedFor({.ranks = 257, .experts = 257}), contains("the limit is 256"));
+  CHECK_THROWS_WITH(resolvedFor({.ranks = 1025, .experts = 1025}), contains("the limit is 1024"));
+  CHECK_THROWS_WITH(GroupPlan(resolvedFor({.ranks = 1024, .experts = 1024, .topk = 256}, {}, {132, 90, 101376}, 8)),
+                    contains("Lower num_topk"));
   CHECK_THROWS_WITH(resolvedFor({.ranks = 256, .tokens = kMaxTokens, .experts = 16384}),
                     contains("the limit is 1073741824"));
   CHECK_THROWS_WITH(resolvedFor({}, {}, {108, 80, 166912}), contains("sm_80, but Laneway needs sm_90"));

@@ -87,11 +87,11 @@ TEST_CASE("every GIN call compiles for every backend, before or after the LSA la
 
 TEST_CASE("the templates compile across teams for every GIN backend") {
   const ncclGinType_t backend = GENERATE(from_range(kBackends));
-  const bool common = backend == NCCL_GIN_TYPE_GDAKI || backend == NCCL_GIN_TYPE_PROXY;
   std::vector<Program> programs;
   for (const int architecture : {90, 100}) {
+    if (!fullTests() && architecture != 90) continue;
     programs.push_back(programFor(specAcrossTeams(backend, false), Operation::kRoute, architecture));
-    if (!fullTests() && (!common || architecture != 90)) continue;
+    if (!fullTests() && backend != NCCL_GIN_TYPE_GDAKI) continue;
     for (const bool lowLatency : {false, true}) {
       programs.push_back(programFor(specAcrossTeams(backend, lowLatency), Operation::kCombine, architecture));
     }

@@ -9,6 +9,7 @@ namespace laneway {
 namespace {
 
 constexpr const char* kWrongKernels = R"(
+#include "jit_templates/gin.cuh"
 #include "jit_templates/lsa.cuh"
 using namespace laneway;
 struct Call { Peers peers; DevCommBytes devComm; };
@@ -16,6 +17,7 @@ LANEWAY_KERNEL(sessionBeyond, 1, Call) { hw::Barrier(call.devComm, 2 + hw::block
 LANEWAY_KERNEL(sessionShared, 1, Call) { hw::Barrier(call.devComm, 0); }
 LANEWAY_KERNEL(beyondWindow, 1, Call) { hw::storeVector(hw::peerWindow(call.peers, 0) + (2 << 20), {}, {}); }
 LANEWAY_KERNEL(misaligned, 1, Call) { hw::storeVector(hw::peerWindow(call.peers, 0) + 8, {}, {}); }
+LANEWAY_KERNEL(contextBeyond, 1, Call) { hw::readSignal(call.peers, 0, 0); }
 LANEWAY_KERNEL(halfBarrier, 1, Call) { if (hw::thread() == 0) hw::syncBlock(); }
 )";
 
@@ -31,6 +33,7 @@ void expectRefusal(const Trial& trial, const char* kernel) {
     DevCommBytes devComm;
   } call{};
   std::memcpy(&call.devComm, devComm.bytes().data(), devComm.bytes().size());
+  state.devComm = call.devComm;
   call.peers.window = window.handle();
   call.peers.state = &state;
   const Module module(compile({.files = {"spec.h"}, .spec = kWrongKernels, .architecture = 90}));
@@ -52,6 +55,8 @@ std::vector<Scenario> strictnessScenarios() {
        kTraits, "outside every window"},
       {"refuses a misaligned access", 1, [](const Trial& trial) { expectRefusal(trial, "misaligned"); }, kTraits,
        "misaligned"},
+      {"refuses a GIN context that the DevComm lacks", 1,
+       [](const Trial& trial) { expectRefusal(trial, "contextBeyond"); }, kTraits, "GIN context 0 is outside"},
       {"refuses a barrier that some threads skip", 1, [](const Trial& trial) { expectRefusal(trial, "halfBarrier"); },
        kTraits, "a barrier that others never reach"},
   };

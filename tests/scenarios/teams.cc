@@ -22,7 +22,9 @@ void teamsFollowHosts(const Trial& trial) {
   }
   expectError(lanewayGetTeam(group.get(), trial.rank.ranks(), &team), ncclInvalidArgument, "but the group has");
   checkBothLayouts(trial, {}, {}, kUsualSms, {.globalIds = true, .tokensInWindow = true, .resultsInWindow = true});
-  checkBothLayouts(trial, {.backward = !trial.lowLatency}, {}, kUsualSms, {.sendOnly = true});
+  // Longer than the rings.
+  checkBothLayouts(trial, {.tokens = 250, .hidden = 16, .backward = !trial.lowLatency}, {}, kUsualSms,
+                   {.sendOnly = true});
 }
 
 // Each letter names the host of one rank.

@@ -4,23 +4,12 @@
 
 #include "emulator/scratch_folder.h"
 #include "tests/catch.h"
-#include "tests/harness/process.h"
-#include "tools/workload/backend.h"
+#include "tests/tools/command.h"
 
 namespace laneway {
 namespace {
 
 namespace fs = std::filesystem;
-
-// `variables` are NAME=value.
-Finished laneway(const std::string& arguments, std::vector<std::string> variables = {},
-                 const fs::path& top = topFolder()) {
-  variables.insert(variables.begin(), "env");
-  variables.push_back(top / "tools/laneway");
-  std::istringstream words(arguments);
-  for (std::string word; words >> word;) variables.push_back(word);
-  return runCommand(variables);
-}
 
 std::string smallBench(const char* more) {
   return std::string("bench --ranks 2 --tokens 20 --hidden 64 --experts 2 --topk 2 ") + more;
@@ -85,6 +74,9 @@ TEST_CASE("bad options are refused with their cause") {
                                        {"--experts 8 --topk 9", "only 8 experts"},
                                        {"--algorithm ll --backward", "need --algorithm ht"},
                                        {"--weighted --backward", "needs --layout expert-major"},
+                                       {"--team-size 3", "does not divide the 8 ranks"},
+                                       {"--fp8 --hidden 2880", "a multiple of 128"},
+                                       {"--root 127.0.0.1", "needs a launcher"},
                                        {"--eager --graph", "cannot run in a --graph"},
                                        {"--tokens 262144 --hidden 1048576", "Use fewer tokens"}}) {
     const Finished bench = laneway(std::string("bench --emulate ") + options);

@@ -28,7 +28,8 @@ int ranksPerDevice(int ranks);
 std::string deviceName(int device);
 size_t freeDeviceBytes();
 
-// Sets the variables that NCCL needs for ranks that may share a GPU, unless they are set. Call it before any use of CUDA.
+// Sets the variables that NCCL needs for ranks that may share a GPU, unless they are set. Call it before any use of
+// CUDA.
 void prepareRanks(bool oneMachine = true);
 
 struct ProgramApi {

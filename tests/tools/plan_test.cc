@@ -1,0 +1,96 @@
+#include <cstdlib>
+#include <nlohmann/json.hpp>
+
+#include "runtime/format.h"
+#include "tests/catch.h"
+#include "tests/tools/command.h"
+
+namespace laneway {
+namespace {
+
+nlohmann::json resultOf(const std::string& arguments) {
+  const Finished command = laneway(arguments + " --json");
+  INFO(arguments << ": " << command.output);
+  REQUIRE(command.status == 0);
+  return nlohmann::json::parse(command.output);
+}
+
+double meanOf(const nlohmann::json& links, std::initializer_list<const char*> keys, double ranks) {
+  double total = 0;
+  for (const auto& link : links) {
+    for (const char* key : keys) total += link[key].get<double>();
+  }
+  return total / ranks;
+}
+
+// With `lean`, the network may carry 3% more than the rows.
+void checkAgainstEmulator(const std::string& options, bool lean) {
+  INFO(options);
+  const nlohmann::json plan = resultOf("plan " + options);
+  const nlohmann::json run = resultOf("bench --emulate " + options);
+  CHECK(plan["buffer_bytes"] == run["buffer_bytes"]);
+  CHECK(plan["team_size"] == run["team_size"]);
+  double network = 0;
+  double rows = 0;
+  for (const char* operation : {"route", "dispatch", "combine"}) {
+    INFO(operation);
+    REQUIRE(plan.contains(operation) == run.contains(operation));
+    if (!plan.contains(operation)) continue;
+    const nlohmann::json& links = run[operation]["links"];
+    CHECK(std::abs(meanOf(links, {"loaded_bytes", "stored_bytes"}, run["ranks"]) -
+                   plan[operation]["nvlink_bytes"].get<double>()) < 1e-3);
+    CHECK(std::abs(meanOf(links, {"put_bytes"}, run["ranks"]) - plan[operation]["network_bytes"].get<double>()) < 1e-3);
+    CHECK(meanOf(links, {"polls"}, run["ranks"]) == 0);
+    // Each message counts as a word too.
+    network += meanOf(links, {"put_bytes"}, run["ranks"]) + 8 * meanOf(links, {"messages"}, run["ranks"]);
+    rows += plan[operation]["network_row_bytes"].get<double>();
+  }
+  if (lean) CHECK(network <= 1.03 * rows);
+}
+
+}  // namespace
+
+TEST_CASE("the plan has the emulator's bytes and buffers, and the network carries little but rows") {
+  std::vector<std::string> clusters{"--ranks 4 --team-size 2"};
+  if (std::getenv("LANEWAY_FULL_TESTS") != nullptr) {
+    clusters.insert(clusters.end(), {"--ranks 4 --team-size 4", "--ranks 8 --team-size 2", "--ranks 64 --team-size 8",
+                                     "--ranks 40 --team-size 1 --experts 240"});
+  }
+  for (const std::string& cluster : clusters) {
+    const std::string shape = cluster + " --tokens 16 --sms 3 ";
+    checkAgainstEmulator(shape, /*lean=*/true);
+    checkAgainstEmulator(shape + "--layout expert-major --fp8", /*lean=*/false);
+    checkAgainstEmulator(shape + "--algorithm ll", /*lean=*/true);
+    checkAgainstEmulator(shape + "--algorithm ll --layout expert-major --send-only --mxfp8", /*lean=*/false);
+  }
+}
+
+TEST_CASE("the plan answers for 1024 ranks, and says that it is a model") {
+  const Finished plan = laneway("plan --ranks 1024 --experts 1024 --sms 24 --network 100");
+  CHECK(plan.status == 0);
+  CHECK_THAT(plan.output, contains("1024 ranks in 128 teams of 8") && contains("LSA barrier sessions: 25") &&
+                              contains("GIN: 24 contexts") && contains("This is a model") &&
+                              contains("100 GB/s of network"));
+}
+
+TEST_CASE("the plan's times are its bytes over the given speeds") {
+  const nlohmann::json combine = resultOf("plan --ranks 2 --team-size 1 --experts 2 --topk 2 --network 25")["combine"];
+  CHECK(combine["network_bytes"] == 4096 * 7168 * 2);
+  CHECK(combine["network_us"] == 4096 * 7168 * 2 / 25.0 / 1000);
+  CHECK(combine["nvlink_us"] == 0);
+}
+
+TEST_CASE("the plan refuses what the library would") {
+  for (const auto& [options, words] : {std::pair("--ranks 1024", "cannot share evenly"),
+                                       {"--ranks 1025", "--ranks"},
+                                       {"--ranks 64 --team-size 7", "does not divide"},
+                                       {"--network 0", "--network"},
+                                       {"--sms 133", "the device has 132 SMs"},
+                                       {"--algorithm ll --tokens 65536 --hidden 1048576", "the limit is"}}) {
+    const Finished plan = laneway(formatted("plan {}", options));
+    CHECK(plan.status != 0);
+    CHECK_THAT(plan.output, contains(words));
+  }
+}
+
+}  // namespace laneway
