@@ -42,7 +42,7 @@ struct ncclComm : Communicator {
   // As in NCCL, two variables take GIN away: all of it, or that between the rails.
   ncclGinType_t gin(bool railsOnly) const {
     const bool connected = numberIn("NCCL_GIN_ENABLE", 1) != 0 && (railsOnly || numberIn("NCCL_CROSS_NIC", 1) != 0);
-    return connected && teamSize() < ranks() ? NCCL_GIN_TYPE_PROXY : NCCL_GIN_TYPE_NONE;
+    return connected && teamSize() < ranks() ? NCCL_GIN_TYPE_EFA_GDA : NCCL_GIN_TYPE_NONE;
   }
 
   std::list<Window>::iterator find(ncclWindow_t handle) {
@@ -165,8 +165,8 @@ ncclResult_t ncclGetLsaDevicePointer(ncclWindow_t window, size_t offset, int pla
   return ncclSuccess;
 }
 
-// Its GIN is the weakest there is, without strong signals or signals by address. The number of contexts is only a
-// hint, which LANEWAY_EMULATOR_CONTEXTS overrules.
+// Its GIN is the weakest there is, like EFA's without strong signals or signals by address. The number of contexts is
+// only a hint, which LANEWAY_EMULATOR_CONTEXTS overrules.
 ncclResult_t ncclDevCommCreate(ncclComm_t comm, const ncclDevCommRequirements_t* requirements, ncclDevComm_t* devComm) {
   const bool crosses = requirements->ginConnectionType != NCCL_GIN_CONNECTION_NONE;
   const bool railsOnly = requirements->ginConnectionType == NCCL_GIN_CONNECTION_RAIL;

@@ -8,9 +8,10 @@ namespace laneway {
 namespace {
 
 // A context has a queue for each peer. In high throughput each lane fills its own, up to a point. In low latency a pair
-// of ranks uses one, and a few of them reach every NIC of a GPU.
+// of ranks uses one, and a few of them reach every NIC of a GPU. The proxy serves them all in turn on the CPU,
+// and NCCL takes 6 MiB of device memory for each.
 int contextsFor(const GroupConfig& config) {
-  const int usual = config.lowLatency ? 4 : 32;
+  const int usual = config.lowLatency || config.gin == NCCL_GIN_TYPE_PROXY ? 4 : 32;
   return std::min(config.sms.largest(), config.mostContexts != 0 ? config.mostContexts : usual);
 }
 

@@ -53,6 +53,7 @@ class Tensor {
  private:
   size_t bytes() const;
   char* windowData(const AddressSpace& space) const;
+  void requireInsideWindow() const;
 
   const char* name_;
   ncclEpTensor_t descriptor_{};

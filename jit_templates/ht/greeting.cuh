@@ -71,7 +71,9 @@ inline LANEWAY_APART bool hearGreetings(const PipeCall& call) {
   if constexpr (kAcrossTeams) relayGreetings(call);
   bool heard = true;
   bool direct = !kAcrossTeams && call.window != nullptr;
-  warpFor(spec::kRanks, [&](int seat) {
+  warpFor(spec::kRanks, [&](int index) {
+    // Teammates come first, since one without a routing relays nothing.
+    const int seat = kAcrossTeams ? (seatAt(ownTeam(call.peers), 0) + index) % spec::kRanks : index;
     const Greeting* greeting = greetingIn(call.peers.localWindow, call, seat);
     int64_t words = 0;
     WaitMeter meter(call.peers, rankAt(call.peers, seat), hw::block());

@@ -184,8 +184,9 @@ void reduceTokens(const CombineCall& call, const Pipe& pipe, uint32_t reducer, b
     const Slice slice(call, sum, pipe.record(call.ring, railSeat(call.peers, sum.team), step),
                       index % slices * kSliceBytes);
     if constexpr (kAcrossTeams) {
-      if (!slice.needed()) continue;
+      // Even a step without a record needs its credit, since it adds to its chunk's signal.
       if (!slice.awaitNetwork()) return;
+      if (!slice.needed()) continue;
       slice.passGradients();
     }
     quantizes ? slice.reduceQuantized<kTerms>() : slice.reducePlain<Format, kTerms>();

@@ -5,6 +5,7 @@
 #include "emulator/scratch_folder.h"
 #include "runtime/format.h"
 #include "runtime/kernel_cache.h"
+#include "runtime/window.h"
 #include "tests/scenarios/common.h"
 
 namespace laneway {
@@ -209,20 +210,41 @@ void twoGroups(const Trial& trial) {
   checkOn(trial, secondGroup, Workload(other, trial.seed));
 }
 
+struct Growth {
+  int64_t host = 0;
+  int64_t device = 0;
+};
+
 // Runs `cycle` a few times to let allocators settle, and then `cycles` times.
-void expectNoGrowth(const Trial& trial, int cycles, int64_t hostBytesPerCycle, const std::function<void()>& cycle) {
+Growth growthOver(const Trial& trial, int cycles, const std::function<void()>& cycle) {
   const auto measure = [&](int times) {
     for (int done = 0; done < times; ++done) cycle();
     trial.rank.meet();
     const auto heap = mallinfo2();
-    const std::pair used(static_cast<int64_t>(heap.uordblks + heap.hblkhd), -static_cast<int64_t>(freeDeviceBytes()));
+    const Growth used{static_cast<int64_t>(heap.uordblks + heap.hblkhd), -static_cast<int64_t>(freeDeviceBytes())};
     trial.rank.meet();
     return used;
   };
-  const auto [hostBefore, deviceBefore] = measure(3);
-  const auto [hostAfter, deviceAfter] = measure(cycles);
-  expect(deviceAfter <= deviceBefore, "device memory grew by {} bytes", deviceAfter - deviceBefore);
-  expect(hostAfter - hostBefore <= hostBytesPerCycle * cycles, "the heap grew by {} bytes", hostAfter - hostBefore);
+  const Growth before = measure(3);
+  const Growth after = measure(cycles);
+  return {after.host - before.host, after.device - before.device};
+}
+
+void expectNoGrowth(const Trial& trial, int cycles, Growth perCycle, const std::function<void()>& cycle) {
+  const Growth found = growthOver(trial, cycles, cycle);
+  expect(found.device <= perCycle.device * cycles, "device memory grew by {} bytes", found.device);
+  expect(found.host <= perCycle.host * cycles, "the heap grew by {} bytes", found.host);
+}
+
+// What NCCL's GIN proxy keeps of a DevComm that no group has touched.
+Growth keptByNccl(const Trial& trial) {
+  if (trial.target().emulated || !trial.target().acrossTeams()) return {};
+  constexpr int kCycles = 5;
+  const Growth found = growthOver(trial, kCycles, [&] {
+    const DevComm bare(trial.rank.comm(),
+                       {.gin = NCCL_GIN_TYPE_PROXY, .contexts = kUsualSms, .lanes = 1, .laneSignals = 1});
+  });
+  return {std::max<int64_t>(found.host, 0) / kCycles, found.device / kCycles};
 }
 
 // The allowances for the heap are below the size of a handle and of a group.
@@ -231,7 +253,7 @@ void handlesDoNotLeak(const Trial& trial) {
   const OwnedGroup group = createGroup(trial.rank, testConfigFor(shape));
   Layer layer(trial.rank, Workload(shape, trial.seed));
   int made = 0;
-  expectNoGrowth(trial, 1000, 64, [&] {
+  expectNoGrowth(trial, 1000, {.host = 64}, [&] {
     const OwnedHandle handle = initHandle(group, shape);
     if (made++ % 100 == 0) layer.run(handle);
   });
@@ -239,7 +261,8 @@ void handlesDoNotLeak(const Trial& trial) {
 
 void groupsDoNotLeak(const Trial& trial) {
   const Shape shape = trial.fit({.tokens = 4});
-  expectNoGrowth(trial, 50, 1024,
+  const Growth kept = keptByNccl(trial);
+  expectNoGrowth(trial, 50, {kept.host + 1024, kept.device},
                  [&] { checkOn(trial, createGroup(trial.rank, testConfigFor(shape)), Workload(shape, trial.seed)); });
 }
 

@@ -31,7 +31,7 @@ void countersAndAlignment(const Trial& trial) {
   const CallStyle wide{.idDtype = ncclInt32, .counterDtype = ncclInt64, .globalIds = true};
   checkOn(trial, group, Workload(trial.fit({.capacity = 2000}), trial.seed), wide);
   for (const int alignment : {2, 16, 128}) {
-    Workload workload({.expertMajor = true, .alignment = alignment, .capacity = 2000}, trial.seed);
+    Workload workload(trial.fit({.expertMajor = true, .alignment = alignment, .capacity = 2000}), trial.seed);
     // An expert without rows has an empty zone.
     for (int home = 0; home < trial.rank.ranks(); ++home) std::ranges::replace(workload.ids(home), 1, -1);
     checkOn(trial, group, workload, alignment == 16 ? wide : CallStyle{});

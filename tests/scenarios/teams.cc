@@ -68,11 +68,23 @@ void checkContexts(const Trial& trial, unsigned queues, unsigned contexts) {
 }
 
 void contextsFollowSms(const Trial& trial) {
-  checkContexts(trial, 0, trial.lowLatency ? 4 : std::min(17, trial.mostSms()));
+  checkContexts(trial, 0, trial.lowLatency || !trial.target().emulated ? 4 : 17);
   checkContexts(trial, 5, 5);
   if (!trial.target().emulated) return;
   const Variable fewer(trial, "LANEWAY_EMULATOR_CONTEXTS", "2");
   checkContexts(trial, 0, 2);
+}
+
+// Every other round of a lane's 64 steps has nothing for another team. Its signals must not be taken for those of the
+// puts before it.
+void roundsWithoutRows(const Trial& trial) {
+  const Shape shape = trial.fit({.tokens = 16 * 64 * kUsualSms, .hidden = 8, .experts = 4, .topk = 1});
+  Workload workload(shape, trial.seed);
+  for (int home = 0; home < shape.ranks; ++home) {
+    for (int token = 0; token < shape.tokens; ++token)
+      workload.ids(home)[token] = token / (64 * kUsualSms) % 2 == 0 ? (home + 2) % shape.ranks : -1;
+  }
+  checkOn(trial, createGroup(trial.rank, testConfigFor(shape)), workload);
 }
 
 // One rank returns more rows to the other teams than its outbox holds.
@@ -136,6 +148,7 @@ std::vector<Scenario> teamScenarios() {
       {"hosts with unequal numbers of ranks", 6, unequalHosts, kBoth | kFixedRanks | kEmulatorOnly | kProcessesOnly},
       {"GIN is missing, or has only rails", 4, ginIsMissing, kBoth | kEmulatorOnly},
       {"contexts and signals follow the SM count", 4, contextsFollowSms, kBoth},
+      {"rounds of a ring have no rows for the other team", 4, roundsWithoutRows, kSeveralTeams | kFixedRanks},
       {"the outbox is used again", 4, outboxIsReused, kSeveralTeams | kLowLatency | kProtocol},
       {"a group is destroyed right after its last call", 4, groupEndsAtOnce, kBoth},
       {"a rank is lost in another team", 4, rankIsLost, kBoth | kProcessesOnly | kFatal},

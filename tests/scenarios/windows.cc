@@ -134,9 +134,8 @@ void rulesForWindows(const Trial& trial) {
   layer.receivedTokens.forgetWindow();
   expectError(dispatch(), ncclInvalidArgument, "outputs.tokens is not a window");
   layer.results.get()->win_offset = size_t{2} << 20;
-  expect(
-      ncclEpCombine(handle.get(), &layer.combineInputs, &layer.combineOutputs, nullptr, nullptr) == ncclInvalidArgument,
-      "a tensor beyond its window was taken");
+  expectError(ncclEpCombine(handle.get(), &layer.combineInputs, &layer.combineOutputs, nullptr, nullptr),
+              ncclInvalidArgument, "beyond its window");
   layer.results.forgetWindow();
   expectError(ncclEpCombine(handle.get(), &layer.combineInputs, &layer.combineOutputs, nullptr, nullptr),
               ncclInvalidArgument, "inputs.tokens is not a window");
