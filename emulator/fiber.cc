@@ -5,6 +5,7 @@
 #include <sanitizer/tsan_interface.h>
 
 #include <cstdlib>
+#include <utility>
 
 // These exist only if the program runs under a sanitizer.
 #pragma weak __asan_unpoison_memory_region
@@ -23,30 +24,34 @@ namespace {
 bool underAsan() { return &__sanitizer_start_switch_fiber != nullptr; }
 bool underTsan() { return &__tsan_create_fiber != nullptr; }
 
+// AddressSanitizer takes a call that does not return for the end of the frames above it, and would forget them.
+[[gnu::noinline, gnu::no_sanitize_address]] void jumpTo(void** place) { __builtin_longjmp(place, 1); }
+
 }  // namespace
 
 Fiber::Fiber(char* stack, void (*entry)()) : stack_(stack) {
   if (underAsan()) __asan_unpoison_memory_region(stack, kStackBytes);
   if (underTsan()) identity_ = __tsan_create_fiber(0);
-  getcontext(&own_);
-  own_.uc_stack = {.ss_sp = stack, .ss_flags = 0, .ss_size = kStackBytes};
-  makecontext(&own_, entry, 0);
-  // AddressSanitizer would otherwise wipe its record of the whole stack at every switch.
-  own_.uc_stack = {};
+  getcontext(&start_);
+  start_.uc_stack = {.ss_sp = stack, .ss_flags = 0, .ss_size = kStackBytes};
+  makecontext(&start_, entry, 0);
 }
 
 Fiber::~Fiber() {
   if (underTsan()) __tsan_destroy_fiber(identity_);
 }
 
-void Fiber::resume() {
+[[gnu::no_sanitize_address]] void Fiber::resume() {
   void* frames = nullptr;
   if (underAsan()) __sanitizer_start_switch_fiber(&frames, stack_, kStackBytes);
   if (underTsan()) {
     callerIdentity_ = __tsan_get_current_fiber();
     __tsan_switch_to_fiber(identity_, __tsan_switch_to_fiber_no_sync);
   }
-  swapcontext(&caller_, &own_);
+  if (__builtin_setjmp(caller_.data()) == 0) {
+    if (std::exchange(started_, true)) jumpTo(own_.data());
+    setcontext(&start_);
+  }
   if (underAsan()) __sanitizer_finish_switch_fiber(frames, nullptr, nullptr);
 }
 
@@ -54,18 +59,18 @@ void Fiber::begin() {
   if (underAsan()) __sanitizer_finish_switch_fiber(nullptr, &callerStack_, &callerStackBytes_);
 }
 
-void Fiber::suspend() {
+[[gnu::no_sanitize_address]] void Fiber::suspend() {
   void* frames = nullptr;
   if (underAsan()) __sanitizer_start_switch_fiber(&frames, callerStack_, callerStackBytes_);
   if (underTsan()) __tsan_switch_to_fiber(callerIdentity_, __tsan_switch_to_fiber_no_sync);
-  swapcontext(&own_, &caller_);
+  if (__builtin_setjmp(own_.data()) == 0) jumpTo(caller_.data());
   if (underAsan()) __sanitizer_finish_switch_fiber(frames, nullptr, nullptr);
 }
 
-void Fiber::leave() {
+[[gnu::no_sanitize_address]] void Fiber::leave() {
   if (underAsan()) __sanitizer_start_switch_fiber(nullptr, callerStack_, callerStackBytes_);
   if (underTsan()) __tsan_switch_to_fiber(callerIdentity_, __tsan_switch_to_fiber_no_sync);
-  setcontext(&caller_);
+  jumpTo(caller_.data());
   std::abort();
 }
 

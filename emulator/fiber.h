@@ -3,6 +3,7 @@
 
 #include <ucontext.h>
 
+#include <array>
 #include <cstddef>
 
 namespace laneway::emulator {
@@ -27,9 +28,14 @@ class Fiber {
   [[noreturn]] void leave();
 
  private:
+  // For the compiler's own setjmp. swapcontext would make a system call at every switch.
+  using Place = std::array<void*, 5>;
+
   char* stack_;
-  ucontext_t own_{};
-  ucontext_t caller_{};
+  ucontext_t start_{};
+  bool started_ = false;
+  Place own_{};
+  Place caller_{};
   // For the sanitizers.
   void* identity_ = nullptr;
   void* callerIdentity_ = nullptr;

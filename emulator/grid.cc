@@ -104,6 +104,7 @@ void Grid::threadMain() {
 }
 
 void Grid::schedule() {
+  uint64_t progressedAt = nanoseconds();
   while (finished_ < threads_.size()) {
     if (paused_.empty()) {
       std::string_view("threads wait at a barrier that others never reach").copy(refusal_.data(), refusal_.size() - 1);
@@ -123,7 +124,12 @@ void Grid::schedule() {
       running_->fiber.resume();
       if (refusal_[0] != '\0') return;
     }
-    if (!progressed_) std::this_thread::sleep_for(microseconds(100));
+    if (progressed_) {
+      progressedAt = now;
+    } else {
+      // The longer a kernel has only polled, the more it leaves the cores to the ranks that it waits for.
+      std::this_thread::sleep_for(microseconds(std::clamp<uint64_t>((now - progressedAt) / 4000, 100, 10'000)));
+    }
   }
 }
 
