@@ -68,9 +68,9 @@ void tooManySms(const Trial& trial) {
 
 std::vector<Scenario> budgetScenarios() {
   return {
-      {"SM counts from 1 to 64", 2, countsFrom1To64, kBothAlgorithms},
+      {"SM counts from 1 to 64", 2, countsFrom1To64, kBothAlgorithms | kHeavy},
       {"every SM of the device", 1, wholeDevice, kBothAlgorithms | kOneTeam},
-      {"dispatch and combine budgets differ", 2, budgetsDiffer, kBothAlgorithms},
+      {"dispatch and combine budgets differ", 2, budgetsDiffer, kBothAlgorithms | kHeavy},
       {"more SMs than there are", 2, tooManySms, kFixedRanks},
   };
 }

@@ -280,8 +280,8 @@ std::vector<Scenario> creationScenarios() {
       {"configs of older and newer headers", 4, otherConfigSizes},
       {"the caller's allocator", 4, callersAllocator},
       {"two groups on one communicator", 4, twoGroups, kProtocol | kBothAlgorithms},
-      {"1000 handles leak nothing", 2, handlesDoNotLeak, kBothAlgorithms},
-      {"50 groups leak nothing", 2, groupsDoNotLeak, kBothAlgorithms},
+      {"1000 handles leak nothing", 2, handlesDoNotLeak, kBothAlgorithms | kHeavy},
+      {"50 groups leak nothing", 2, groupsDoNotLeak, kBothAlgorithms | kHeavy},
   };
 }
 

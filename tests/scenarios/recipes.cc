@@ -99,9 +99,9 @@ void nonFiniteValuesSurvive(const Trial& trial) {
 std::vector<Scenario> recipeScenarios() {
   return {
       {"forwarded scales", 4, forwardedScales, kProtocol | kBothAlgorithms},
-      {"forwarded scales of any length", 4, longScales, kBothAlgorithms},
+      {"forwarded scales of any length", 4, longScales, kBothAlgorithms | kHeavy},
       {"FP8 dispatch", 4, fp8Dispatch, kBothAlgorithms},
-      {"MXFP8 dispatch", 4, mxfp8Dispatch, kBothAlgorithms},
+      {"MXFP8 dispatch", 4, mxfp8Dispatch, kBothAlgorithms | kHeavy},
       {"MXFP8 combine", 4, mxfp8Combine},
       {"quantized rows are dropped", 4, droppedRowsHaveNoScales, kProtocol},
       {"MXFP8 keeps NaN and infinity", 1, nonFiniteValuesSurvive, kFixedRanks},

@@ -107,7 +107,7 @@ void flashInfer(const Trial& trial) {
 std::vector<Scenario> serverScenarios() {
   return {
       {"the calls of TensorRT-LLM", 4, tensorRtLlm, kLowLatency},
-      {"the calls of FlashInfer", 4, flashInfer, kBothAlgorithms},
+      {"the calls of FlashInfer", 4, flashInfer, kBothAlgorithms | kHeavy},
   };
 }
 
