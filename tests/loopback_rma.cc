@@ -1,6 +1,6 @@
 // An NCCL RMA plugin for ranks that are threads of one process on one GPU. With it NCCL's real GIN proxy runs without a
 // network card:
-//   NCCL_RMA_PLUGIN=build/tests/libloopback_rma.so build/tools/laneway bench --team-size 4
+//   NCCL_RMA_DISABLE=1 NCCL_RMA_PLUGIN=build/tests/libloopback_rma.so build/tools/laneway bench --team-size 4
 // The transfers of one batch run at once and in no order, so it gives weak signals only. It needs a free SM.
 #include <algorithm>
 #include <atomic>
@@ -96,7 +96,7 @@ class Wire {
   // transfers would then wait behind the kernel that waits for them.
   [[noreturn]] void launchBatches() {
     const ContextScope scope(device_.context());
-    std::minstd_rand random;
+    std::minstd_rand random(std::random_device{}());
     for (;;) {
       Batch batch{};
       {
@@ -266,5 +266,5 @@ struct Plugin {
 
 }  // namespace laneway
 
-// NOLINTNEXTLINE(readability-identifier-naming): NCCL's name
+// NOLINTNEXTLINE(readability-identifier-naming,bugprone-throwing-static-initialization): NCCL's name, and a constant
 extern "C" __attribute__((visibility("default"))) constinit const laneway::Plugin ncclRmaPlugin_v14{};

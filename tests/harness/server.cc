@@ -44,7 +44,10 @@ void formTeams(const Board& board, int rank) {
   } else {
     setenv("NCCL_HOSTID", std::to_string(kMaxRanks - target.teamOf(rank, board.ranks)).c_str(), /*overwrite=*/1);
   }
-  if (!target.emulated) setenv("NCCL_RMA_PLUGIN", (topFolder() / "tests/libloopback_rma.so").c_str(), /*overwrite=*/1);
+  if (target.emulated) return;
+  setenv("NCCL_RMA_PLUGIN", (topFolder() / "tests/libloopback_rma.so").c_str(), /*overwrite=*/1);
+  // NCCL's host-side puts would take another spinning thread for each rank, and starve the GIN proxies.
+  setenv("NCCL_RMA_DISABLE", "1", /*overwrite=*/0);
 }
 
 }  // namespace

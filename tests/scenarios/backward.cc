@@ -80,7 +80,8 @@ void droppedRows(const Trial& trial) {
 
 // The passes follow each other without a pause, on one routing.
 void backwardBudgets(const Trial& trial) {
-  for (const auto& [dispatchSms, combineSms] : {std::pair(17U, 1U), {1U, 17U}}) {
+  const unsigned many = std::min(17, trial.mostSms());
+  for (const auto& [dispatchSms, combineSms] : {std::pair(many, 1U), {1U, many}}) {
     Shape shape = trial.fit({.tokens = 150, .hidden = 16});
     ncclEpGroupConfig_t config = testConfigFor(shape);
     config.dispatch_bwd_num_sms = dispatchSms;

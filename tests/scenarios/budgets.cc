@@ -42,18 +42,19 @@ void wholeDevice(const Trial& trial) {
 }
 
 void budgetsDiffer(const Trial& trial) {
-  for (const auto& budget : {std::array<unsigned, 2>{24, 3}, {3, 24}}) {
+  const unsigned many = std::min(24, trial.mostSms());
+  for (const auto& budget : {std::array<unsigned, 2>{many, 3}, {3, many}}) {
     checkBudget(
         trial,
         [&](ncclEpGroupConfig_t& config) {
           config.dispatch_num_sms = budget[0];
           config.combine_num_sms = budget[1];
         },
-        budget[0], budget[1], 25);
+        budget[0], budget[1], many + 1);
   }
   const Variable all(trial, "NCCL_EP_COMM_SMS", "3");
-  const Variable backward(trial, "NCCL_EP_DISPATCH_BWD_SMS", "24");
-  checkBudget(trial, [](ncclEpGroupConfig_t& /*config*/) {}, 3, 3, 25);
+  const Variable backward(trial, "NCCL_EP_DISPATCH_BWD_SMS", std::to_string(many));
+  checkBudget(trial, [](ncclEpGroupConfig_t& /*config*/) {}, 3, 3, many + 1);
 }
 
 void tooManySms(const Trial& trial) {
