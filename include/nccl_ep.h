@@ -113,7 +113,7 @@ typedef struct {
   unsigned int max_recv_tokens_per_rank;     /* HT: C, at least M, counting padding; 0 is eager mode: no limit */
   unsigned int max_token_bytes;              /* the longest row with its scales; HT: a multiple of 16 */
   unsigned long rdma_buffer_size;            /* LL: the most bytes for buffers; 0 lets handles grow them */
-  unsigned int num_qp_per_rank;              /* across LSA teams */
+  unsigned int num_qp_per_rank;              /* across LSA teams: the most GIN contexts; 0 chooses */
   unsigned int num_channels;                 /* no effect */
   unsigned int max_num_sms;                  /* SMs of each operation; the default is 16 in HT and all in LL */
   ncclEpAllocConfig_t alloc;

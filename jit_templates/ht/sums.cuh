@@ -28,51 +28,57 @@ inline Parcel summedParcel(const CombineCall& call, int team, uint32_t step) {
           termsOf(call.map, team, tile.token) != 0 ? bytes : 0};
 }
 
-// One tile of one token of the home on this rail in `team`.
+// One tile of one token of the home on this rail in `team`. Sums are numbered by the pipe's step and then by team.
 struct Sum {
+  Sum(const CombineCall& call, uint32_t number)
+      : team((ownTeam(call.peers) + 1 + static_cast<int>(number % kTeams)) % kTeams),
+        leaves(kAcrossTeams && team != ownTeam(call.peers)),
+        begun(leaves || number / kTeams >= lagOf(call)),
+        tileStep(number / kTeams - (leaves ? 0 : lagOf(call))) {}
+
   int team;
+  bool leaves;  // for another team
+  bool begun;   // the lag has passed
   uint32_t tileStep;
-  bool exists;
-  uint32_t terms;
-  uint64_t ownArrival;
 };
 
-// Sums are numbered by the pipe's step and then by team.
-inline Sum sumAt(const CombineCall& call, uint32_t number) {
-  const int team = (ownTeam(call.peers) + 1 + static_cast<int>(number % kTeams)) % kTeams;
-  const bool own = team == ownTeam(call.peers);
-  const uint32_t lag = own ? lagOf(call) : 0;
-  const uint32_t tileStep = number / kTeams - lag;
-  const int token = tileAt(call.tiling, tileStep).token;
-  const int home = railSeat(call.peers, team);
-  if (number / kTeams < lag || token >= (own ? call.tokens : lesser(call.map.batches[home], call.map.maxTokens)))
-    return {};
-  return {team, tileStep, true, termsWord(call.map, team, token), arrivalWord(call.map, home, token)};
+// What the row map says of a sum. It is loaded one turn ahead, and registers are short, so it holds nothing else.
+struct Sources {
+  uint64_t ownArrival;
+  uint32_t terms;
+  bool exist;
+};
+
+inline Sources sourcesOf(const CombineCall& call, const Sum& sum) {
+  const int token = tileAt(call.tiling, sum.tileStep).token;
+  const int home = railSeat(call.peers, sum.team);
+  if (!sum.begun || token >= (sum.leaves ? lesser(call.map.batches[home], call.map.maxTokens) : call.tokens)) return {};
+  return {arrivalWord(call.map, home, token), termsWord(call.map, sum.team, token), true};
 }
 
 // One warp's part of one sum: bytes `begin` to `end` of the tile. All calls are collective over the warp.
 class Slice {
  public:
-  Slice(const CombineCall& call, const Sum& sum, const char* records, uint32_t begin)
+  Slice(const CombineCall& call, const Sum& sum, const Sources& sources, const char* records, uint32_t begin)
       : call_(call),
         sum_(sum),
+        own_(hw::bitCast<Arrival>(sources.ownArrival)),
         tile_(tileAt(call.tiling, sum.tileStep)),
         records_(records),
         begin_(begin),
         end_(lesser(begin + kSliceBytes, tile_.bytes)),
-        terms_(static_cast<int>(lesser(sum.terms, call.ring.recordsPerStep))),
-        leaves_(kAcrossTeams && sum.team != ownTeam(call.peers)),
+        terms_(static_cast<int>(lesser(sources.terms, call.ring.recordsPerStep))),
         trips_(call.map, tile_.token),
-        tripCount_(leaves_ ? 0 : trips_.count()),
-        output_(leaves_
+        tripCount_(sum_.leaves ? 0 : trips_.count()),
+        output_(sum_.leaves
                     ? call.peers.localWindow + recordAt(call.layout.outboxes, call.networkRing, sum.team, sum.tileStep)
                     : tileIn(call.output, call.tiling, tile_.token, tile_)) {}
 
-  bool needed() const { return !leaves_ || terms_ != 0; }
+  bool needed() const { return !sum_.leaves || terms_ != 0; }
 
   // Waits for room in the outbox, or for the other teams' sums. Returns false if the group has failed.
   bool awaitNetwork() const {
-    bool came = !leaves_ || awaitCredit(call_, sum_.team, sum_.tileStep);
+    bool came = !sum_.leaves || awaitCredit(call_, sum_.team, sum_.tileStep);
     warpFor(tripCount_, [&](int trip) { came = came && awaitLanded(call_, trips_.team(trip), sum_.tileStep); });
     return warpAll(came);
   }
@@ -80,10 +86,9 @@ class Slice {
   // A single row of this rank's own is read where it lies.
   template <class Format, int kTerms>
   void reducePlain() const {
-    const auto own = hw::bitCast<Arrival>(sum_.ownArrival);
-    const int ownTerm = own.row >= 0 && !own.several ? own.term : -1;
-    const bool ownKept = within(own.row, call_.rows) && !own.dropped;
-    const char* ownRow = tileIn(call_.input, call_.tiling, ownKept ? own.row : 0, tile_);
+    const int ownTerm = own_.row >= 0 && !own_.several ? own_.term : -1;
+    const bool ownKept = within(own_.row, call_.rows) && !own_.dropped;
+    const char* ownRow = tileIn(call_.input, call_.tiling, ownKept ? own_.row : 0, tile_);
     // A dropped row of this rank's own is left out, and the terms after it move up.
     const int skipped = ownTerm >= 0 && !ownKept ? 1 : 0;
     const auto termAt = [&](int index) { return index + (index >= ownTerm ? skipped : 0); };
@@ -132,8 +137,8 @@ class Slice {
     warpFor(call_.map.topk, [&](int column) {
       const int32_t where = columnsOf(call_.map, home, tile_.token)[column];
       const bool inTeam = where != kOtherTeam && where != kNowhere;
-      uint32_t bits = leaves_ && inTeam ? hw::loadPeer(returns + column) : 0;
-      if (leaves_) return hw::storePeer(reinterpret_cast<uint32_t*>(output_ + tile_.bytes) + column, bits);
+      uint32_t bits = sum_.leaves && inTeam ? hw::loadPeer(returns + column) : 0;
+      if (sum_.leaves) return hw::storePeer(reinterpret_cast<uint32_t*>(output_ + tile_.bytes) + column, bits);
       LANEWAY_ROLLED
       for (int trip = 0; trip < tripCount_; ++trip)
         bits |= hw::loadPeer(reinterpret_cast<const uint32_t*>(recordOf(terms_ + trip) + tile_.bytes) + column);
@@ -150,17 +155,17 @@ class Slice {
   }
   float weightOf(int term) const { return fromOtherTeam(term) ? 1 : weightOfTerm(call_, sum_.team, tile_.token, term); }
   void store(uint32_t offset, const hw::Vector& sum) const {
-    hw::storeVector(output_ + offset, sum, leaves_ ? hw::Use::kAgain : hw::Use::kOnce);
+    hw::storeVector(output_ + offset, sum, sum_.leaves ? hw::Use::kAgain : hw::Use::kOnce);
   }
 
   const CombineCall& call_;
   Sum sum_;
+  Arrival own_;
   Tile tile_;
   const char* records_;
   uint32_t begin_;
   uint32_t end_;
   int terms_;
-  bool leaves_;  // for another team
   Trips trips_;
   int tripCount_;
   char* output_;
@@ -173,15 +178,16 @@ void reduceTokens(const CombineCall& call, const Pipe& pipe, uint32_t reducer, b
   constexpr int kTerms = kCrew.warps() <= 24 ? 3 : 2;
   const uint32_t steps = stepsFor(call.tiling, kAcrossTeams ? longestBatch(call.map) : call.tokens) + lagOf(call);
   const uint32_t slices = divideUp(call.tiling.tileBytes, kSliceBytes);
-  Sum ahead = sumAt(call, reducer / slices);
+  Sources ahead = sourcesOf(call, Sum(call, reducer / slices));
   for (uint32_t index = reducer; index / slices / kTeams < steps; index += kCrew.consumers) {
     const uint32_t step = index / slices / kTeams;
-    const Sum sum = ahead;
+    const Sources sources = ahead;
     pipe.reach(step);
-    ahead = sumAt(call, (index + kCrew.consumers) / slices);
+    ahead = sourcesOf(call, Sum(call, (index + kCrew.consumers) / slices));
     if (!pipe.awaitProduced(step)) return;
-    if (kAcrossTeams && !sum.exists) continue;
-    const Slice slice(call, sum, pipe.record(call.ring, railSeat(call.peers, sum.team), step),
+    if (kAcrossTeams && !sources.exist) continue;
+    const Sum sum(call, index / slices);
+    const Slice slice(call, sum, sources, pipe.record(call.ring, railSeat(call.peers, sum.team), step),
                       index % slices * kSliceBytes);
     if constexpr (kAcrossTeams) {
       // Even a step without a record needs its credit, since it adds to its chunk's signal.

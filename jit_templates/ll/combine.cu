@@ -1,5 +1,6 @@
 // Low-latency combine. Each rank pushes its rows into records at their homes and signals; a home then sums them in the
 // order of its columns. Nothing is summed before it gets home.
+#include "jit_templates/ll/jobs.cuh"
 #include "jit_templates/ll/move.cuh"
 #include "jit_templates/ll/nvfp4.cuh"
 #include "jit_templates/ll/outbox.cuh"

@@ -4,7 +4,7 @@
 // counts the whole batch, so no lane depends on another.
 #pragma once
 
-#include "jit_templates/ll/exchange.cuh"
+#include "jit_templates/ll/jobs.cuh"
 
 namespace laneway::ll {
 
