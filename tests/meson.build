@@ -9,6 +9,13 @@ loopback_rma = shared_module(
   build_rpath: vendor_rpath,
 )
 
+# A build with sanitizers runs only scenarios.
+unit_tests = sanitizers != 'none' ? [] : files(
+  'engine/plans_test.cc', 'engine/templates_test.cc', 'include/interface_test.cc', 'include/layout.c',
+  'runtime/kernel_cache_test.cc', 'runtime/seating_test.cc', 'runtime/settings_test.cc', 'runtime/sm_budget_test.cc',
+  'tools/command_test.cc', 'tools/launcher_test.cc', 'tools/plan_test.cc',
+)
+
 laneway_tests = executable(
   'laneway_tests',
   'main.cc', 'scenario_tests.cc',
@@ -19,14 +26,12 @@ laneway_tests = executable(
   'scenarios/recipes.cc', 'scenarios/rows.cc', 'scenarios/sequences.cc', 'scenarios/servers.cc', 'scenarios/signals.cc',
   'scenarios/statistics.cc', 'scenarios/strictness.cc', 'scenarios/teams.cc', 'scenarios/trainers.cc',
   'scenarios/windows.cc',
-  'engine/plans_test.cc', 'engine/templates_test.cc', 'include/interface_test.cc', 'include/layout.c',
-  'runtime/kernel_cache_test.cc', 'runtime/seating_test.cc', 'runtime/settings_test.cc', 'runtime/sm_budget_test.cc',
-  'tools/command_test.cc', 'tools/launcher_test.cc', 'tools/plan_test.cc',
+  unit_tests,
   # Optimizing the tests would double their build time and save less.
   override_options: ['optimization=0'],
   cpp_pch: precompiled,
   dependencies: [workload, catch2],
-  link_depends: [emulator, loopback_rma],
+  link_depends: emulator,
   build_rpath: vendor_rpath,
 )
 test('laneway', laneway_tests, depends: laneway, timeout: 0)

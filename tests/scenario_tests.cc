@@ -32,11 +32,11 @@ constexpr Target gpuThreads(int teamSize) { return {.emulated = false, .threads 
 
 constexpr std::array<NamedTarget, 14> kTargets{{
     {"emulator", "[emulator]", emulated(0)},
-    {"emulator in 2 teams of 1", "[emulator][teams][2x1]", emulated(1), 2, kSeveralTeams},
-    {"emulator in 2 teams of 2", "[emulator][teams][2x2]", emulated(2), 4, kSeveralTeams | kProtocol | kProperty},
+    {"emulator in 2 teams of 1", "[emulator][teams][2x1]", emulated(1), 2, 0},
+    {"emulator in 2 teams of 2", "[emulator][teams][2x2]", emulated(2), 4, kSeveralTeams | kProtocol},
     {"emulator in 2 teams of 4", "[emulator][teams][2x4]", emulated(4), 8, 0},
     {"emulator in 4 teams of 2", "[emulator][teams][4x2]", emulated(2), 8, 0},
-    {"emulator in 3 round-robin teams of 2", "[emulator][teams][round-robin]", emulated(2, true), 6, kSeveralTeams},
+    {"emulator in 3 round-robin teams of 2", "[emulator][teams][round-robin]", emulated(2, true), 6, kRankOrder},
     {"emulator in 8 teams of 8", "[emulator][teams][8x8]", emulated(8), 64, 0},
     {"emulator in 40 teams of 1", "[emulator][teams][40x1]", emulated(1), 40, 0},
     {"GPU threads", "[gpu][gpu-threads]", gpuThreads(0)},

@@ -63,6 +63,7 @@ TEST_CASE("every template compiles with the real NVRTC") {
   const int architecture = GENERATE(90, 100);
   const bool lowLatency = GENERATE(false, true);
   const bool usual = GENERATE(true, false);
+  if (!fullTests() && usual != (architecture == 90)) return;
   GroupConfig config =
       usual ? resolvedFor(kDeepSeekV3)
             : resolvedFor({.ranks = 256, .experts = 256}, {{"NCCL_EP_COMM_SMS", "132"}, {"LANEWAY_CLIP", "1"}});

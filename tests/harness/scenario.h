@@ -62,7 +62,8 @@ enum Trait : uint16_t {
   kFixedRanks = 256,      // needs exactly its number of ranks; the others also run on more, across teams
   kOneTeam = 512,         // is about what only one team does
   kSeveralTeams = 1024,
-  kHeavy = 2048,  // more than 8 ranks of it do not fit one machine
+  kHeavy = 2048,      // more than 8 ranks of it do not fit one machine
+  kRankOrder = 4096,  // is about ranks that are out of host order
 };
 
 struct Scenario {

@@ -144,8 +144,9 @@ void rankIsLost(const Trial& trial) {
 std::vector<Scenario> teamScenarios() {
   constexpr int kBoth = kSeveralTeams | kBothAlgorithms;
   return {
-      {"teams follow the hosts", 4, teamsFollowHosts, kBoth | kProtocol},
-      {"hosts with unequal numbers of ranks", 6, unequalHosts, kBoth | kFixedRanks | kEmulatorOnly | kProcessesOnly},
+      {"teams follow the hosts", 4, teamsFollowHosts, kBoth | kProtocol | kRankOrder},
+      {"hosts with unequal numbers of ranks", 6, unequalHosts,
+       kBoth | kRankOrder | kFixedRanks | kEmulatorOnly | kProcessesOnly},
       {"GIN is missing, or has only rails", 4, ginIsMissing, kBoth | kEmulatorOnly},
       {"contexts and signals follow the SM count", 4, contextsFollowSms, kBoth},
       {"rounds of a ring have no rows for the other team", 4, roundsWithoutRows, kSeveralTeams | kFixedRanks},
