@@ -44,7 +44,23 @@ void warpFor(int count, Visit visit) {
   for (int index = hw::thread(); index < count; index += hw::kWarpWidth) visit(index);
 }
 
-// Deals them over a block of `warps` warps.
+// Collective over the warp. Lists, in order, the items that `find(index, item)` finds, and returns their number.
+template <class Item, class Find>
+int warpCollect(Item* list, int count, Find find) {
+  int listed = 0;
+  LANEWAY_ROLLED
+  for (int first = 0; first < count; first += hw::kWarpWidth) {
+    Item item{};
+    const bool found = first + hw::thread() < count && find(first + hw::thread(), item);
+    const uint32_t finders = hw::ballot(found);
+    if (found) list[listed + placeAmong(finders)] = item;
+    listed += hw::countBits(finders);
+  }
+  hw::syncWarp();
+  return listed;
+}
+
+// Deals the indices over a block of `warps` warps.
 template <class Visit>
 void blockFor(int warps, int count, Visit visit) {
   LANEWAY_ROLLED

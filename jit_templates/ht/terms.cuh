@@ -8,25 +8,9 @@
 
 namespace laneway::ht {
 
-// Collective over the warp. Lists, in order, the terms that `find(index, term)` finds, and returns their number.
-template <class Find>
-int listTerms(const Slot& slot, int candidates, Find find) {
-  int listed = 0;
-  LANEWAY_ROLLED
-  for (int first = 0; first < candidates; first += hw::kWarpWidth) {
-    Term term{};
-    const bool found = first + hw::thread() < candidates && find(first + hw::thread(), term);
-    const uint32_t finders = hw::ballot(found);
-    if (found) slot.terms()[listed + placeAmong(finders)] = term;
-    listed += hw::countBits(finders);
-  }
-  hw::syncWarp();
-  return listed;
-}
-
 // The rows of the input that hold an arriving token, in column order.
 inline int listRows(const CombineCall& call, const Slot& slot, int home, int token) {
-  return listTerms(slot, call.map.topk, [&](int column, Term& term) {
+  return warpCollect(slot.terms(), call.map.topk, [&](int column, Term& term) {
     term.row = columnsOf(call.map, home, token)[column];
     if (!within(term.row, call.rows)) return false;
     term.weight = call.weighing == Weighing::kApply ? call.inputWeights[term.row] : 1;
@@ -37,7 +21,7 @@ inline int listRows(const CombineCall& call, const Slot& slot, int home, int tok
 // The rows in all windows that hold one of this rank's tokens, in rank order. A term's `row` is a Visit.
 inline int listVisits(const CombineCall& call, const Slot& slot, int token) {
   const int terms = termsOf(call.map, 0, token);
-  return listTerms(slot, call.map.mostTerms, [&](int index, Term& term) {
+  return warpCollect(slot.terms(), call.map.mostTerms, [&](int index, Term& term) {
     const Visit visit = visitOf(call.map, token, index);
     if (index >= terms) return false;
     term = {hw::bitCast<int32_t>(visit), weightOfTerm(call, 0, token, index)};

@@ -37,7 +37,7 @@ template <bool kFp4>
 void sendPiece(const CombineCall& call, const Exchange& exchange, int home, int token, Span span) {
   if (staysInPlace<kFp4>(call, home) || !Exchange::active(home)) return;
   auto* returns = warpList<Return>(call.map.topk);
-  const int count = listColumns(returns, call.map.topk, [&](int column, Return& found) {
+  const int count = warpCollect(returns, call.map.topk, [&](int column, Return& found) {
     found = {rowsOf(call.map, home, token)[column], column};
     return within(found.row, call.inputRows);
   });
@@ -69,7 +69,7 @@ void sendPiece(const CombineCall& call, const Exchange& exchange, int home, int 
 template <bool kFp4>
 int listTerms(const CombineCall& call, const Exchange& exchange, int token, Term* terms) {
   const int self = call.common.peers.rank;
-  return listColumns(terms, call.map.topk, [&](int column, Term& term) {
+  return warpCollect(terms, call.map.topk, [&](int column, Term& term) {
     const int index = token * call.map.topk + column;
     const int maker = call.map.makers[index];
     const int32_t ownRow = rowsOf(call.map, self, token)[column];

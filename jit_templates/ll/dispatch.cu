@@ -59,7 +59,7 @@ bool comesFirst(const DispatchCall& call, const char* picks, int column, Alike a
 int listTargets(const DispatchCall& call, const Exchange& exchange, const Part& part, int token, char** targets) {
   const int self = call.common.peers.rank;
   const bool staysHome = !needsReceivers(call, part);
-  return listColumns(targets, staysHome ? 1 : call.map.topk, [&](int column, char*& target) {
+  return warpCollect(targets, staysHome ? 1 : call.map.topk, [&](int column, char*& target) {
     target = recordIn(call, exchange.region(self, self), token, part);
     if (staysHome) return true;
     const char* picks = ownPicks(call, exchange, token);
@@ -227,7 +227,7 @@ void receivePiece(const DispatchCall& call, const Exchange& exchange, int home, 
   const char* picks = exchange.regionFrom(home) + picksOffset(call, chunk, token);
   int32_t* rows = warpList<int32_t>(call.map.topk);
   Pick* kept = warpList<Pick>(call.map.topk) + call.map.topk;
-  const int copies = listColumns(rows, call.map.topk, [&](int column, int32_t& row) {
+  const int copies = warpCollect(rows, call.map.topk, [&](int column, int32_t& row) {
     const Pick pick = kept[column] = loadPick(picks, column);
     row = rowOf(call, home, pick);
     if (describes) {

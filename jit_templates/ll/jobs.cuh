@@ -13,23 +13,6 @@ Item* warpList(int topk) {
   return reinterpret_cast<Item*>(hw::sharedMemory() + kSharedStateBytes + hw::warp() * topk * sizeof(Term));
 }
 
-// Collective over the warp. Lists, in column order, the items that `find(column, item)` finds, and returns their
-// number.
-template <class Item, class Find>
-int listColumns(Item* list, int topk, Find find) {
-  int listed = 0;
-  LANEWAY_ROLLED
-  for (int first = 0; first < topk; first += hw::kWarpWidth) {
-    Item item{};
-    const bool found = first + hw::thread() < topk && find(first + hw::thread(), item);
-    const uint32_t finders = hw::ballot(found);
-    if (found) list[listed + placeAmong(finders)] = item;
-    listed += hw::countBits(finders);
-  }
-  hw::syncWarp();
-  return listed;
-}
-
 // Deals out the pieces of this lane's tokens of every home, as `visit(home, chunk, token, piece)`. Each rank starts at
 // the home after its own, so that no link is hot.
 template <class Visit>
