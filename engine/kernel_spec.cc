@@ -12,12 +12,14 @@ using ht::Crew;
 // Each routing block reads the counts of all blocks, so more of them soon cost more than they save.
 constexpr int kMostRouteBlocks = 16;
 
+int gatewaysFor(const GroupConfig& config) { return config.acrossTeams() ? 1 : 0; }
+
 // Whole rows beat more warps, since a tile costs its warp about the same time whatever its size.
 int dispatchWorkersFor(const GroupConfig& config) {
   constexpr int kFewestWorkers = 13;
   const uint32_t slotBytes = std::min(config.maxRowBytes, kLargestTile) + 2 * kLineBytes;
   const int slots = static_cast<int>((config.device.sharedBytes - ht::sharedStateBytes(config.ranks)) / slotBytes);
-  return std::clamp(slots, kFewestWorkers, kMaxWarps - ht::kFlagWarps - (config.acrossTeams() ? 1 : 0));
+  return std::clamp(slots, kFewestWorkers, kMaxWarps - ht::kFlagWarps - gatewaysFor(config));
 }
 
 // Chosen for each format from 512, 768 and 1024 threads; docs/performance.md has the measurements. With wide rows 1024
@@ -27,7 +29,7 @@ std::array<Crew, kPlainFormats> combineCrewsFor(const GroupConfig& config) {
   constexpr Crew k768Threads{.producers = 7, .consumers = 14};
   constexpr Crew k1024Threads{.producers = 14, .consumers = 15};
   Crew crew = config.maxRowBytes <= kNarrowRowBytes ? k1024Threads : k768Threads;
-  crew.gateways = config.acrossTeams() ? 1 : 0;
+  crew.gateways = gatewaysFor(config);
   crew.consumers -= crew.gateways;
   return {crew, crew, crew};
 }
@@ -82,6 +84,7 @@ KernelSpec kernelSpecFor(const GroupConfig& config) {
           .routeBlocks = std::min(config.sms.dispatch, kMostRouteBlocks),
           .tailSession = BarrierPlan(config.sms).tailSession(),
           .dispatchWorkers = dispatchWorkersFor(config),
+          .gateways = gatewaysFor(config),
           .combineCrews = combineCrewsFor(config)};
 }
 
@@ -91,7 +94,7 @@ Crew dispatchCrewFor(const KernelSpec& spec, bool offersWindow, bool quantizes) 
   const int workers = spec.dispatchWorkers;
   int stagers = (3 * workers + 2) / (3 + 2 * std::clamp(spec.ranks - 1, 1, 4));
   if (offersWindow && quantizes) stagers = std::max(stagers, 2 * workers / 5);
-  return {.producers = stagers, .consumers = workers - stagers, .gateways = spec.gateways()};
+  return {.producers = stagers, .consumers = workers - stagers, .gateways = spec.gateways};
 }
 
 Program programFor(const KernelSpec& spec, Operation operation, int architecture, Pass pass) {

@@ -27,11 +27,11 @@ struct KernelSpec {
   int routeBlocks = 0;
   int tailSession = 0;
   int dispatchWorkers = 0;
+  int gateways = 0;
   std::array<ht::Crew, kPlainFormats> combineCrews{};  // they set the launch bounds of each format's entry
 
   bool acrossTeams() const { return teamSize < ranks; }
-  int gateways() const { return acrossTeams() ? 1 : 0; }
-  int dispatchWarps() const { return dispatchWorkers + ht::kFlagWarps + gateways(); }
+  int dispatchWarps() const { return dispatchWorkers + ht::kFlagWarps + gateways; }
 };
 
 KernelSpec kernelSpecFor(const GroupConfig& config);

@@ -37,10 +37,13 @@ inline bool isBehindRelay(const Peers& peers, int seat) {
   return !isTeammate(peers, seat) && placeOf(seat) != ownPlace(peers);
 }
 
-// Deals the other teams over the threads of the warp. Each team starts at the one after it, so that none is hot.
+// Each team counts from the one after it, so that none is hot, and comes last itself.
+inline int nthTeam(const Peers& peers, int index) { return (ownTeam(peers) + 1 + index) % kTeams; }
+
+// Deals the other teams over the threads of the warp.
 template <class Visit>
 void forOtherTeams(const Peers& peers, Visit visit) {
-  if constexpr (kAcrossTeams) warpFor(kTeams - 1, [&](int index) { visit((ownTeam(peers) + 1 + index) % kTeams); });
+  if constexpr (kAcrossTeams) warpFor(kTeams - 1, [&](int index) { visit(nthTeam(peers, index)); });
 }
 
 // Whether a signal has reached a count, both modulo 2^kSignalBits.

@@ -60,6 +60,13 @@ int warpCollect(Item* list, int count, Find find) {
   return listed;
 }
 
+// For one thread of each block. True in the last to get here, which also readies `finished` for the next kernel.
+inline bool isLastOf(uint32_t blocks, uint32_t* finished) {
+  const bool last = hw::countFinished(finished) == blocks - 1;
+  if (last) hw::exchange(finished, 0);
+  return last;
+}
+
 // Deals the indices over a block of `warps` warps.
 template <class Visit>
 void blockFor(int warps, int count, Visit visit) {

@@ -151,9 +151,9 @@ WindowPlan planWindow(const GroupConfig& config, const KernelSpec& spec) {
   const uint64_t counts = kBanks * spec.routeBlocks * keysFor(config);
   plan.route.counts = offsets.take<int32_t>(counts);
   plan.route.relayedCounts = offsets.take<int32_t>(config.acrossTeams() ? counts : 0);
-  plan.route.picksPerBank = plan.returnsPerTeam = static_cast<uint64_t>(config.maxTokens) * config.maxTopk;
-  plan.route.picks = offsets.take<uint64_t>(teams * kBanks * plan.route.picksPerBank);
-  plan.returns = offsets.take<float>(teams * plan.returnsPerTeam);
+  plan.route.picksPerBatch = static_cast<uint64_t>(config.maxTokens) * config.maxTopk;
+  plan.route.picks = offsets.take<uint64_t>(teams * kBanks * plan.route.picksPerBatch);
+  plan.returns = offsets.take<float>(teams * plan.route.picksPerBatch);
 
   const auto placeRings = [&](RingRule rule, uint64_t largestStep, uint64_t lanes, uint64_t count) {
     const uint64_t share = roundUp(rule.rankBytes / lanes, kLineBytes);

@@ -15,7 +15,6 @@ struct WindowPlan {
   PerPass<PipeLayout> dispatch{};
   PerPass<PipeLayout> combine{};
   uint64_t returns = 0;
-  uint64_t returnsPerTeam = 0;
   int laneSignals = 0;        // across teams
   uint64_t controlBytes = 0;  // call counts and flags come first, and start as kCallBeforeFirst
   uint64_t bytes = 0;

@@ -75,10 +75,11 @@ void launchCombine(Handle& handle, const CombineArguments& arguments, bool weigh
   const Crew crew = plan.spec.combineCrews[static_cast<int>(format)];
   call.layout = plan.window.combine[pass];
   call.returns = plan.window.returns;
-  call.returnsPerTeam = plan.window.returnsPerTeam;
+  call.picksPerBatch = plan.window.route.picksPerBatch;
   call.tiling = combineTiling(plan.config, crew, rows);
   call.ring = combineRing(plan.config, call.tiling, call.layout, plan.spec.combineBlocks[pass], rows.topk);
-  call.networkRing = sumRing(plan.config, call.tiling, call.layout, plan.spec.combineBlocks[pass], rows.topk);
+  if (plan.config.acrossTeams())
+    call.networkRing = sumRing(plan.config, call.tiling, call.layout, plan.spec.combineBlocks[pass], rows.topk);
   call.signature = digestOf(rows.bytes, format, call.weighing, call.quantizes, call.map.expertMajor);
   size_t sharedBytes = pipeSharedBytes(plan.config, call.tiling, crew.producers);
   if (call.window != nullptr) {

@@ -64,8 +64,7 @@ class Gateway {
  private:
   static bool dispatches() { return lane().operation == Operation::kDispatch; }
   uint32_t stepsOf(int team) const {
-    const int batch = call_.map.batches[railSeat(call_.peers, team)];
-    return stepsFor(call_.tiling, lesser(greater(batch, 0), call_.map.maxTokens));
+    return stepsFor(call_.tiling, boundedBatch(call_.map, call_.map.batches[railSeat(call_.peers, team)]));
   }
   int signalOf(uint32_t chunk) const { return call_.layout.firstSignal + static_cast<int>(chunk % kChunks); }
   int creditSignal() const { return call_.layout.firstSignal + static_cast<int>(kChunks); }
@@ -106,7 +105,7 @@ template <class ParcelOf>
 void sendChunk(const PipeCall& call, uint32_t chunk, ParcelOf parcelOf) {
   const uint32_t steps = chunkSteps(call);
   warpFor(static_cast<int>(steps) * (kTeams - 1), [&](int index) {
-    const int team = (ownTeam(call.peers) + 1 + index / static_cast<int>(steps)) % kTeams;
+    const int team = nthTeam(call.peers, index / static_cast<int>(steps));
     const Gateway gateway(call, team);
     const uint32_t end = gateway.stepsOut();
     const auto parcelAt = [&](uint32_t step) { return step < end ? parcelOf(team, step) : Parcel{}; };

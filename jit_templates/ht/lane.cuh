@@ -114,9 +114,7 @@ inline bool awaitWord(const PipeCall& call, const uint32_t* word, uint32_t least
 // Collective over a warp, once its block has synchronized. True in the last block of the kernel to get here.
 inline bool finishesLast(const Peers& peers) {
   uint32_t* finished = &peers.state->finishedLanes[lane().operation == Operation::kCombine ? 1 : 0];
-  const bool last = leadsWarp() && hw::countFinished(finished) == NBLOCKS - 1;
-  if (last) hw::exchange(finished, 0);
-  return !warpAll(!last);
+  return hw::ballot(leadsWarp() && isLastOf(NBLOCKS, finished)) != 0;
 }
 
 }  // namespace laneway::ht

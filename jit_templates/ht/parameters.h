@@ -87,8 +87,8 @@ struct RouteLayout {
   uint64_t calls;   // uint32_t[block]
   uint64_t flags;   // uint64_t[bank][home][block]
   uint64_t counts;  // int32_t[bank][block][key]
-  uint64_t picks;   // uint64_t[team][bank][picksPerBank], of the homes on this rail
-  uint64_t picksPerBank;
+  uint64_t picks;   // uint64_t[team][bank][picksPerBatch], of the homes on this rail
+  uint64_t picksPerBatch;
   // What the homes on this rail send from the other teams.
   uint64_t relayedFlags;   // uint64_t[bank][team][block]
   uint64_t relayedCounts;  // int32_t[bank][team][block][key of this team]
@@ -220,8 +220,8 @@ enum class Weighing : uint8_t { kNone, kApply, kReturn };
 struct CombineCall : PipeCall {
   Tiling directTiling;  // for summing straight from the peers' windows
   int32_t directWorkers;
-  uint64_t returns;  // offset in the window of float[team][returnsPerTeam]; see returns.cuh
-  uint64_t returnsPerTeam;
+  uint64_t returns;  // offset in the window of float[team][picksPerBatch]; see returns.cuh
+  uint64_t picksPerBatch;
   Weighing weighing;
   bool quantizes;  // terms cross the links as MXFP8
 };

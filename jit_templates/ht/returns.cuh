@@ -10,7 +10,7 @@ namespace laneway::ht {
 
 inline float* returnsOf(const CombineCall& call, int home, int token) {
   auto* returns = reinterpret_cast<float*>(lane().windows[placeOf(home)] + call.returns);
-  return returns + teamOf(home) * call.returnsPerTeam + token * call.map.topk;
+  return returns + teamOf(home) * call.picksPerBatch + token * call.map.topk;
 }
 
 // What this rank multiplies a term with, of a token of the home on its rail in `team`.

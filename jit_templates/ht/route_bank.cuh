@@ -73,7 +73,7 @@ class Bank {
     return layout_.relayedFlags + sizeof(uint64_t) * relayedIndex(team, hw::block());
   }
   int relayedIndex(int team, int block) const { return (bank_ * kTeams + team) * NBLOCKS + block; }
-  uint64_t picksOf(int team) const { return layout_.picks + sizeof(Pick) * (team * 2 + bank_) * layout_.picksPerBank; }
+  uint64_t picksOf(int team) const { return layout_.picks + sizeof(Pick) * (team * 2 + bank_) * layout_.picksPerBatch; }
 
   // Two puts, so the signal of a bank goes up by one for each call.
   void sendTo(int team, uint64_t own) const {

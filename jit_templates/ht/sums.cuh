@@ -31,7 +31,7 @@ inline Parcel summedParcel(const CombineCall& call, int team, uint32_t step) {
 // One tile of one token of the home on this rail in `team`. Sums are numbered by the pipe's step and then by team.
 struct Sum {
   Sum(const CombineCall& call, uint32_t number)
-      : team((ownTeam(call.peers) + 1 + static_cast<int>(number % kTeams)) % kTeams),
+      : team(nthTeam(call.peers, static_cast<int>(number % kTeams))),
         leaves(kAcrossTeams && team != ownTeam(call.peers)),
         begun(leaves || number / kTeams >= lagOf(call)),
         tileStep(number / kTeams - (leaves ? 0 : lagOf(call))) {}

@@ -179,8 +179,8 @@ class Exchange {
   bool finishesLast() const {
     if (threadInBlock() == 0) {
       RankState& state = *peers_.state;
-      const bool last = hw::countFinished(&state.finishedLanes[0]) == NBLOCKS - 1;
-      if (last) state.finishedLanes[0] = state.outboxTaken = state.outboxSent = 0;
+      const bool last = isLastOf(NBLOCKS, &state.finishedLanes[0]);
+      if (last) state.outboxTaken = state.outboxSent = 0;
       // A rank that failed while it sent has left rows out.
       shared().last = last && !hasFailed(peers_);
     }

@@ -89,12 +89,12 @@ TEST_CASE("every call's tiling fits the window and shared memory") {
   CHECK(plan.routeScratch.sharedBytes <= static_cast<size_t>(sharedBytes));
   const WindowPlan& window = plan.window;
   CHECK(window.controlBytes <= window.route.counts);
-  CHECK(window.route.picks + 2 * window.route.picksPerBank * sizeof(uint64_t) <= window.returns);
+  CHECK(window.route.picks + 2 * window.route.picksPerBatch * sizeof(uint64_t) <= window.returns);
   for (const Pass pass : {kForward, kBackward}) {
     const Rings& dispatch = window.dispatch[pass].rings;
     const Rings& combine = window.combine[pass].rings;
     const uint64_t teams = plan.config.teams();
-    CHECK(window.returns + teams * window.returnsPerTeam * sizeof(float) <= dispatch.offset);
+    CHECK(window.returns + teams * window.route.picksPerBatch * sizeof(float) <= dispatch.offset);
     CHECK(dispatch.offset + teams * plan.spec.dispatchBlocks[pass] * dispatch.laneBytes <=
           window.combine[kForward].rings.offset);
     CHECK(combine.offset + teams * plan.spec.combineBlocks[pass] * combine.laneBytes <= window.bytes);
