@@ -73,7 +73,7 @@ class Exchange {
       if (!finishesLast()) return;
       sendRest();
       hw::syncBlock();
-      blockFor(kWarps, spec::kRanks, [&](int rank) {
+      blockForSpread(kWarps, spec::kRanks, [&](int rank) {
         if (active(rank) && linked(rank)) postTo(rank).close(flagFor(rank));
       });
     }
