@@ -69,7 +69,9 @@ void hiddenSizes(const Trial& trial) {
 }
 
 void topkSizes(const Trial& trial) {
-  for (const int topk : {1, 22, 44, 64, 256}) checkBothLayouts(trial, {.tokens = 12, .experts = 256, .topk = topk});
+  // Twice the rows that a rank can expect. Room for any routing would not fit one machine with 64 ranks.
+  for (const int topk : {1, 22, 44, 64, 256})
+    checkBothLayouts(trial, {.tokens = 12, .experts = 256, .topk = topk, .capacity = 24 * (topk + 1)});
 }
 
 // A token's rows on one rank are too many to sum in one piece.

@@ -54,7 +54,7 @@ void tokensAndDrops(const Trial& trial) {
 
 // A rank that comes late by a known time is waited for at least about that long, in whichever call it is late.
 void slowRankStandsOut(const Trial& trial) {
-  constexpr std::chrono::milliseconds kDelay(600);
+  const auto delay = std::chrono::duration_cast<std::chrono::milliseconds>(trial.shortTimeout() * 2 / 5);
   const Shape shape = trial.fit();
   const OwnedGroup group = createGroup(trial.rank, testConfigFor(shape));
   const Layer layer(trial.rank, Workload(shape, trial.seed));
@@ -64,7 +64,7 @@ void slowRankStandsOut(const Trial& trial) {
   std::vector<double> before(shape.ranks);
   for (int slow = 0; slow < std::ssize(calls); ++slow) {
     trial.rank.meet();
-    dawdle(trial, slow, kDelay);
+    dawdle(trial, slow, delay);
     (layer.*calls[slow])(handle);
     trial.rank.meet();
     expectSuccess(statistics.read(group));
@@ -73,7 +73,7 @@ void slowRankStandsOut(const Trial& trial) {
     expect(waits[trial.rank.index()] == 0, "a rank waited for itself");
     if (trial.rank.index() == slow || (trial.lowLatency && slow == 0)) continue;
     expect(std::ranges::max_element(waits) - waits.begin() == slow &&
-               waits[slow] > std::chrono::nanoseconds(kDelay).count() / 2.0,
+               waits[slow] > static_cast<double>(std::chrono::nanoseconds(delay).count()) / 2,
            "call {} waited {} ns for the slow rank", slow, waits[slow]);
   }
 }
