@@ -90,6 +90,19 @@ std::vector<char> Communicator::gather(std::span<const char> own) {
   return {all->data(), all->data() + all->bytes()};
 }
 
+void Communicator::allToAll(std::span<const std::span<const char>> sends, std::span<const std::span<char>> receives) {
+  for (int distance = 0; distance < ranks_; ++distance) {
+    const std::span sent = sends[(rank_ + distance) % ranks_];
+    const auto own = SharedMemory::create(sent.size() + 1);
+    std::ranges::copy(sent, own->data());
+    const int sender = (rank_ + ranks_ - distance) % ranks_;
+    const Card card = swapCards({.name = own->name(), .number = sent.size()})[sender];
+    std::copy_n(SharedMemory::open(card.name)->data(), std::min(card.number, receives[sender].size()),
+                receives[sender].begin());
+    meet();
+  }
+}
+
 Communicator Communicator::reordered(int key) {
   const auto made = rank_ == 0 ? makeLobby() : nullptr;
   const auto cards = swapCards({.name = made ? made->name() : SharedName{}, .number = static_cast<uint64_t>(key)});

@@ -27,6 +27,8 @@ class Communicator {
   Window share(const SharedMemory& own, size_t bytes);
   // Gives each rank's bytes, one after the other.
   std::vector<char> gather(std::span<const char> own);
+  // Both have an entry for each rank. A receive takes no more than was sent.
+  void allToAll(std::span<const std::span<const char>> sends, std::span<const std::span<char>> receives);
   // The same ranks in the order of their keys.
   Communicator reordered(int key);
 

@@ -33,6 +33,19 @@ ncclResult_t guarded(Body body) {
   }
 }
 
+// The group that this thread has begun.
+struct Exchange {
+  ncclComm_t comm = nullptr;
+  cudaStream_t stream = nullptr;
+  std::vector<std::span<const char>> sends;
+  std::vector<std::span<char>> receives;
+};
+
+Exchange& exchange() {
+  thread_local Exchange begun;
+  return begun;
+}
+
 }  // namespace
 
 struct ncclComm : Communicator {
@@ -101,6 +114,36 @@ ncclResult_t ncclAllGather(const void* own, void* all, size_t bytes, ncclDataTyp
   Context::of(comm->device).stream(stream).submit([=] {
     std::ranges::copy(comm->gather({static_cast<const char*>(own), bytes}), static_cast<char*>(all));
   });
+  return ncclSuccess;
+}
+
+// Takes only groups in which every rank sends bytes to each, once, and receives from each.
+ncclResult_t ncclGroupStart() {
+  exchange() = {};
+  return ncclSuccess;
+}
+
+ncclResult_t ncclSend(const void* from, size_t bytes, ncclDataType_t dtype, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  if (dtype != ncclUint8 || peer != std::ssize(exchange().sends)) return ncclInvalidArgument;
+  exchange().sends.emplace_back(static_cast<const char*>(from), bytes);
+  exchange().comm = comm;
+  exchange().stream = stream;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclRecv(void* to, size_t bytes, ncclDataType_t dtype, int peer, ncclComm_t /*comm*/,
+                      cudaStream_t /*stream*/) {
+  if (dtype != ncclUint8 || peer != std::ssize(exchange().receives)) return ncclInvalidArgument;
+  exchange().receives.emplace_back(static_cast<char*>(to), bytes);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  const Exchange all = exchange();
+  if (all.comm == nullptr || std::ssize(all.sends) != all.comm->ranks() || all.receives.size() != all.sends.size())
+    return ncclInvalidUsage;
+  Context::of(all.comm->device).stream(all.stream).submit([all] { all.comm->allToAll(all.sends, all.receives); });
   return ncclSuccess;
 }
 

@@ -2,28 +2,34 @@
 
 #include <dlfcn.h>
 
-#include <filesystem>
-
 #include "runtime/error.h"
 
 namespace laneway {
 
 SharedLibrary::SharedLibrary(const char* probe, const std::vector<std::string>& files, const char* advice)
     : probe_(probe), advice_(advice), handle_(RTLD_DEFAULT) {
-  if (dlsym(RTLD_DEFAULT, probe) != nullptr) return;
+  if (dlsym(RTLD_DEFAULT, probe) == nullptr) open(files);
+}
+
+SharedLibrary::SharedLibrary(const std::filesystem::path& file, const char* advice) : advice_(advice) {
+  open({std::filesystem::absolute(file)});
+}
+
+void SharedLibrary::open(const std::vector<std::string>& files) {
   std::string firstError;
   for (const std::string& file : files) {
     handle_ = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
     if (handle_ != nullptr) return;
     if (firstError.empty()) firstError = dlerror();
   }
-  fail(ncclSystemError, "cannot load {}. {}", firstError, advice);
+  fail(ncclSystemError, "cannot load {}. {}", firstError, advice_);
 }
 
 void* SharedLibrary::address(const char* name) const {
   void* found = dlsym(handle_, name);
-  requireUsage(found != nullptr, "the library that provides {} lacks {}. {}", probe_, name, advice_);
-  return found;
+  if (found != nullptr) return found;
+  fail(ncclInvalidUsage, "the library {}lacks {}. {}", probe_ == nullptr ? "" : formatted("that provides {} ", probe_),
+       name, advice_);
 }
 
 void SharedLibrary::loadNeighbour(const std::string& file) const {

@@ -1,6 +1,7 @@
 // Finding the driver, NCCL and NVRTC at run time, so that the library loads on a machine that has none of them.
 #pragma once
 
+#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,9 @@ class SharedLibrary {
   // of `files`. Otherwise it loads the first of `files` that opens. `advice` ends the message if none does.
   SharedLibrary(const char* probe, const std::vector<std::string>& files, const char* advice);
 
+  // Loads that very file, even if the process has another with the same names.
+  SharedLibrary(const std::filesystem::path& file, const char* advice);
+
   template <class Function>
   Function* find(const char* name) const {
     return reinterpret_cast<Function*>(address(name));
@@ -22,9 +26,10 @@ class SharedLibrary {
   void loadNeighbour(const std::string& file) const;
 
  private:
+  void open(const std::vector<std::string>& files);
   void* address(const char* name) const;
 
-  const char* probe_;
+  const char* probe_ = nullptr;
   const char* advice_;
   void* handle_ = nullptr;
 };

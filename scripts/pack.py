@@ -19,6 +19,7 @@ PROGRAMS = {
     "emulator/liblaneway_emulator.so": "emulator",
     "tools/laneway": "tools",
     "tests/laneway_tests": "tests",
+    "tests/libfaulty_library.so": "tests",
     "tests/libloopback_rma.so": "tests",
 }
 

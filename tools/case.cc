@@ -1,41 +1,45 @@
 #include "tools/case.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "runtime/format.h"
+#include "tools/workload/reference.h"
 
 namespace laneway {
 namespace {
-
-const char* dtypeName(ncclDataType_t dtype) {
-  if (dtype == ncclBfloat16) return "bf16";
-  return dtype == ncclFloat16 ? "fp16" : "fp32";
-}
 
 const char* layoutName(const Shape& shape) {
   if (shape.expertMajor) return "expert-major";
   return shape.lowLatency ? "rank-major" : "flat";
 }
 
-std::string modeName(const Case& options) {
-  std::string name =
-      formatted("{}, {}", options.shape.lowLatency ? "low latency" : "high throughput", layoutName(options.shape));
-  for (const auto& [used, words] :
-       {std::pair(options.shape.backward, ", backward"),
-        {options.shape.weighted, ", weighted"},
-        {options.shape.eager, ", eager"},
-        {options.shape.quantizes(), options.shape.mxDispatch() ? ", MXFP8 dispatch" : ", FP8 dispatch"},
-        {options.shape.mxCombine, ", MXFP8 combine"},
-        {options.shape.fp4Combine, ", NVFP4 combine"},
-        {options.sendOnly, ", send_only"},
-        {options.masks, ", masks"},
-        {options.window, options.shape.lowLatency ? ", window output" : ", windows"}}) {
-    if (used) name += words;
-  }
-  return options.tokens == options.shape.tokens ? name : formatted("{}, sized for {}", name, options.shape.tokens);
+}  // namespace
+
+const char* dtypeName(ncclDataType_t dtype) {
+  if (dtype == ncclBfloat16) return "bf16";
+  return dtype == ncclFloat16 ? "fp16" : "fp32";
 }
 
-}  // namespace
+std::vector<Step> stepsOf(const Shape& shape) {
+  if (shape.lowLatency) return {kDispatchStep, kCombineStep};
+  return {kRouteStep, kDispatchStep, kCombineStep};
+}
+
+Workload Case::workload() const {
+  Workload workload(shape, seed);
+  size_t next = 0;
+  for (int home = 0; home < shape.ranks; ++home) {
+    workload.shortenBatch(home, tokens);
+    if (trace) std::ranges::generate(workload.ids(home), [&] { return trace->ids[next++ % trace->ids.size()]; });
+  }
+  if (shape.lowLatency) return workload;
+  const Reference reference(workload);
+  int rows = shape.tokens;
+  for (int rank = 0; rank < shape.ranks; ++rank) rows = std::max(rows, reference.received(rank).totalRows);
+  workload.setCapacity(rows);
+  return workload;
+}
 
 ncclEpGroupConfig_t Case::groupConfig() const {
   ncclEpGroupConfig_t config = groupConfigFor(shape);
@@ -44,9 +48,28 @@ ncclEpGroupConfig_t Case::groupConfig() const {
   return config;
 }
 
+std::string Case::mode() const {
+  std::string name = formatted("{}, {}", shape.lowLatency ? "low latency" : "high throughput", layoutName(shape));
+  for (const auto& [used, words] : {std::pair(shape.backward, ", backward"),
+                                    {shape.weighted, ", weighted"},
+                                    {shape.eager, ", eager"},
+                                    {shape.quantizes(), shape.mxDispatch() ? ", MXFP8 dispatch" : ", FP8 dispatch"},
+                                    {shape.mxCombine, ", MXFP8 combine"},
+                                    {shape.fp4Combine, ", NVFP4 combine"},
+                                    {sendOnly, ", send_only"},
+                                    {masks, ", masks"},
+                                    {window, shape.lowLatency ? ", window output" : ", windows"}}) {
+    if (used) name += words;
+  }
+  if (trace) name += ", routed by " + trace->name;
+  return name;
+}
+
 std::string Case::describe() const {
-  return formatted("{} tokens a rank, hidden {} {}, top-{} of {}, {}", tokens, shape.hidden, dtypeName(shape.dtype),
-                   shape.topk, shape.experts, modeName(*this));
+  std::string line = formatted("{} tokens a rank, hidden {} {}, top-{} of {}, {}", tokens, shape.hidden,
+                               dtypeName(shape.dtype), shape.topk, shape.experts, mode());
+  if (shape.skew != 0) line += formatted(", skew {}", shape.skew);
+  return tokens == shape.tokens ? line : formatted("{}, sized for {}", line, shape.tokens);
 }
 
 void Case::addTo(nlohmann::ordered_json& json) const {
@@ -70,7 +93,10 @@ void Case::addTo(nlohmann::ordered_json& json) const {
                {"send_only", sendOnly},
                {"masks", masks},
                {"window", window},
+               {"skew", shape.skew},
                {"seed", seed}});
+  if (!preset.empty()) json["preset"] = preset;
+  if (trace) json["routing"] = trace->name;
 }
 
 }  // namespace laneway

@@ -2,15 +2,20 @@
 #pragma once
 
 #include <array>
+#include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
+#include <vector>
 
+#include "tools/trace/trace.h"
 #include "tools/workload/workload.h"
 
 namespace laneway {
 
 struct Case {
-  Shape shape;  // its `tokens` sizes the group
+  Shape shape;                           // its `tokens` sizes the group
+  std::string preset{};                  // empty if the shape is none
+  std::shared_ptr<const Trace> trace{};  // in place of a seeded routing
   int tokens = 0;
   int sms = 0;  // 0 leaves it to the library
   bool window = false;
@@ -20,17 +25,23 @@ struct Case {
   bool masks = false;
 
   ncclEpGroupConfig_t groupConfig() const;
-  // One line.
+  // In high throughput it has the smallest capacity that drops nothing, so that the tensors of all ranks fit one GPU.
+  Workload workload() const;
+  // The words for what all cases of a sweep share, and one line for all of this one.
+  std::string mode() const;
   std::string describe() const;
   void addTo(nlohmann::ordered_json& json) const;
 };
 
-constexpr std::array kOperationNames{"route", "dispatch", "combine"};
+enum Step : uint8_t { kRouteStep, kDispatchStep, kCombineStep };
+constexpr std::array kStepNames{"route", "dispatch", "combine"};
 template <class Value>
-using PerOperation = std::array<Value, kOperationNames.size()>;
+using PerStep = std::array<Value, kStepNames.size()>;
 
-// In low latency an update does no work.
-constexpr size_t firstOperation(const Shape& shape) { return shape.lowLatency ? 1 : 0; }
+// Those that do work, which in low latency an update does not.
+std::vector<Step> stepsOf(const Shape& shape);
+
+const char* dtypeName(ncclDataType_t dtype);
 
 constexpr double kMiB = 1 << 20;
 

@@ -6,8 +6,9 @@ workload = declare_dependency(
   link_with: static_library(
     'workload',
     'workload/backend.cc', 'workload/device_tensor.cc', 'workload/elements.cc', 'workload/layer.cc',
-    'workload/layer_checks.cc', 'workload/quantization.cc', 'workload/rank.cc', 'workload/reference.cc', 'workload/workload.cc',
-    'launcher.cc',
+    'workload/layer_checks.cc', 'workload/quantization.cc', 'workload/rank.cc', 'workload/reference.cc',
+    'workload/router.cc', 'workload/workload.cc',
+    'trace/csv.cc', 'trace/npy.cc', 'trace/trace.cc', 'launcher.cc',
     cpp_pch: precompiled,
     dependencies: common,
   ),
@@ -16,7 +17,13 @@ workload = declare_dependency(
 
 laneway = executable(
   'laneway',
-  'bench.cc', 'bench_report.cc', 'case.cc', 'demo.cc', 'main.cc', 'plan.cc', 'stopwatch.cc', 'traffic_model.cc',
+  'baselines/all_to_all.cc', 'baselines/loose_checks.cc', 'baselines/meeting_scope.cc', 'baselines/other_library.cc',
+  'baselines/permutation.cc', 'baselines/permuting.cc', 'baselines/row_kernels.cc',
+  'bench/bench.cc', 'bench/command.cc', 'bench/json.cc', 'bench/score.cc', 'bench/sizes.cc', 'bench/tables.cc',
+  'bench/timing.cc',
+  'case.cc', 'case_options.cc', 'demo.cc', 'main.cc', 'plan.cc', 'traffic_model.cc',
+  # See baselines/meeting_scope.h.
+  link_args: ['-Wl,--export-dynamic-symbol=ncclAllGather', '-Wl,--export-dynamic-symbol=ncclAllReduce'],
   cpp_pch: precompiled,
   dependencies: workload,
   build_rpath: vendor_rpath,

@@ -33,8 +33,8 @@ struct Plan {
   uint64_t bufferBytes() const {
     return group.groupBytes() + Window::bytesFor(inboxBytes) + HandlePool::slabBytes(handleBytes);
   }
-  double nvlinkUs(size_t operation) const { return traffic.bytes[operation].nvlink / options.nvlinkSpeed / 1000; }
-  double networkUs(size_t operation) const { return traffic.bytes[operation].network / options.networkSpeed / 1000; }
+  double nvlinkUs(Step step) const { return traffic.bytes[step].nvlink / options.nvlinkSpeed / 1000; }
+  double networkUs(Step step) const { return traffic.bytes[step].network / options.networkSpeed / 1000; }
 
   const PlanOptions& options;
   GroupPlan group;
@@ -61,14 +61,14 @@ std::string planAsTable(const PlanOptions& options) {
                     static_cast<double>(plan.bufferBytes()) / kMiB, static_cast<double>(plan.handleBytes) / kMiB);
   text += formatted("{:<10}{:>12}{:>11}{:>13}{:>12}{:>13}\n", "A rank's", "NVLink MB", "NVLink us", "network MB",
                     "network us", "at least us");
-  for (size_t operation = firstOperation(options.shape); operation < kOperationNames.size(); ++operation) {
-    const LinkBytes& bytes = plan.traffic.bytes[operation];
-    text += formatted("{:<10}{:>12.2f}{:>11.1f}{:>13.2f}{:>12.1f}{:>13.1f}\n", kOperationNames[operation],
-                      bytes.nvlink / 1e6, plan.nvlinkUs(operation), bytes.network / 1e6, plan.networkUs(operation),
-                      std::max(plan.nvlinkUs(operation), plan.networkUs(operation)));
+  for (const Step step : stepsOf(options.shape)) {
+    const LinkBytes& bytes = plan.traffic.bytes[step];
+    text += formatted("{:<10}{:>12.2f}{:>11.1f}{:>13.2f}{:>12.1f}{:>13.1f}\n", kStepNames[step], bytes.nvlink / 1e6,
+                      plan.nvlinkUs(step), bytes.network / 1e6, plan.networkUs(step),
+                      std::max(plan.nvlinkUs(step), plan.networkUs(step)));
   }
   return text + formatted(
-                    "\nThis is a model, not a measurement: the bytes of a uniform routing, at {:g} GB/s of NVLink and "
+                    "\nThis is a model, not a measurement: the bytes of a seeded routing, at {:g} GB/s of NVLink and "
                     "{:g} GB/s of network a rank.\nIt leaves out latency, congestion and the GPU's own memory.\n",
                     options.nvlinkSpeed, options.networkSpeed);
 }
@@ -90,15 +90,15 @@ std::string planAsJson(const PlanOptions& options) {
                {"nvlink_gb_per_s", options.nvlinkSpeed},
                {"network_gb_per_s", options.networkSpeed},
                {"sampled_ranks", plan.traffic.sampledRanks}});
-  for (size_t operation = firstOperation(options.shape); operation < kOperationNames.size(); ++operation) {
-    const LinkBytes& bytes = plan.traffic.bytes[operation];
-    json[kOperationNames[operation]] = {{"nvlink_bytes", bytes.nvlink},
-                                        {"network_bytes", bytes.network},
-                                        {"network_row_bytes", bytes.networkRows},
-                                        {"nvlink_us", plan.nvlinkUs(operation)},
-                                        {"network_us", plan.networkUs(operation)}};
+  for (const Step step : stepsOf(options.shape)) {
+    const LinkBytes& bytes = plan.traffic.bytes[step];
+    json[kStepNames[step]] = {{"nvlink_bytes", bytes.nvlink},
+                              {"network_bytes", bytes.network},
+                              {"network_row_bytes", bytes.networkRows},
+                              {"nvlink_us", plan.nvlinkUs(step)},
+                              {"network_us", plan.networkUs(step)}};
   }
-  return json.dump(2) + "\n";
+  return json.dump() + "\n";
 }
 
 }  // namespace laneway

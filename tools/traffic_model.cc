@@ -4,6 +4,8 @@
 #include <bit>
 #include <set>
 
+#include "tools/workload/router.h"
+
 namespace laneway {
 namespace {
 
@@ -55,7 +57,7 @@ ht::RowShape dispatchedRows(const Shape& shape) {
 
 double pickBytes(const Case& chosen) { return 1.0 * sizeof(uint64_t) * chosen.tokens * chosen.shape.topk; }
 
-PerOperation<LinkBytes> highThroughput(const Case& chosen, const GroupPlan& plan, const Visits& visits) {
+PerStep<LinkBytes> highThroughput(const Case& chosen, const GroupPlan& plan, const Visits& visits) {
   const GroupConfig& config = plan.config;
   const double counts = 1.0 * sizeof(int32_t) * plan.spec.routeBlocks * (config.localExperts() + 1);
   const LinkBytes route{

@@ -14,7 +14,7 @@ struct LinkBytes {
 };
 
 struct Traffic {
-  PerOperation<LinkBytes> bytes;
+  PerStep<LinkBytes> bytes;
   int sampledRanks = 0;  // whose batches were drawn; with all of them the bytes are those of `laneway bench`
 };
 

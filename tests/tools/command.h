@@ -1,8 +1,10 @@
 // Running the `laneway` command.
 #pragma once
 
+#include <nlohmann/json.hpp>
 #include <sstream>
 
+#include "tests/catch.h"
 #include "tests/harness/process.h"
 #include "tools/workload/backend.h"
 
@@ -16,6 +18,18 @@ inline Finished laneway(const std::string& arguments, std::vector<std::string> v
   std::istringstream words(arguments);
   for (std::string word; words >> word;) variables.push_back(word);
   return runCommand(variables);
+}
+
+// The lines of JSON among what a command printed.
+inline std::vector<nlohmann::json> resultsOf(const Finished& finished) {
+  INFO(finished.output);
+  REQUIRE(finished.status == 0);
+  std::vector<nlohmann::json> results;
+  std::istringstream lines(finished.output);
+  for (std::string line; std::getline(lines, line);) {
+    if (line.starts_with('{')) results.push_back(nlohmann::json::parse(line));
+  }
+  return results;
 }
 
 }  // namespace laneway

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "emulator/scratch_folder.h"
+#include "runtime/format.h"
 #include "tests/catch.h"
 #include "tests/tools/command.h"
 
@@ -59,6 +60,20 @@ TEST_CASE("a benchmark on a GPU gives times", "[gpu]") {
   CHECK(nlohmann::json::parse(bench.output)["dispatch"]["median_us"] > 0);
 }
 
+TEST_CASE("a sweep runs every combination that it can, and shows its progress") {
+  const Finished sweep = laneway(
+      "bench --emulate --json --ranks 2 --preset granite3-1b,gpt-oss-120b,qwen3-30b --fp8 --tokens 1..3 --skew 0,1");
+  std::vector<std::string> cases;
+  for (const auto& result : resultsOf(sweep))
+    cases.push_back(formatted("{} {} {}", result["preset"].dump(), result["skew"].dump(), result["tokens"].dump()));
+  REQUIRE(cases.size() == 12);
+  CHECK(cases[5] == "\"granite3-1b\" 1.0 3");
+  CHECK(cases[7] == "\"qwen3-30b\" 0.0 2");
+  CHECK_THAT(sweep.output, contains("[12/12] 3 tokens") && contains("leaving out gpt-oss-120b, 1 tokens: --fp8"));
+  CHECK_THAT(laneway(smallBench("--emulate --sms 1,16")).output,
+             contains("64, 2 of 2           0   16      20  Laneway"));
+}
+
 TEST_CASE("a bad variable gives one warning, however many ranks read it") {
   const Finished bench = laneway(smallBench("--emulate"), {"NCCL_EP_COMM_SMS=lots"});
   CHECK(bench.status == 0);
@@ -71,6 +86,14 @@ TEST_CASE("bad options are refused with their cause") {
                                        {"--hidden 7", "multiple of 16"},
                                        {"--preset unknown", "--preset"},
                                        {"--tokens 0", "--tokens"},
+                                       {"--tokens 8..2", "must rise"},
+                                       {"--sms 1,x", "--sms has 'x'"},
+                                       {"--skew nan", "--skew"},
+                                       {"--floor --weighted", "plain rows"},
+                                       {"--against none.so", "--against takes the path"},
+                                       {"--routing none.csv", "cannot read none.csv"},
+                                       {"--bytes 1K", "needs --one-sided or --all-to-all"},
+                                       {"--bytes 24 --one-sided", "multiples of 16"},
                                        {"--experts 8 --topk 9", "only 8 experts"},
                                        {"--algorithm ll --backward", "need --algorithm ht"},
                                        {"--weighted --backward", "needs --layout expert-major"},

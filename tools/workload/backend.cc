@@ -55,13 +55,13 @@ size_t freeDeviceBytes() {
   return free;
 }
 
-void prepareRanks(bool oneMachine) {
+void prepareRanks(bool oneMachine, bool fewCtas) {
   if (oneMachine) setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/0);
+  if (fewCtas) setenv("NCCL_MAX_CTAS", "4", /*overwrite=*/0);
   // Ranks that share a GPU need a hardware queue each, and cannot use multicast.
   for (const auto& [name, value] : {std::pair("NCCL_MULTI_RANK_GPU_ENABLE", "1"),
                                     {"CUDA_DEVICE_MAX_CONNECTIONS", "32"},
-                                    {"NCCL_NVLS_ENABLE", "0"},
-                                    {"NCCL_MAX_CTAS", "4"}}) {
+                                    {"NCCL_NVLS_ENABLE", "0"}}) {
     setenv(name, value, /*overwrite=*/0);
   }
 }

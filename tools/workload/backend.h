@@ -29,8 +29,8 @@ std::string deviceName(int device);
 size_t freeDeviceBytes();
 
 // Sets the variables that NCCL needs for ranks that may share a GPU, unless they are set. Call it before any use of
-// CUDA.
-void prepareRanks(bool oneMachine = true);
+// CUDA. `fewCtas` keeps NCCL's own kernels small.
+void prepareRanks(bool oneMachine = true, bool fewCtas = true);
 
 struct ProgramApi {
   struct {

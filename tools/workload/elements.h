@@ -3,6 +3,7 @@
 
 #include <nccl.h>
 
+#include <cmath>
 #include <cstddef>
 
 namespace laneway {
@@ -13,6 +14,9 @@ class ElementType {
 
   size_t bytes() const { return bytes_; }
   float largest() const { return largest_; }
+  // The distance from 1 to the next value, and from 0.
+  float epsilon() const { return std::ldexp(1.0F, -fractionBits_); }
+  float smallest() const { return std::ldexp(epsilon(), 1 - bias_); }
 
   // The nearest value of the type, ties to even. Beyond its range that is infinity, or `largest` with `clip`.
   float round(float value, bool clip = false) const;

@@ -32,6 +32,22 @@ ncclDataType_t weightDtype(const Shape& shape) { return shape.narrowWeights ? nc
 
 }  // namespace
 
+void writeResults(const DeviceTensor& results, const Reference& reference, const std::vector<ReceivedRow>& rows) {
+  results.writeRows([&](size_t index, std::span<char> bytes) {
+    if (index < rows.size() && rows[index].real()) {
+      std::ranges::copy(reference.result(rows[index]).bytes, bytes.begin());
+    } else {
+      std::ranges::fill(bytes, '\xFF');
+    }
+  });
+}
+
+void writeTokens(const DeviceTensor& tokens, const Workload& workload, int home) {
+  tokens.writeRows([&](size_t row, std::span<char> bytes) {
+    std::ranges::copy(workload.token(home, static_cast<int>(row)).bytes, bytes.begin());
+  });
+}
+
 CounterTensors::CounterTensors(const Stream& stream, const Shape& shape, const CallStyle& style)
     : expertRows(stream, shape.expertMajor && !shape.lowLatency ? style.counterDtype : ncclInt32,
                  sizes(shape.layout() == NCCL_EP_LAYOUT_RANK_MAJOR ? shape.ranks : shape.localExperts())),
@@ -112,13 +128,7 @@ void Layer::adopt(const Workload& workload) {
     }
   }
   writeResultWeights();
-  results.writeRows([&](size_t row, std::span<char> bytes) {
-    if (row < received().rows.size() && received().rows[row].real()) {
-      std::ranges::copy(reference_->result(received().rows[row]).bytes, bytes.begin());
-    } else {
-      std::ranges::fill(bytes, '\xFF');
-    }
-  });
+  writeResults(results, *reference_, received().rows);
 }
 
 void Layer::writeResultWeights() const {
@@ -151,9 +161,7 @@ void Layer::load(const Workload& workload) {
   weights.writeNumbers([&](size_t index) {
     return workload.weight(self, static_cast<int>(index / topk), static_cast<int>(index % topk));
   });
-  tokens.writeRows([&](size_t row, std::span<char> bytes) {
-    std::ranges::copy(workload.token(self, static_cast<int>(row)).bytes, bytes.begin());
-  });
+  writeTokens(tokens, workload, self);
   scales.writeRows([&](size_t row, std::span<char> bytes) {
     std::ranges::copy(workload.scales(self, static_cast<int>(row)), bytes.begin());
   });

@@ -22,6 +22,10 @@ struct CallStyle {
   size_t skippedBytes = 0;  // at the start of each of those three
 };
 
+void writeTokens(const DeviceTensor& tokens, const Workload& workload, int home);
+// Gives each real row its experts' result, and the others NaN.
+void writeResults(const DeviceTensor& results, const Reference& reference, const std::vector<ReceivedRow>& rows);
+
 // The counters that one call gets.
 struct CounterTensors {
   CounterTensors(const Stream& stream, const Shape& shape, const CallStyle& style);

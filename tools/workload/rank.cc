@@ -70,7 +70,9 @@ std::vector<char> Rank::gatherBytes(std::span<const char> own) const {
   const DeviceMemory memory = allocateDevice(all.size());
   char* place = memory.get() + own.size() * index_;
   stream_.copy(place, own.data(), own.size());
+  if (meet_) meet();
   check(nccl().ncclAllGather(place, memory.get(), own.size(), ncclUint8, comm_, stream_.get()), "gather results");
+  if (meet_) meet();
   stream_.copy(all.data(), memory.get(), all.size());
   stream_.synchronize();
   return all;

@@ -30,6 +30,7 @@ class Rank {
   int index() const { return index_; }
   int ranks() const { return ranks_; }
   ncclComm_t comm() const { return comm_; }
+  const Device& device() const { return device_; }
   const Stream& stream() const { return stream_; }
   void meet() const;
   // The same, for a rank that is about to launch on another stream too.

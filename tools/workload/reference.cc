@@ -77,10 +77,9 @@ Received layOutByExpert(const std::vector<ReceivedRow>& arrivals, const Shape& s
   return received;
 }
 
-// Low latency has a block of rows for each expert or each home. A row's maker is its column.
+// For low latency. A row's maker is its column.
 Received layOutInBlocks(const Workload& workload, int rank) {
   const Shape& shape = workload.shape();
-  const int blockRows = shape.expertMajor ? shape.ranks * shape.tokens : shape.tokens;
   Received received;
   received.rows.resize(shape.rowCapacity(), {.written = false});
   std::vector<int>& counts = received.rowsAfterDispatch;
@@ -94,7 +93,7 @@ Received layOutInBlocks(const Workload& workload, int rank) {
         if (shape.rankOf(id) != rank) continue;
         const int block = shape.expertMajor ? static_cast<int>(id) % shape.localExperts() : home;
         if (fromHome[block]++ < shape.tokens)
-          received.rows[block * blockRows + counts[block]++] = {home, token, {}, column};
+          received.rows[block * shape.blockRows() + counts[block]++] = {home, token, {}, column};
         if (!shape.expertMajor) break;
       }
     }
@@ -173,6 +172,20 @@ std::vector<float> Reference::combined(int home, int token, std::span<const int>
   return sum;
 }
 
+std::vector<float> Reference::combinedSizes(int home, int token) const {
+  std::vector<float> sizes(workload_.shape().hidden);
+  for (const int maker : makers_[home][token]) {
+    const float weight = weightInSum(home, token, maker);
+    std::ranges::transform(sizes, workload_.result(home, token, maker).values, sizes.begin(),
+                           [&](float size, float term) { return size + std::abs(term * weight); });
+  }
+  return sizes;
+}
+
+float Reference::weightInSum(int home, int token, int maker) const {
+  return workload_.shape().lowLatency && workload_.shape().expertMajor ? workload_.weight(home, token, maker) : 1;
+}
+
 std::vector<float> Reference::sumByColumn(int home, int token) const {
   const Shape& shape = workload_.shape();
   std::vector<int> columns = makers_[home][token];
@@ -180,7 +193,7 @@ std::vector<float> Reference::sumByColumn(int home, int token) const {
   std::vector<float> sum(shape.hidden);
   for (const int column : columns) {
     const std::span row = workload_.result(home, token, column).values;
-    const float weight = shape.expertMajor ? workload_.weight(home, token, column) : 1;
+    const float weight = weightInSum(home, token, column);
     shape.fp4Combine ? addAsFp4(sum, row, weight) : add(sum, row, weight);
   }
   return sum;

@@ -40,6 +40,7 @@ class Reference {
  public:
   explicit Reference(const Workload& workload);
 
+  const Workload& workload() const { return workload_; }
   const Received& received(int rank) const { return received_[rank]; }
 
   // A real row and its scales as a dispatch leaves them.
@@ -57,6 +58,10 @@ class Reference {
 
   // `teams` has each rank's team, or is empty if there is only one.
   std::vector<float> combined(int home, int token, std::span<const int> teams) const;
+  // For each element, the sum of the sizes of its terms. It bounds what another order of the sum can change.
+  std::vector<float> combinedSizes(int home, int token) const;
+  // What a plain combine multiplies a real row with.
+  float weightInSum(int home, int token, int maker) const;
   // What a backward combine returns for a column.
   float weightGradient(int home, int token, int column) const;
 

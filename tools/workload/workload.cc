@@ -1,15 +1,15 @@
 #include "tools/workload/workload.h"
 
 #include <algorithm>
+#include <bit>
 #include <limits>
-#include <numeric>
-#include <random>
+
+#include "tools/workload/router.h"
 
 namespace laneway {
 namespace {
 
-// How many different rows there are.
-constexpr size_t kRowStarts = 1 << 15;
+constexpr size_t kFewestRowStarts = 1 << 15;
 
 }  // namespace
 
@@ -48,23 +48,12 @@ ncclEpGroupConfig_t groupConfigFor(const Shape& shape) {
   return config;
 }
 
-Router::Router(const Shape& shape, std::mt19937_64& random) : shape_(shape), random_(random), experts_(shape.experts) {
-  std::iota(experts_.begin(), experts_.end(), 0);
-}
-
-std::vector<int64_t> Router::nextBatch() {
-  std::vector<int64_t> ids;
-  for (int token = 0; token < shape_.tokens; ++token) {
-    for (int column = 0; column < shape_.topk; ++column) {
-      std::swap(experts_[column], experts_[column + random_() % (shape_.experts - column)]);
-      ids.push_back(experts_[column]);
-    }
-  }
-  return ids;
-}
-
 Workload::Workload(const Shape& shape, uint64_t seed)
-    : shape_(shape), seed_(seed), ids_(shape.ranks), values_(kRowStarts + shape.hidden + 2 * shape.scalesPerRow()) {
+    : shape_(shape),
+      seed_(seed),
+      ids_(shape.ranks),
+      rowStarts_(std::max(kFewestRowStarts, std::bit_ceil(static_cast<size_t>(shape.ranks) * shape.tokens))),
+      values_(rowStarts_ + shape.hidden + 2 * shape.scalesPerRow()) {
   std::mt19937_64 random(seed);
   Router router(shape, random);
   for (std::vector<int64_t>& ids : ids_) ids = router.nextBatch();
@@ -111,11 +100,16 @@ float Workload::weight(int home, int token, int column) const {
 }
 
 std::span<const char> Workload::scales(int home, int token) const {
-  return std::span(bytes_).subspan(hash(home, token, -2) % kRowStarts, shape_.scalesPerRow() * sizeof(float));
+  return std::span(bytes_).subspan(hash(home, token, -2) % rowStarts_, shape_.scalesPerRow() * sizeof(float));
 }
 
-RowData Workload::row(int home, int token, int maker) const {
-  const size_t start = hash(home, token, maker) % kRowStarts;
+// An odd factor permutes the starts.
+RowData Workload::token(int home, int token) const {
+  return rowAt(hash(0, 0, -1) + (static_cast<uint64_t>(home) * shape_.tokens + token) * (hash(0, 1, -1) | 1));
+}
+
+RowData Workload::rowAt(uint64_t start) const {
+  start %= rowStarts_;
   const size_t elementBytes = bytes_.size() / values_.size();
   return {std::span(values_).subspan(start, shape_.hidden),
           std::span(bytes_).subspan(start * elementBytes, shape_.hidden * elementBytes)};

@@ -5,7 +5,6 @@
 
 #include <cstdint>
 #include <optional>
-#include <random>
 #include <set>
 #include <span>
 #include <vector>
@@ -25,6 +24,7 @@ struct Shape {
   int alignment = 1;
   int capacity = 0;  // 0 leaves room for any routing
   bool clip = false;
+  double skew = 0;  // the n-th most popular expert is drawn with the weight 1 / n^skew
   // For high throughput.
   bool eager = false;
   bool backward = false;  // then the tokens and the results stand for gradients
@@ -53,22 +53,12 @@ struct Shape {
   bool mxDispatch() const { return quantization == LANEWAY_QUANT_MXFP8; }
   int scalesPerRow() const;
   int rowCapacity() const;
+  // Low latency has a block of rows for each expert or each home.
+  int blockRows() const { return expertMajor ? ranks * tokens : tokens; }
 };
 
 // The config of a group for the shape, with all else at its default.
 ncclEpGroupConfig_t groupConfigFor(const Shape& shape);
-
-// Draws the ids of one rank's batch after the other. Each token has distinct experts, drawn uniformly.
-class Router {
- public:
-  Router(const Shape& shape, std::mt19937_64& random);
-  std::vector<int64_t> nextBatch();
-
- private:
-  const Shape& shape_;
-  std::mt19937_64& random_;
-  std::vector<int64_t> experts_;
-};
 
 // A row's numbers, and the same as bytes of the dtype.
 struct RowData {
@@ -94,9 +84,10 @@ class Workload {
   }
 
   float weight(int home, int token, int column) const;
-  RowData token(int home, int token) const { return row(home, token, -1); }
+  // No two tokens are alike, so a row says which one it is.
+  RowData token(int home, int token) const;
   // What an expert, or in the flat layout a rank, made of the token. It differs for each, so no two can be mixed up.
-  RowData result(int home, int token, int maker) const { return row(home, token, maker); }
+  RowData result(int home, int token, int maker) const { return rowAt(hash(home, token, maker)); }
   // The number that goes with such a result: its weight, or backward the gradient of an expert's weight.
   float rowWeight(int home, int token, int maker) const { return weight(home, token, -3 - maker) - 0.25F; }
 
@@ -118,7 +109,7 @@ class Workload {
 
  private:
   uint64_t hash(int home, int token, int salt) const;
-  RowData row(int home, int token, int maker) const;
+  RowData rowAt(uint64_t start) const;
   void encodeValues();
 
   Shape shape_;
@@ -126,6 +117,7 @@ class Workload {
   std::vector<std::vector<int64_t>> ids_;
   std::set<int> lost_;
   // Each row is a stretch of these, so making one costs nothing.
+  size_t rowStarts_;  // a power of two
   std::vector<float> values_;
   std::vector<char> bytes_;
 };

@@ -1,0 +1,133 @@
+// The kernels that the benchmark measures the library against: permuting rows, unpermuting them, and putting them.
+#include "jit_templates/baselines/parameters.h"
+#include "jit_templates/reduce.cuh"
+#include "jit_templates/wait.cuh"
+
+namespace laneway::baselines {
+namespace {
+
+// One warp's piece of shared memory. All calls are collective over the warp, and any of its threads may store.
+class Piece {
+ public:
+  Piece() {
+    if (leadsWarp()) hw::initLoads(loadCounter());
+    hw::syncWarp();
+  }
+
+  static char* bytes() { return hw::sharedMemory() + hw::warp() * kLargestPiece; }
+
+  static void beginLoad(const char* from, uint32_t size) {
+    hw::awaitStoresRead();
+    hw::syncWarp();
+    if (!leadsWarp()) return;
+    hw::expectLoads(loadCounter(), size);
+    hw::bulkLoad(bytes(), from, size, loadCounter(), hw::Use::kOnce);
+  }
+  void endLoad() { hw::awaitLoads(loadCounter(), rounds_++); }
+
+  static void drain() {
+    hw::awaitStoresLanded();
+    hw::fenceGlobalProxy();
+  }
+
+ private:
+  static uint64_t* loadCounter() {
+    return reinterpret_cast<uint64_t*>(hw::sharedMemory() + kCopyWarps * kLargestPiece) + hw::warp();
+  }
+
+  uint32_t rounds_ = 0;
+};
+
+// Deals the jobs over the grid so that even a few use every block.
+template <class Visit>
+void forOwnJobs(int warps, uint32_t jobs, Visit visit) {
+  LANEWAY_ROLLED
+  for (uint32_t job = hw::warp() * NBLOCKS + hw::block(); job < jobs; job += warps * NBLOCKS) visit(job);
+}
+
+// Calls `visit(row, begin, end)` for this warp's pieces.
+template <class Visit>
+void forOwnPieces(const FanCall& call, int warps, Visit visit) {
+  forOwnJobs(warps, call.rows * call.pieces, [&](uint32_t job) {
+    const uint32_t begin = job % call.pieces * call.pieceBytes;
+    visit(uint64_t{job / call.pieces}, begin, lesser(begin + call.pieceBytes, call.rowBytes));
+  });
+}
+
+template <class Format>
+void sumRows(const FanCall& call) {
+  constexpr int kTermsInFlight = 8;
+  forOwnPieces(call, kSumWarps, [&](uint64_t row, uint32_t begin, uint32_t end) {
+    const int32_t* terms = call.others + row * call.fan;
+    reduce<Format, kTermsInFlight>(
+        call.counts[row], begin, end,
+        [&](int term, uint32_t offset) {
+          return hw::loadVector(call.input + uint64_t{call.rowBytes} * terms[term] + offset, hw::Use::kAgain);
+        },
+        [&](int term) { return call.weights[row * call.fan + term]; },
+        [&](uint32_t offset, const hw::Vector& sum) {
+          hw::storeVector(call.output + row * call.rowBytes + offset, sum, hw::Use::kOnce);
+        });
+  });
+}
+
+// Collective over the block. Meets the same block of every rank, which then sees what this one has written.
+void meet(const PutCall& call) {
+  const int self = call.peers.rank;
+  uint64_t* own = call.puts[self].flags + hw::block() * call.ranks;
+  const uint64_t meeting = own[self] + 1;
+  hw::syncBlock();
+  blockFor(kCopyWarps, call.ranks,
+           [&](int rank) { hw::postFlag(call.puts[rank].flags + hw::block() * call.ranks + self, meeting); });
+  blockFor(kCopyWarps, call.ranks, [&](int rank) {
+    if (!pollFor(call.peers, call.peers.timeoutNs, [&] { return hw::loadFlag(own + rank) >= meeting; }))
+      hw::exchange(&call.peers.state->failed, 1);
+  });
+  hw::syncBlock();
+}
+
+}  // namespace
+
+// Reads each row once, and stores it to all of its others.
+LANEWAY_KERNEL(spread, kCopyWarps, FanCall) {
+  Piece piece;
+  forOwnPieces(call, kCopyWarps, [&](uint64_t row, uint32_t begin, uint32_t end) {
+    Piece::beginLoad(call.input + row * call.rowBytes + begin, end - begin);
+    const int32_t* others = call.others + row * call.fan;
+    hw::prefetchLine(others);
+    const int count = call.counts[row];
+    piece.endLoad();
+    warpFor(count, [&](int index) {
+      hw::bulkStore(call.output + uint64_t{call.rowBytes} * others[index] + begin, Piece::bytes(), end - begin,
+                    hw::Use::kOnce);
+    });
+  });
+  Piece::drain();
+}
+
+// Makes each row the weighted sum of its others.
+LANEWAY_KERNEL(sum_bf16, kSumWarps, FanCall) { sumRows<Bf16>(call); }
+LANEWAY_KERNEL(sum_fp16, kSumWarps, FanCall) { sumRows<Fp16>(call); }
+LANEWAY_KERNEL(sum_fp32, kSumWarps, FanCall) { sumRows<Fp32>(call); }
+
+// The first meeting says that every receive segment is free, and the second that it is full.
+LANEWAY_KERNEL(put_all, kCopyWarps, PutCall) {
+  Piece piece;
+  meet(call);
+  // Each block, and each warp from one round to the next, changes between the ranks. So no skew favours any of them.
+  forOwnJobs(kCopyWarps, call.pieces * call.ranks, [&](uint32_t job) {
+    const uint32_t index = job / call.ranks;
+    const uint32_t turn = index * call.ranks / NBLOCKS;
+    const Put put = call.puts[(call.peers.rank + job + turn + turn / kCopyWarps) % call.ranks];
+    const uint64_t begin = uint64_t{index} * call.pieceBytes;
+    if (begin >= put.bytes) return;
+    const auto size = static_cast<uint32_t>(lesser<uint64_t>(call.pieceBytes, put.bytes - begin));
+    Piece::beginLoad(put.from + begin, size);
+    piece.endLoad();
+    if (leadsWarp()) hw::bulkStore(put.to + begin, Piece::bytes(), size, hw::Use::kOnce);
+  });
+  Piece::drain();
+  meet(call);
+}
+
+}  // namespace laneway::baselines

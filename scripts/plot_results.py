@@ -1,0 +1,158 @@
+#!/usr/bin/env python3
+"""Draw each file of `laneway bench --json` results as an SVG file beside it."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+FORMAT_VERSION = 1
+# What can differ between results. The first that does is the horizontal axis, and the others make rows of panels.
+AXES = {
+    "bytes": "bytes to each rank",
+    "tokens": "tokens a rank",
+    "sms": "SMs a rank",
+    "skew": "skew",
+    "model": "model",
+    "ranks": "ranks",
+    "mode": "mode",
+}
+LOGARITHMIC = ("bytes", "tokens")
+FLAGS = ("window", "backward", "weighted", "eager", "fp8", "mxfp8", "mxfp8_combine", "nvfp4", "send_only", "masks")
+STYLES = {
+    "laneway": ("#0072B2", "o", "-"),
+    "against": ("#D55E00", "s", "-"),
+    "all_to_all": ("#CC79A7", "^", "-"),
+    "one_sided": ("#009E73", "D", "-"),
+    "floor": ("#666666", "x", ":"),
+}
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Point:
+    place: dict[str, Any]  # on each of AXES
+    contender: str
+    name: str
+    step: str
+    microseconds: float
+
+
+def place_of(result: Json) -> dict[str, Any]:
+    if "bytes" in result:
+        return {key: result[key] for key in ("bytes", "sms", "ranks")}
+    mode = [result["algorithm"].upper(), result["layout"], result["dtype"], *(flag for flag in FLAGS if result[flag])]
+    return {
+        "tokens": result["tokens"],
+        "sms": result["dispatch_sms"],
+        "skew": result["skew"],
+        "model": result.get("preset", f"hidden {result['hidden']}, top-{result['topk']} of {result['experts']}"),
+        "ranks": result["ranks"],
+        "mode": " ".join([*mode, result.get("routing", "")]).strip(),
+    }
+
+
+def points_of(result: Json) -> Iterator[Point]:
+    for contender, score in {"laneway": result, **result.get("baselines", {})}.items():
+        for step in ("dispatch", "combine", "exchange"):
+            if step in score:
+                yield Point(place_of(result), contender, score["name"], step, score[step]["median_us"])
+
+
+def read_results(path: Path) -> list[Json]:
+    """Lines that are no JSON object are passed over, since a log may hold the progress lines too."""
+    lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+    results: list[Json] = [json.loads(line) for line in lines if line.startswith("{")]
+    if not results:
+        raise ValueError("it has no results. Write it with `laneway bench --json`")
+    if any(result["format_version"] > FORMAT_VERSION for result in results):
+        raise ValueError(f"its format is later than version {FORMAT_VERSION}. Update Laneway")
+    if any(result.get("emulated", True) for result in results):
+        raise ValueError("it has results without times, from the emulator or from `laneway plan`")
+    if len({(result["device"], "bytes" in result) for result in results}) > 1:
+        raise ValueError("it mixes kinds of GPU, or --bytes with other results. Split it")
+    return results
+
+
+def short(number: float, _position: int | None = None) -> str:
+    for suffix, unit in (("M", 2**20), ("K", 2**10)):
+        if number >= unit and number % unit == 0:
+            return f"{number / unit:g}{suffix}"
+    return f"{number:g}"
+
+
+def words(place: dict[str, Any], keys: list[str]) -> str:
+    return ", ".join(place[key] if isinstance(place[key], str) else f"{AXES[key]}: {place[key]:g}" for key in keys)
+
+
+def draw_panel(panel: Axes, points: list[Point], axis: str) -> None:
+    named = isinstance(points[0].place[axis], str)
+    for contender, name in dict.fromkeys((point.contender, point.name) for point in points):
+        own = [point for point in points if (point.contender, point.name) == (contender, name)]
+        if not named:
+            own.sort(key=lambda point: point.place[axis])
+        color, marker, line = STYLES.get(contender, ("black", ".", "-"))
+        across, up = [point.place[axis] for point in own], [point.microseconds for point in own]
+        panel.plot(across, up, color=color, marker=marker, linestyle="" if named else line, markersize=4, label=name)
+    panel.set_yscale("log")
+    panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    panel.yaxis.set_major_formatter(FuncFormatter(lambda number, _: f"{number:g}"))
+    panel.yaxis.set_minor_formatter(NullFormatter())
+    if axis in LOGARITHMIC:
+        panel.set_xscale("log", base=2)
+        panel.xaxis.set_major_formatter(FuncFormatter(short))
+    if named:
+        panel.tick_params(axis="x", labelrotation=90)
+    panel.set_xlabel(AXES[axis])
+    panel.set_ylabel("microseconds")
+    panel.grid(alpha=0.3)
+
+
+def draw(results: list[Json]) -> Figure:
+    points = [point for result in results for point in points_of(result)]
+    if not points:
+        raise ValueError("nothing in it ran")
+    keys = list(points[0].place)
+    axis, *varying = [key for key in keys if len({point.place[key] for point in points}) > 1] or keys[:1]
+    rows = list(dict.fromkeys(words(point.place, varying) for point in points))
+    steps = list(dict.fromkeys(point.step for point in points))
+    figure = Figure(figsize=(9, 1 + 2.8 * len(rows)), layout="constrained")
+    for row, panels in zip(rows, figure.subplots(len(rows), len(steps), squeeze=False), strict=True):
+        for step, panel in zip(steps, panels, strict=True):
+            draw_panel(panel, [p for p in points if (words(p.place, varying), p.step) == (row, step)], axis)
+            panel.set_title(f"{row}: {step}" if row else step)
+    legend = {line.get_label(): line for panel in figure.axes for line in panel.lines}
+    figure.legend(handles=list(legend.values()), loc="outside lower center", ncols=len(legend), frameon=False)
+    shared = any(result["ranks_share_gpu"] for result in results)
+    caveat = ". The ranks shared one GPU, so these are not NVLink times." if shared else ""
+    fixed = [key for key in keys if key != axis and key not in varying]
+    figure.suptitle(f"{words(points[0].place, fixed)}\n{results[0]['device']}{caveat}")
+    return figure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./dev plot", description=__doc__)
+    parser.add_argument("results", type=Path, nargs="+")
+    # The same results give the same bytes, and a name from a result stays text.
+    mpl.rcParams.update({"svg.hashsalt": "laneway", "svg.fonttype": "none", "text.parse_math": False, "font.size": 9})
+    for path in parser.parse_args().results:
+        try:
+            draw(read_results(path)).savefig(path.with_suffix(".svg"), metadata={"Date": None, "Creator": None})
+        except KeyError as error:
+            sys.exit(f"Cannot draw {path}: a result lacks {error}. Write it with `laneway bench --json`.")
+        except (OSError, ValueError) as error:
+            sys.exit(f"Cannot draw {path}: {error}.")
+        print(path.with_suffix(".svg"))
+
+
+if __name__ == "__main__":
+    main()

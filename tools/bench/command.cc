@@ -1,0 +1,216 @@
+#include "tools/bench/command.h"
+
+#include <CLI/CLI.hpp>
+
+#include "engine/group_config.h"
+#include "jit_templates/parameters.h"
+#include "tools/baselines/other_library.h"
+#include "tools/bench/report.h"
+
+namespace laneway {
+namespace {
+
+constexpr int kUsualSms = 16;
+
+void requireFreeMemory(double bytes, const char* advice) {
+  const auto free = static_cast<double>(freeDeviceBytes());
+  require(bytes <= free, "the tensors may need {:.1f} GB on one device, which has {:.1f} GB free. {}", bytes / 1e9,
+          free / 1e9, advice);
+}
+
+// For one rank, under an even routing.
+double tensorBytes(const Shape& shape, const Baselines& baselines) {
+  const int visits = shape.expertMajor ? shape.topk : std::min(shape.topk, shape.ranks);
+  const double received = shape.lowLatency ? shape.rowCapacity() / shape.tokens + visits : visits;
+  const bool permutesTwice = shape.expertMajor && (baselines.allToAll || baselines.oneSided);
+  return (2 + std::max(2 * received, permutesTwice ? 3.0 * visits : 0)) * shape.tokens *
+         static_cast<double>(shape.rowBytes());
+}
+
+// Rank 0 says on stderr what comes next, and prints each result as it ends, so that a sweep cut short keeps them.
+class Printer {
+ public:
+  Printer(const Rank& rank, const Machine& machine, const Rounds& rounds, bool json, size_t count)
+      : prints_(rank.index() == 0), machine_(machine), rounds_(rounds), json_(json), count_(count) {}
+
+  void announce(const std::string& next) const {
+    if (prints_ && count_ > 1) printTo(stderr, "[{}/{}] {}\n", done_ + 1, count_, next);
+  }
+
+  template <class Result>
+  void print(const Result& result) {
+    if (prints_) printTo(stdout, "{}", textOf(result));
+    std::fflush(stdout);
+    ++done_;
+  }
+
+ private:
+  template <class Result>
+  std::string textOf(const Result& result) const {
+    if (json_) return asJson(machine_, result, rounds_);
+    if constexpr (std::is_same_v<Result, BenchResult>) {
+      if (count_ == 1) return asTable(machine_, result, rounds_);
+    }
+    return (done_ == 0 ? sweepHeading(machine_, result, rounds_) : "") + sweepLines(machine_, result);
+  }
+
+  bool prints_;
+  const Machine& machine_;
+  const Rounds& rounds_;
+  bool json_;
+  size_t count_;
+  size_t done_ = 0;
+};
+
+}  // namespace
+
+BenchCommand::BenchCommand(CLI::App& app) {
+  app.footer("The ranks are threads, dealt over the visible GPUs. Under torchrun, mpirun or srun each process is one.");
+  cases_.declareIn(app);
+  app.add_option("--routing", routing_, "A trace of expert ids in place of a seeded routing: CSV or .npy")
+      ->excludes("--skew");
+  declareModes(app);
+  declareBaselines(app);
+  app.add_option("--root", root_, "Under a launcher: HOST or HOST:PORT of rank 0, if it does not say");
+  app.add_flag("--emulate", emulate_, "Run on the CPU, and print the traffic on each link in place of times");
+}
+
+void BenchCommand::declareModes(CLI::App& app) {
+  constexpr int kMostRounds = 1 << 20;
+  constexpr int kMostCalls = 100;  // more would fill the driver's launch queue while the stream is held
+  Shape& shape = cases_.chosen.shape;
+  Rounds& rounds = options_.rounds;
+  app.add_option("--team-size", cases_.teamSize, "Splits the LSA teams, as NCCL_LSA_TEAM_SIZE does")
+      ->check(CLI::Range(1, kMaxRanks));
+  app.add_flag("--window", cases_.chosen.window, "Receive into a window; ht: also combine from one");
+  app.add_flag("--backward", shape.backward, "ht: the backward pass of both calls");
+  app.add_flag("--weighted", shape.weighted,
+               "ht: apply weights in combine; with --backward, dispatch makes its gradients");
+  app.add_flag("--mxfp8-combine", shape.mxCombine, "ht: quantize in combine");
+  app.add_flag("--eager", shape.eager, "ht: size the outputs to the routing, in a group without a capacity");
+  app.add_flag("--nvfp4", shape.fp4Combine, "ll: quantize in combine");
+  app.add_option("--alignment", shape.alignment, "Pads each expert-major zone to a multiple of this")
+      ->check(CLI::Range(1, 1 << 16));
+  app.add_option("--rounds", rounds.count, "Timed rounds")->check(CLI::Range(1, kMostRounds))->capture_default_str();
+  app.add_option("--calls", rounds.calls, "Calls in a round, one behind the other")
+      ->check(CLI::Range(1, kMostCalls))
+      ->capture_default_str();
+  app.add_flag("--graph", rounds.graph, "Replay the calls from a CUDA graph");
+}
+
+void BenchCommand::declareBaselines(CLI::App& app) {
+  Baselines& baselines = options_.baselines;
+  app.add_option("--against", baselines.against, "Also time the libnccl_ep.so at this path");
+  app.add_flag("--all-to-all", baselines.allToAll, "Also time permute, NCCL's all-to-all and unpermute");
+  app.add_flag("--one-sided", baselines.oneSided, "Also time the same with puts into windows in place of NCCL's");
+  app.add_flag("--floor", baselines.floor, "Also time a plain copy of the bytes that must move, on the same SMs");
+  app.add_flag_callback(
+      "--baselines", [&] { baselines.allToAll = baselines.oneSided = baselines.floor = true; }, "All three of those");
+  app.add_option("--bytes", sizes_,
+                 "Time only --one-sided or --all-to-all, with this much for each rank. Takes 1K..16M")
+      ->delimiter(',')
+      ->excludes("--against", "--floor", "--routing", "--tokens", "--preset", "--skew");
+}
+
+void BenchCommand::run() {
+  if (!routing_.empty()) cases_.chosen.trace = std::make_shared<Trace>(readTrace(routing_));
+  prepareMachine();
+  const Device device(0);
+  sizes_.empty() ? runCases() : runSizes();
+}
+
+void BenchCommand::prepareMachine() {
+  Settings settings;
+  launched_ = launchedAs(settings, root_);
+  int& ranks = cases_.chosen.shape.ranks;
+  if (launched_) {
+    require(ranks == 0 || ranks == launched_->ranks, "--ranks is {}, but the launcher has started {}.", ranks,
+            launched_->ranks);
+    ranks = launched_->ranks;
+    setenv("NCCL_COMM_ID", launched_->root.c_str(), /*overwrite=*/1);
+  }
+  if (ranks == 0) ranks = kUsualRanks;
+  if (cases_.teamSize != 0) setenv("NCCL_LSA_TEAM_SIZE", std::to_string(cases_.teamSize).c_str(), /*overwrite=*/1);
+  const bool nccl = options_.baselines.allToAll;
+  prepareRanks(!launched_ || launched_->oneMachine(), /*fewCtas=*/!nccl);
+  if (emulate_) useEmulator();
+  try {
+    driver();
+  } catch (const Error& error) {
+    fail(error.code(), "{} Without a GPU, add --emulate.", error.what());
+  }
+  // NCCL's kernels spin too, so ranks that share a GPU each get their share of it and no more.
+  if (nccl && roommates() > 1) setenv("NCCL_MAX_CTAS", std::to_string(smsPerRank()).c_str(), /*overwrite=*/0);
+}
+
+int BenchCommand::roommates() const { return launched_ ? 1 : ranksPerDevice(cases_.chosen.shape.ranks); }
+
+// Teams on one GPU leave SMs to the plugin that connects them.
+int BenchCommand::smsPerRank() const {
+  return std::max((Device(0).limits().sms - (cases_.teamSize != 0 ? 4 : 0)) / roommates(), 1);
+}
+
+void BenchCommand::adjust(Case& chosen) const {
+  const Shape& shape = chosen.shape;
+  require(!shape.eager || !options_.rounds.graph, "--eager cannot run in a --graph.");
+  require(
+      !options_.baselines.any() || !(shape.backward || shape.weighted || shape.eager || shape.quantizes() ||
+                                     shape.mxCombine || shape.fp4Combine),
+      "the baselines move plain rows forward, so they take neither --backward, --weighted, --eager nor quantization.");
+  require(!options_.baselines.any() || shape.rowBytes() % kVectorBytes == 0,
+          "the baselines need rows of a multiple of {} bytes. Change --hidden.", kVectorBytes);
+  // The library's default for low latency is a whole GPU.
+  if (shape.lowLatency && chosen.sms == 0 && (roommates() > 1 || onEmulator()))
+    chosen.sms = onEmulator() ? kUsualSms : smsPerRank();
+  Settings settings;
+  const GroupConfig config = resolveGroupConfig(chosen.groupConfig(), {shape.ranks}, Device(0).limits(), settings);
+  require(onEmulator() || config.sms.largest() <= smsPerRank(),
+          "{} ranks share a GPU, so each can have only {} SMs. Lower --sms.", roommates(), smsPerRank());
+  requireFreeMemory(tensorBytes(shape, options_.baselines) * (onEmulator() ? shape.ranks : roommates()),
+                    "Use fewer tokens or ranks.");
+}
+
+void BenchCommand::onRanks(const std::function<void(Rank&, const Machine&)>& body) const {
+  const auto withMachine = [&](Rank& rank) { body(rank, Machine(rank)); };
+  const int ranks = cases_.chosen.shape.ranks;
+  if (launched_) return runProcessRank(launched_->rank, ranks, launched_->localRank, withMachine);
+  runThreadRanks(ranks, withMachine);
+}
+
+void BenchCommand::runCases() {
+  const std::vector<Case> cases =
+      cases_.cases(onEmulator(), /*quiet=*/launched_ && launched_->rank != 0, [&](Case& chosen) { adjust(chosen); });
+  // Loading it now refuses a wrong path before anything runs.
+  if (!options_.baselines.against.empty()) OtherLibrary(options_.baselines.against).version();
+  onRanks([&](Rank& rank, const Machine& machine) {
+    Printer printer(rank, machine, options_.rounds, cases_.json, cases.size());
+    for (const Case& chosen : cases) {
+      printer.announce(chosen.describe());
+      printer.print(runCase(rank, machine, chosen, options_));
+    }
+  });
+}
+
+void BenchCommand::runSizes() {
+  constexpr int kLargestSize = 1 << 30;
+  require(options_.baselines.oneSided || options_.baselines.allToAll, "--bytes needs --one-sided or --all-to-all.");
+  const int ranks = cases_.chosen.shape.ranks;
+  const std::vector<int> sizes = numbersIn(sizes_, "--bytes", kLargestSize);
+  for (const int bytes : sizes) {
+    require(bytes % kVectorBytes == 0, "--bytes has {}, but takes only multiples of {}.", bytes, kVectorBytes);
+    requireFreeMemory(2.0 * bytes * ranks * (onEmulator() ? ranks : roommates()), "Lower --bytes.");
+  }
+  std::vector<int> smCounts = numbersIn(cases_.sms, "--sms", smsPerRank());
+  if (smCounts.empty()) smCounts.push_back(std::min(kUsualSms, smsPerRank()));
+  onRanks([&](Rank& rank, const Machine& machine) {
+    Printer printer(rank, machine, options_.rounds, cases_.json, smCounts.size() * sizes.size());
+    for (const int sms : smCounts) {
+      for (const int bytes : sizes) {
+        printer.announce(formatted("{} bytes on {} SMs", bytes, sms));
+        printer.print(runSize(rank, bytes, sms, options_));
+      }
+    }
+  });
+}
+
+}  // namespace laneway

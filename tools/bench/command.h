@@ -1,0 +1,35 @@
+// `laneway bench`: its options, and the run over its cases.
+#pragma once
+
+#include "tools/bench/bench.h"
+#include "tools/case_options.h"
+#include "tools/launcher.h"
+
+namespace laneway {
+
+class BenchCommand {
+ public:
+  explicit BenchCommand(CLI::App& app);
+  void run();
+
+ private:
+  void declareModes(CLI::App& app);
+  void declareBaselines(CLI::App& app);
+  void prepareMachine();
+  void adjust(Case& chosen) const;
+  void runCases();
+  void runSizes();
+  void onRanks(const std::function<void(Rank&, const Machine&)>& body) const;
+  int roommates() const;
+  int smsPerRank() const;
+
+  CaseOptions cases_;
+  BenchOptions options_;
+  std::string routing_;
+  std::vector<std::string> sizes_;
+  std::string root_;
+  bool emulate_ = false;
+  std::optional<Launched> launched_;
+};
+
+}  // namespace laneway

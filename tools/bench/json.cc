@@ -1,0 +1,103 @@
+#include <nlohmann/json.hpp>
+
+#include "tools/bench/report.h"
+
+namespace laneway {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr int kFormatVersion = 1;
+
+Json startObject(const Machine& machine, const Rounds& rounds) {
+  Json json{{"format_version", kFormatVersion}, {"emulated", machine.emulated}, {"device", machine.device}};
+  if (machine.emulated) return json;
+  json.update({{"gpus", machine.devices},
+               {"ranks_share_gpu", machine.shared()},
+               {"rounds", rounds.count},
+               {"calls", rounds.calls},
+               {"graph", rounds.graph}});
+  return json;
+}
+
+// `payloadBytes` is 0 for a step that moves no rows.
+Json timingAsJson(const Timing& timing, double payloadBytes) {
+  Json json{{"median_us", timing.medianUs},
+            {"fastest_us", timing.fastestUs},
+            {"slowest_us", timing.slowestUs},
+            {"host_us", timing.hostUs}};
+  if (payloadBytes != 0) json["gb_per_s"] = timing.gigabytesPerSecond(payloadBytes);
+  return json;
+}
+
+Json outcomeOf(const Score& score) {
+  Json json{{"name", score.name}, {"verified", score.refusal.empty()}};
+  if (!score.refusal.empty()) json["refusal"] = score.refusal;
+  return json;
+}
+
+Json scoreAsJson(const Machine& machine, const Score& score, const BenchResult& result) {
+  Json json = outcomeOf(score);
+  if (score.startup && !machine.emulated)
+    json.update({{"device_bytes", score.startup->deviceBytes}, {"startup_s", score.startup->seconds}});
+  for (const Step step : stepsOf(result.chosen.shape)) {
+    if (const auto& timing = score.timings[step])
+      json[kStepNames[step]] = timingAsJson(*timing, step == kRouteStep ? 0 : result.payloadBytes);
+  }
+  return json;
+}
+
+Json linksAsJson(const std::vector<std::vector<LanewayLinkTraffic>>& links) {
+  auto list = Json::array();
+  for (size_t rank = 0; rank < links.size(); ++rank) {
+    for (size_t peer = 0; peer < links.size(); ++peer) {
+      const LanewayLinkTraffic& link = links[rank][peer];
+      if (peer == rank) continue;
+      list.push_back({{"rank", rank},
+                      {"peer", peer},
+                      {"loaded_bytes", link.loadedBytes},
+                      {"stored_bytes", link.storedBytes},
+                      {"flags", link.flags},
+                      {"polls", link.polls},
+                      {"put_bytes", link.putBytes},
+                      {"messages", link.messages}});
+    }
+  }
+  return list;
+}
+
+// A trace's name need not be UTF-8.
+std::string asLine(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n"; }
+
+}  // namespace
+
+std::string asJson(const Machine& machine, const BenchResult& result, const Rounds& rounds) {
+  Json json = startObject(machine, rounds);
+  result.chosen.addTo(json);
+  json.update({{"team_size", result.teamSize},
+               {"reordered", result.reordered},
+               {"dispatch_sms", result.dispatchSms},
+               {"combine_sms", result.combineSms},
+               {"payload_bytes", result.payloadBytes},
+               {"buffer_bytes", result.bufferBytes},
+               {"compiled_programs", result.compiledPrograms}});
+  json.update(scoreAsJson(machine, result.laneway, result));
+  for (const Step step : stepsOf(result.chosen.shape)) {
+    if (machine.emulated) json[kStepNames[step]]["links"] = linksAsJson(result.traffic[step]);
+  }
+  for (const Score& score : result.baselines) json["baselines"][score.key] = scoreAsJson(machine, score, result);
+  return asLine(json);
+}
+
+std::string asJson(const Machine& machine, const SizeResult& result, const Rounds& rounds) {
+  Json json = startObject(machine, rounds);
+  json.update({{"ranks", machine.ranks}, {"bytes", result.bytes}, {"sms", result.sms}});
+  for (const Score& score : result.scores) {
+    Json& entry = json["baselines"][score.key] = outcomeOf(score);
+    if (const auto& timing = score.timings[kDispatchStep])
+      entry["exchange"] = timingAsJson(*timing, static_cast<double>(result.bytes) * machine.ranks);
+  }
+  return asLine(json);
+}
+
+}  // namespace laneway

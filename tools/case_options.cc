@@ -1,0 +1,184 @@
+#include "tools/case_options.h"
+
+#include <CLI/CLI.hpp>
+#include <charconv>
+#include <map>
+
+#include "engine/offsets.h"
+#include "jit_templates/parameters.h"
+#include "runtime/error.h"
+#include "tools/presets.h"
+
+namespace laneway {
+namespace {
+
+constexpr int kLargest = 1 << 20;
+constexpr size_t kMostCases = 10'000;
+
+int numberIn(std::string_view word, const char* option, int largest) {
+  int64_t number = 0;
+  const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), number);
+  const std::map<std::string_view, int> shifts{{"", 0}, {"K", 10}, {"k", 10}, {"M", 20}, {"m", 20}};
+  const auto shift = shifts.find(word.substr(end - word.data()));
+  require(error == std::errc() && shift != shifts.end() && number > 0 && number <= largest >> shift->second,
+          "{} has '{}', but takes numbers from 1 to {}, as in 128 or 1,16 or 1..4K.", option, word, largest);
+  return static_cast<int>(number << shift->second);
+}
+
+void checkCase(const Case& chosen, int teamSize) {
+  const Shape& shape = chosen.shape;
+  require(shape.lowLatency || !(chosen.sendOnly || chosen.masks || shape.fp4Combine),
+          "--send-only, --masks and --nvfp4 need --algorithm ll.");
+  require(!shape.lowLatency || !(shape.backward || shape.weighted || shape.mxCombine || shape.eager),
+          "--backward, --weighted, --mxfp8-combine and --eager need --algorithm ht.");
+  require(!shape.weighted || !shape.backward || (shape.expertMajor && !shape.quantizes()),
+          "--weighted with --backward needs --layout expert-major, and takes neither --fp8 nor --mxfp8.");
+  require(shape.topk <= shape.experts, "--topk is {}, but there are only {} experts.", shape.topk, shape.experts);
+  require((shape.expertMajor && !shape.lowLatency) || shape.alignment == 1,
+          "--alignment needs --algorithm ht and --layout expert-major.");
+  require(shape.skew >= 0 && shape.skew <= 8, "--skew is {}, but takes numbers from 0 to 8.", shape.skew);
+  const int block = shape.mxDispatch() ? 32 : 128;
+  require(!shape.quantizes() || (shape.dtype == ncclBfloat16 && shape.hidden % block == 0),
+          "--fp8 and --mxfp8 need --dtype bf16, and here a hidden size that is a multiple of {}.", block);
+  require(teamSize == 0 || shape.ranks % teamSize == 0, "--team-size is {}, which does not divide the {} ranks.",
+          teamSize, shape.ranks);
+}
+
+// A trace has its own top-k, and as few experts as its ids and the ranks allow unless the user names a model.
+void fitToTrace(Case& chosen, const Trace& trace, bool modelGiven) {
+  Shape& shape = chosen.shape;
+  require(shape.topk == 0 || shape.topk == trace.topk, "--topk is {}, but {} has {} ids for each token.", shape.topk,
+          trace.name, trace.topk);
+  shape.topk = trace.topk;
+  if (shape.experts == 0 && !modelGiven) shape.experts = roundUp(std::max(trace.experts, trace.topk), shape.ranks);
+  if (chosen.tokens == 0)
+    chosen.tokens = static_cast<int>(std::clamp<size_t>(trace.tokens() / shape.ranks, 1, kMaxTokens));
+}
+
+// `chosen` has its own values of the options that take lists.
+Case completed(Case chosen, const CaseOptions& options, bool emulated) {
+  Shape& shape = chosen.shape;
+  const Preset& preset = *std::ranges::find(kPresets, chosen.preset, &Preset::name);
+  if (shape.ranks == 0) shape.ranks = kUsualRanks;
+  if (chosen.trace) fitToTrace(chosen, *chosen.trace, !options.presets.empty());
+  if (shape.hidden == 0) shape.hidden = preset.hidden;
+  if (shape.experts == 0) shape.experts = preset.experts;
+  if (shape.topk == 0) shape.topk = preset.topk;
+  if (shape.hidden != preset.hidden || shape.experts != preset.experts || shape.topk != preset.topk) chosen.preset = "";
+  if (chosen.trace) {
+    require(chosen.trace->experts <= shape.experts, "{} of {} names expert {}, but there are only {}. Raise --experts.",
+            chosen.trace->largestAt, chosen.trace->name, chosen.trace->experts - 1, shape.experts);
+  }
+  shape.lowLatency = options.algorithm == "ll";
+  shape.expertMajor = options.layout == "expert-major";
+  if (options.fp8 || options.mxfp8) shape.quantization = options.fp8 ? LANEWAY_QUANT_FP8_BLOCK128 : LANEWAY_QUANT_MXFP8;
+  require(options.layout != (shape.lowLatency ? "flat" : "rank-major"), "--algorithm {} has no {} layout.",
+          options.algorithm, options.layout);
+  const int usualTokens = shape.lowLatency ? 128 : 4096;
+  if (chosen.tokens == 0) chosen.tokens = emulated ? 64 : usualTokens;
+  shape.tokens = std::max(shape.tokens, chosen.tokens);
+  for (const ncclDataType_t dtype : {ncclBfloat16, ncclFloat16, ncclFloat32}) {
+    if (options.dtype == dtypeName(dtype)) shape.dtype = dtype;
+  }
+  checkCase(chosen, options.teamSize);
+  return chosen;
+}
+
+// Replaces each case by one for each value, if there are any.
+template <class Value>
+void multiply(std::vector<Case>& cases, const std::vector<Value>& values, void (*set)(Case&, Value)) {
+  if (values.empty()) return;
+  require(cases.size() * values.size() <= kMostCases, "the sweep has more than {} cases. Split it.", kMostCases);
+  std::vector<Case> all;
+  for (const Case& chosen : cases) {
+    for (const Value& value : values) set(all.emplace_back(chosen), value);
+  }
+  cases = std::move(all);
+}
+
+std::vector<std::string> presetNames() {
+  std::vector<std::string> names(kPresets.size());
+  std::ranges::transform(kPresets, names.begin(), &Preset::name);
+  return names;
+}
+
+}  // namespace
+
+std::vector<int> numbersIn(const std::vector<std::string>& words, const char* option, int largest) {
+  std::vector<int> numbers;
+  for (const std::string_view word : words) {
+    const size_t dots = word.find("..");
+    const int first = numberIn(word.substr(0, dots), option, largest);
+    const int last = dots == std::string_view::npos ? first : numberIn(word.substr(dots + 2), option, largest);
+    require(first <= last, "{} has the range {}, which must rise.", option, word);
+    for (int64_t number = first; number < last; number *= 2) numbers.push_back(static_cast<int>(number));
+    numbers.push_back(last);
+  }
+  return numbers;
+}
+
+void CaseOptions::declareIn(CLI::App& app) {
+  Shape& shape = chosen.shape;
+  std::vector<std::string> names = presetNames();
+  names.emplace_back("all");
+  app.add_option("--preset", presets, "A model's hidden size, experts and top-k; the first unless given. Takes lists")
+      ->delimiter(',')
+      ->check(CLI::IsMember(names));
+  app.add_option("--hidden", shape.hidden, "Elements in a token, in place of the preset's")
+      ->check(CLI::Range(1, kLargest));
+  app.add_option("--experts", shape.experts, "Experts, in place of the preset's")->check(CLI::Range(1, kMaxExperts));
+  app.add_option("--topk", shape.topk, "Experts for each token, in place of the preset's")
+      ->check(CLI::Range(1, kMaxTopk));
+  app.add_option("--ranks", shape.ranks, "8, or as many as a launcher starts")->check(CLI::Range(1, kMaxRanks));
+  app.add_option("--tokens", tokens, "Tokens a rank: 4096 for ht, 128 for ll, 64 on the emulator. Takes 1,16 and 1..4K")
+      ->delimiter(',');
+  app.add_option("--max-tokens", shape.tokens, "Tokens that the group is sized for, if more")
+      ->check(CLI::Range(1, kMaxTokens));
+  app.add_option("--sms", sms, "SMs a rank; NCCL_EP_COMM_SMS beats it. Takes lists and ranges")->delimiter(',');
+  app.add_option("--skew", skews, "The n-th most popular expert is drawn with weight 1/n^SKEW; 0 is even. Takes lists")
+      ->delimiter(',');
+  app.add_option("--algorithm", algorithm, "High throughput or low latency")
+      ->check(CLI::IsMember({"ht", "ll"}))
+      ->capture_default_str();
+  app.add_option("--layout", layout, "How received rows lie: flat for ht and rank-major for ll, unless given")
+      ->check(CLI::IsMember({"flat", "rank-major", "expert-major"}));
+  app.add_flag("--send-only", chosen.sendOnly, "ll: split each call in two with ncclEpComplete");
+  app.add_flag("--masks", chosen.masks, "ll: enable masks");
+  app.add_flag("--mxfp8", mxfp8, "Quantize to MXFP8 in dispatch")
+      ->excludes(app.add_flag("--fp8", fp8, "Quantize to FP8 in blocks of 128 in dispatch"));
+  app.add_option("--dtype", dtype, "Of the tokens")
+      ->check(CLI::IsMember({"bf16", "fp16", "fp32"}))
+      ->capture_default_str();
+  app.add_option("--seed", chosen.seed, "Of the routing and the data")->capture_default_str();
+  app.add_flag("--json", json, "Print a line of JSON for each case in place of a table");
+}
+
+std::vector<Case> CaseOptions::cases(bool emulated, bool quiet, const std::function<void(Case&)>& adjust) const {
+  std::vector<Case> named{chosen};
+  named[0].preset = kPresets[0].name;
+  multiply<std::string>(named, std::ranges::count(presets, "all") != 0 ? presetNames() : presets,
+                        [](Case& one, std::string name) { one.preset = std::move(name); });
+  multiply<double>(named, skews, [](Case& one, double skew) { one.shape.skew = skew; });
+  multiply<int>(named, numbersIn(sms, "--sms", kLargest), [](Case& one, int count) { one.sms = count; });
+  multiply<int>(named, numbersIn(tokens, "--tokens", kMaxTokens), [](Case& one, int count) { one.tokens = count; });
+  std::vector<Case> kept;
+  std::vector<std::string> notes;
+  std::string firstFailure;
+  for (const Case& one : named) {
+    try {
+      Case ready = completed(one, *this, emulated);
+      adjust(ready);
+      kept.push_back(ready);
+    } catch (const Error& error) {
+      if (notes.empty()) firstFailure = error.what();
+      notes.push_back(formatted("laneway: leaving out {}{}{}: {}\n", one.preset,
+                                one.tokens == 0 ? "" : formatted(", {} tokens", one.tokens),
+                                one.sms == 0 ? "" : formatted(", {} SMs", one.sms), error.what()));
+    }
+  }
+  require(!kept.empty(), "{}", firstFailure);
+  for (const std::string& note : notes) printTo(stderr, "{}", quiet ? "" : note);
+  return kept;
+}
+
+}  // namespace laneway

@@ -1,0 +1,43 @@
+// The options that both `bench` and `plan` take, and the cases that they name.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "tools/case.h"
+
+namespace CLI {  // NOLINT(readability-identifier-naming): CLI11's name
+class App;
+}
+
+namespace laneway {
+
+constexpr int kUsualRanks = 8;
+
+struct CaseOptions {
+  Case chosen{.shape = {.ranks = 0, .tokens = 0, .hidden = 0, .experts = 0, .topk = 0}};
+  // There is a case for each combination of these four.
+  std::vector<std::string> presets;
+  std::vector<double> skews;
+  std::vector<std::string> sms;
+  std::vector<std::string> tokens;
+  std::string algorithm = "ht";
+  std::string layout;
+  std::string dtype = "bf16";
+  int teamSize = 0;
+  bool fp8 = false;
+  bool mxfp8 = false;
+  bool json = false;
+
+  void declareIn(CLI::App& app);
+
+  // Fills in what the user left open. `adjust` may change a case or fail for it. A sweep leaves out the cases that
+  // fail, and says so on stderr unless it is `quiet`; if none is left, the first failure ends it.
+  std::vector<Case> cases(bool emulated, bool quiet, const std::function<void(Case&)>& adjust) const;
+};
+
+// Each word is a number, perhaps with K or M for 2^10 or 2^20, or a range such as 1..4K, which doubles.
+std::vector<int> numbersIn(const std::vector<std::string>& words, const char* option, int largest);
+
+}  // namespace laneway
