@@ -75,6 +75,7 @@ TEST_CASE("a trace that cannot be read is refused with the place and the fix") {
            {"", "it has no expert ids"},
            {"1,2\n3,x\n", "line 2 has 'x' in place of an expert id"},
            {"1,2\n\n3\n4,5", "line 3 has 1 ids, but those before it have 2"},
+           {"1,2\n#N/A,3\n", "line 2 has '#N/A'"},
            {"1,0.25\n", "line 1 has 0.25"},
            {"1,nan\n", "line 1 has nan"},
            {"1,1e30\n", "whole number below 16384"},

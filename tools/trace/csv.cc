@@ -18,7 +18,11 @@ constexpr auto kNowhere = std::string_view::npos;
 struct Line {
   size_t number;
   std::string_view text;
-  bool isComment() const { return text.starts_with('#'); }
+  // A spreadsheet's errors, such as #N/A and #REF!, start like a comment.
+  bool isComment() const {
+    const std::string_view word = text.substr(0, text.find_first_of(" \t,;|"));
+    return text.starts_with('#') && word != "#N/A" && !word.ends_with('!') && !word.ends_with('?');
+  }
 };
 
 std::string_view trimmed(std::string_view text, std::string_view padding) {
