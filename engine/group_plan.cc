@@ -10,8 +10,8 @@ namespace {
 // A context has a queue for each peer. In high throughput each lane fills its own, up to a point. In low latency a pair
 // of ranks uses one, and a few of them reach every NIC of a GPU. The proxy serves them all in turn on the CPU,
 // and NCCL takes 6 MiB of device memory for each.
-int contextsFor(const GroupConfig& config, const KernelSpec& spec) {
-  const int usual = spec.sharedQueues() ? 4 : 32;
+int contextsFor(const GroupConfig& config) {
+  const int usual = config.lowLatency || config.gin == NCCL_GIN_TYPE_PROXY ? 4 : 32;
   return std::min(config.sms.largest(), config.mostContexts != 0 ? config.mostContexts : usual);
 }
 
@@ -28,7 +28,7 @@ GroupPlan::GroupPlan(const GroupConfig& resolved) : config(resolved), spec(kerne
   if (!config.acrossTeams()) return;
   devComm.gin = config.gin;
   devComm.railsOnly = config.railsOnly;
-  devComm.contexts = contextsFor(config, spec);
+  devComm.contexts = contextsFor(config);
   // Low latency's lanes share a signal for each bank and sender.
   devComm.lanes = config.lowLatency ? 1 : config.sms.largest();
   devComm.laneSignals = config.lowLatency ? 2 * config.ranks : window.laneSignals;

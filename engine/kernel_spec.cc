@@ -56,8 +56,8 @@ std::string ginLines(ncclGinType_t gin) {
 std::string header(const KernelSpec& spec, int blocks, const std::string& lines) {
   return formatted(
       "#pragma once\n#include \"jit_templates/{}/parameters.h\"\n#define NBLOCKS {}\n{}namespace laneway::spec {{\n"
-      "constexpr int kRanks = {};\nconstexpr int kTeamSize = {};\nconstexpr bool kSharedQueues = {};\n{}}}\n",
-      spec.lowLatency ? "ll" : "ht", blocks, ginLines(spec.gin), spec.ranks, spec.teamSize, spec.sharedQueues(), lines);
+      "constexpr int kRanks = {};\nconstexpr int kTeamSize = {};\n{}}}\n",
+      spec.lowLatency ? "ll" : "ht", blocks, ginLines(spec.gin), spec.ranks, spec.teamSize, lines);
 }
 
 std::string rowKernelLines(const KernelSpec& spec) {

@@ -31,8 +31,6 @@ struct KernelSpec {
   std::array<ht::Crew, kPlainFormats> combineCrews{};  // they set the launch bounds of each format's entry
 
   bool acrossTeams() const { return teamSize < ranks; }
-  // Whether many warps send through each of GIN's queues.
-  bool sharedQueues() const { return lowLatency || gin == NCCL_GIN_TYPE_PROXY; }
   int dispatchWarps() const { return dispatchWorkers + ht::kFlagWarps + gateways; }
 };
 

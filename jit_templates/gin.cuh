@@ -2,8 +2,7 @@
 //
 // It uses only what every backend has: weak signals by number. So nothing here orders one message against another.
 // One thread makes each call. A peer is named by its seat, and a signal belongs to one context.
-// A call that sends waits, without a deadline, while the backend's queue is full. The threads of a warp may have to
-// send one after the other, so it pays to spread sends over warps.
+// A call that sends waits, without a deadline, while the backend's queue is full.
 #pragma once
 
 #include "jit_templates/hardware.cuh"
@@ -48,47 +47,25 @@ inline const ncclDevComm& devCommOf(const Peers& peers) {
 }
 inline Gin ginOf(const Peers& peers, int context) { return {devCommOf(peers), context}; }
 
-// A send claims a place in a queue, waits until that is free, and fills it only once all threads that came with it have
-// stopped waiting. If other warps claim a whole queue between two of them, the later one waits for the earlier forever.
-// So where many warps share a queue, the threads of each take turns.
-template <class Send>
-void inTurn(Send send) {
-  if constexpr (!spec::kSharedQueues) return send();
-  const uint32_t senders = __activemask();
-  LANEWAY_ROLLED
-  for (uint32_t left = senders; left != 0; left &= left - 1) {
-    if (thread() == __ffs(left) - 1) send();
-    __syncwarp(senders);
-  }
-}
-
 LANEWAY_APART void put(const Peers& peers, int context, int seat, void* window, uint64_t to, uint64_t from,
                        uint32_t bytes, int signal) {
   const auto known = static_cast<ncclWindow_t>(window);
-  // Before the turns, so that the threads share its round trip.
-  cuda::atomic_thread_fence(cuda::memory_order_release, cuda::thread_scope_system);
-  inTurn([&] {
-    ginOf(peers, context)
-        .put(ncclTeamWorld(devCommOf(peers)), seat, known, to, known, from, bytes,
-             ncclGin_WeakSignalAdd{static_cast<ncclGinSignal_t>(signal), 1}, ncclGin_None{}, ncclCoopThread{},
-             ncclGin_None{}, cuda::thread_scope_system, cuda::thread_scope_system);
-  });
+  ginOf(peers, context)
+      .put(ncclTeamWorld(devCommOf(peers)), seat, known, to, known, from, bytes,
+           ncclGin_WeakSignalAdd{static_cast<ncclGinSignal_t>(signal), 1}, ncclGin_None{}, ncclCoopThread{},
+           ncclGin_None{}, cuda::thread_scope_thread, cuda::thread_scope_system);
 }
 
 LANEWAY_APART void raise(const Peers& peers, int context, int seat, int signal, uint32_t amount) {
   if (amount == 0) return;  // EFA would add 1
-  inTurn([&] {
-    ginOf(peers, context)
-        .signal(ncclTeamWorld(devCommOf(peers)), seat,
-                ncclGin_WeakSignalAdd{static_cast<ncclGinSignal_t>(signal), amount});
-  });
+  ginOf(peers, context)
+      .signal(ncclTeamWorld(devCommOf(peers)), seat,
+              ncclGin_WeakSignalAdd{static_cast<ncclGinSignal_t>(signal), amount});
 }
 
 LANEWAY_APART void putWord(const Peers& peers, int context, int seat, uint64_t to, uint64_t value) {
-  inTurn([&] {
-    ginOf(peers, context)
-        .putValue(ncclTeamWorld(devCommOf(peers)), seat, static_cast<ncclWindow_t>(peers.window), to, value);
-  });
+  ginOf(peers, context)
+      .putValue(ncclTeamWorld(devCommOf(peers)), seat, static_cast<ncclWindow_t>(peers.window), to, value);
 }
 
 LANEWAY_APART uint32_t readSignal(const Peers& peers, int context, int signal) {

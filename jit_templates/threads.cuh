@@ -74,11 +74,4 @@ void blockFor(int warps, int count, Visit visit) {
   for (int index = threadInBlock(); index < count; index += warps * hw::kWarpWidth) visit(index);
 }
 
-// The same, but neighbouring indices go to different warps.
-template <class Visit>
-void blockForSpread(int warps, int count, Visit visit) {
-  LANEWAY_ROLLED
-  for (int index = hw::thread() * warps + hw::warp(); index < count; index += warps * hw::kWarpWidth) visit(index);
-}
-
 }  // namespace laneway

@@ -126,7 +126,7 @@ void prefetchInputs(const DispatchCall& call, Chunk chunk) {
 void putRecords(const DispatchCall& call, const Exchange& exchange, const Chunk& chunk) {
   const Peers& peers = call.common.peers;
   hw::syncBlock();
-  blockForSpread(kWarps, chunk.tokens * call.map.topk, [&](int index) {
+  blockFor(kWarps, chunk.tokens * call.map.topk, [&](int index) {
     const int token = chunk.first + index / call.map.topk;
     const char* picks = ownPicks(call, exchange, token);
     const Pick pick = loadPick(picks, index % call.map.topk);

@@ -73,7 +73,7 @@ class Exchange {
       if (!finishesLast()) return;
       sendRest();
       hw::syncBlock();
-      blockForSpread(kWarps, spec::kRanks, [&](int rank) {
+      blockFor(kWarps, spec::kRanks, [&](int rank) {
         if (active(rank) && linked(rank)) postTo(rank).close(flagFor(rank));
       });
     }

@@ -101,7 +101,7 @@ class BatchOrder {
       hw::storePeer(staged + seatOf(peers, key / keys) * keys + key % keys, lesser(totals_[key], call_.map.maxTokens));
     });
     hw::syncBlock();
-    blockForSpread(kWarps, spec::kRanks, [&](int rank) {
+    blockFor(kWarps, spec::kRanks, [&](int rank) {
       if (!Exchange::active(rank) || !exchange_.linked(rank)) return;
       if (!call_.common.relayed && rank < call_.attentionRanks) return;
       const Post post = exchange_.postTo(rank);
