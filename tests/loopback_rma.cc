@@ -31,14 +31,19 @@ struct Transfer {
 };
 
 constexpr size_t kBatch = 256;
-using Batch = std::array<Transfer*, kBatch>;
+struct Batch {
+  std::array<Transfer*, kBatch> transfers;
+  uint64_t* begun;  // takes `number`
+  uint64_t number;
+};
 
 // Takes a Batch, with a block for each transfer.
 constexpr const char* kKernel = R"(
 using Word = unsigned long long;
 struct Transfer { char* to; const char* from; Word bytes, value; Word* signal; Word amount, done; };
-struct Batch { Transfer* transfers[256]; };
+struct Batch { Transfer* transfers[256]; volatile Word* begun; Word number; };
 extern "C" __global__ void move(const __grid_constant__ Batch batch) {
+  if (blockIdx.x == 0 && threadIdx.x == 0) *batch.begun = batch.number;
   Transfer* queued = batch.transfers[blockIdx.x];
   if (queued == nullptr) return;
   const Transfer t = *queued;
@@ -83,6 +88,9 @@ class Wire {
 
  private:
   static constexpr size_t kTransfers = 1 << 18;
+  // Senders at a full queue poll host memory, and a launch then takes half a millisecond. Unless transfers gather
+  // meanwhile, each one that ends lets one more start, in a batch of its own.
+  static constexpr uint64_t kBatchesAhead = 8;
 
   Wire()
       : kernel_(Module(compile({{"spec.h"}, kKernel, device_.limits().architecture})).load("move", 1, 128, 0)),
@@ -97,15 +105,18 @@ class Wire {
   [[noreturn]] void launchBatches() {
     const ContextScope scope(device_.context());
     std::minstd_rand random(std::random_device{}());
-    for (;;) {
-      Batch batch{};
+    auto* begun = reinterpret_cast<uint64_t*>(begun_.get());
+    for (uint64_t number = *begun + 1;; ++number) {
+      while (number - std::atomic_ref(*begun).load() > kBatchesAhead)
+        std::this_thread::sleep_for(std::chrono::microseconds(50));
+      Batch batch{.transfers = {}, .begun = begun, .number = number};
       {
         std::unique_lock lock(mutex_);
         changed_.wait_for(lock, std::chrono::microseconds(500), [&] { return !waiting_.empty(); });
         const auto count = static_cast<int>(std::min(waiting_.size(), kBatch));
-        std::copy_n(waiting_.begin(), count, batch.begin());
+        std::copy_n(waiting_.begin(), count, batch.transfers.begin());
         waiting_.erase(waiting_.begin(), waiting_.begin() + count);
-        std::shuffle(batch.begin(), batch.begin() + count, random);
+        std::shuffle(batch.transfers.begin(), batch.transfers.begin() + count, random);
         kernel_.blocks = std::max(count, 1);
       }
       kernel_.launch(&batch, sizeof(batch), 0, stream_.get());
@@ -116,6 +127,7 @@ class Wire {
   Stream stream_;
   Kernel kernel_;
   HostMemory memory_;
+  HostMemory begun_ = allocateHost(sizeof(uint64_t));
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<Transfer*> free_;
