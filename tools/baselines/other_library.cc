@@ -50,9 +50,7 @@ class OtherContender : public Contender {
     for (const Step step : {kDispatchStep, kCombineStep}) {
       rank_.stream().synchronize();
       rank_.meet();
-      // A capture makes it load its kernels, which could not happen while a peer's spin.
-      if (rank_.meetsOnHost()) Graph(rank_, [&] { queue(step); });
-      rank_.meet();
+      if (rank_.meetsOnHost()) loadKernels(step);
       queue(step);
     }
     rank_.stream().synchronize();
@@ -95,6 +93,15 @@ class OtherContender : public Contender {
   }
 
  private:
+  // A capture makes the library load its kernels, which could not happen while a peer's spin. The ranks take turns,
+  // since one rank's loading breaks another's capture.
+  void loadKernels(Step step) {
+    for (int turn = 0; turn < rank_.ranks(); ++turn) {
+      if (turn == rank_.index()) Graph(rank_, [&] { queue(step); });
+      rank_.meet();
+    }
+  }
+
   // A library may leave half of an object behind when it refuses.
   template <class Object, class Make>
   void create(Object& object, const char* name, Make make) {
