@@ -37,8 +37,7 @@ std::string bytesOf(std::vector<Number> numbers) {
 TEST_CASE("a trace reads the same however it was saved") {
   const std::string content = GENERATE(values<std::string>({
       "5,1,7\n2,-1,30\n",
-      "\xEF\xBB\xBF"
-      "5;1;7;\r\n\r\n;;;\r\n2;-1;30;",
+      "\uFEFF5;1;7;\r\n\r\n;;;\r\n2;-1;30;",
       "5\t1\t7\r2\t-9\t30",
       "\xFF\xFE"
       "5\0,\0"

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/topology.h"
 #include "tools/baselines/contender.h"
 #include "tools/baselines/row_kernels.h"
 #include "tools/workload/owners.h"
@@ -122,9 +123,7 @@ std::unique_ptr<AllToAll> ncclAllToAll(const Rank& rank, size_t rows, size_t row
 }
 
 std::unique_ptr<AllToAll> oneSidedAllToAll(const Rank& rank, size_t rows, size_t rowBytes, int sms) {
-  ncclCommProperties_t properties = NCCL_COMM_PROPERTIES_INITIALIZER;
-  check(nccl().ncclCommQueryProperties(rank.comm(), &properties), "ask NCCL for its teams");
-  if (properties.nLsaTeams != 1) throw Refusal("its stores reach only one LSA team");
+  if (topologyOf(rank.comm()).teams() != 1) throw Refusal("its stores reach only one LSA team");
   return std::make_unique<OneSided>(rank, rows, rowBytes, sms);
 }
 
