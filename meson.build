@@ -74,9 +74,6 @@ nccl_ep = shared_library(
   build_rpath: vendor_rpath,
 )
 
-# The shared library comes first, so that these programs call it and take only the plans and runtime/ from the archive.
-library = declare_dependency(link_with: [nccl_ep, nccl_ep_static], dependencies: common)
-
 if get_option('tools')
   subdir('emulator')
   subdir('tools')

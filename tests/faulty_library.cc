@@ -7,6 +7,10 @@
 
 namespace {
 
+constexpr int kVersion = 90807;
+// Keeps the link to Laneway, through which the benchmark finds the other functions.
+[[gnu::used]] const auto kLink = &ncclEpCreateGroup;
+
 bool hasFault(std::string_view name) {
   const char* fault = std::getenv("LANEWAY_TEST_FAULT");
   return fault != nullptr && fault == name;
@@ -14,15 +18,21 @@ bool hasFault(std::string_view name) {
 
 template <class Function>
 Function* laneways(const char* name) {
-  return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
+  return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
 }
 
 }  // namespace
 
+ncclResult_t ncclEpGetVersion(int* version) {
+  *version = kVersion;
+  return ncclSuccess;
+}
+
 ncclResult_t ncclEpInitHandle(ncclEpHandle_t* handle, ncclEpGroup_t group, ncclEpLayout_t layout,
                               const ncclEpHandleConfig_t* config, int topk, const ncclEpTensor_t* memory) {
-  // This call also keeps the link to Laneway, through which the benchmark finds the other functions.
-  if (int version = 0; ncclEpGetVersion(&version) != ncclSuccess || hasFault("refuses")) return ncclInvalidUsage;
+  // A library's calls to its own functions must reach them.
+  if (int version = 0; ncclEpGetVersion(&version) != ncclSuccess || version != kVersion) return ncclInternalError;
+  if (hasFault("refuses")) return ncclInvalidUsage;
   return laneways<decltype(ncclEpInitHandle)>("ncclEpInitHandle")(handle, group, layout, config, topk, memory);
 }
 

@@ -34,6 +34,8 @@ laneway_tests = executable(
   override_options: ['optimization=0'],
   cpp_pch: precompiled,
   dependencies: [workload, catch2],
+  # The shared library comes first, so that the tests call it and take only the plans and runtime/ from the archive.
+  link_with: [nccl_ep, nccl_ep_static],
   link_depends: emulator,
   build_rpath: vendor_rpath,
 )

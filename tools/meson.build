@@ -12,7 +12,7 @@ workload = declare_dependency(
     cpp_pch: precompiled,
     dependencies: common,
   ),
-  dependencies: library,
+  dependencies: common,
 )
 
 laneway = executable(
@@ -26,5 +26,7 @@ laneway = executable(
   link_args: ['-Wl,--export-dynamic-symbol=ncclAllGather', '-Wl,--export-dynamic-symbol=ncclAllReduce'],
   cpp_pch: precompiled,
   dependencies: workload,
+  # The shared library would take the calls that a library of --against makes to its own functions.
+  link_with: nccl_ep_static,
   build_rpath: vendor_rpath,
 )

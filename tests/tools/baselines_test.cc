@@ -44,7 +44,7 @@ TEST_CASE("another library's wrong results fail the benchmark, which names it") 
     const Finished bench =
         laneway(benchAgainstSecondLibrary("--emulate --tokens 9"), {formatted("LANEWAY_TEST_FAULT={}", fault)});
     CHECK(bench.status == 1);
-    CHECK_THAT(bench.output, contains("libnccl_ep 0.3.1: ") && contains(words));
+    CHECK_THAT(bench.output, contains("libnccl_ep 9.8.7: ") && contains(words));
   }
 }
 
