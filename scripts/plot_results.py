@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 FORMAT_VERSION = 1
+MAX_ROWS = 32
 # What can differ between results. The first that does is the horizontal axis, and the others make rows of panels.
 AXES = {
     "bytes": "bytes to each rank",
@@ -26,7 +27,10 @@ AXES = {
     "mode": "mode",
 }
 LOGARITHMIC = ("bytes", "tokens")
-FLAGS = ("window", "backward", "weighted", "eager", "fp8", "mxfp8", "mxfp8_combine", "nvfp4", "send_only", "masks")
+FLAGS = (
+    *("window", "backward", "weighted", "eager", "send_only", "masks", "graph"),
+    *("fp8", "mxfp8", "mxfp8_combine", "nvfp4"),
+)
 STYLES = {
     "laneway": ("#0072B2", "o", "-"),
     "against": ("#D55E00", "s", "-"),
@@ -47,17 +51,28 @@ class Point:
     microseconds: float
 
 
+def mode_of(result: Json) -> str:
+    mode = [result["algorithm"].upper(), result["layout"], result["dtype"], *(flag for flag in FLAGS if result[flag])]
+    usual = {
+        "alignment": min(result["alignment"], 1),
+        "max_tokens": result["tokens"],
+        "team_size": result["ranks"],
+        "combine_sms": result["dispatch_sms"],
+        "routing": None,
+    }
+    return " ".join([*mode, *(f"{key}={result[key]}" for key, value in usual.items() if result.get(key) != value)])
+
+
 def place_of(result: Json) -> dict[str, Any]:
     if "bytes" in result:
         return {key: result[key] for key in ("bytes", "sms", "ranks")}
-    mode = [result["algorithm"].upper(), result["layout"], result["dtype"], *(flag for flag in FLAGS if result[flag])]
     return {
         "tokens": result["tokens"],
         "sms": result["dispatch_sms"],
         "skew": result["skew"],
         "model": result.get("preset", f"hidden {result['hidden']}, top-{result['topk']} of {result['experts']}"),
         "ranks": result["ranks"],
-        "mode": " ".join([*mode, result.get("routing", "")]).strip(),
+        "mode": mode_of(result),
     }
 
 
@@ -68,10 +83,18 @@ def points_of(result: Json) -> Iterator[Point]:
                 yield Point(place_of(result), contender, score["name"], step, score[step]["median_us"])
 
 
+def parse_line(number: int, line: str) -> Json:
+    try:
+        result: Json = json.loads(line)
+    except json.JSONDecodeError:
+        raise ValueError(f"line {number} is not whole JSON") from None
+    return result
+
+
 def read_results(path: Path) -> list[Json]:
     """Lines that are no JSON object are passed over, since a log may hold the progress lines too."""
     lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-    results: list[Json] = [json.loads(line) for line in lines if line.startswith("{")]
+    results = [parse_line(number, line) for number, line in enumerate(lines, 1) if line.startswith("{")]
     if not results:
         raise ValueError("it has no results. Write it with `laneway bench --json`")
     if any(result["format_version"] > FORMAT_VERSION for result in results):
@@ -124,6 +147,8 @@ def draw(results: list[Json]) -> Figure:
     keys = list(points[0].place)
     axis, *varying = [key for key in keys if len({point.place[key] for point in points}) > 1] or keys[:1]
     rows = list(dict.fromkeys(words(point.place, varying) for point in points))
+    if len(rows) > MAX_ROWS:
+        raise ValueError(f"it needs {len(rows)} rows of panels, and the limit is {MAX_ROWS}. Split it")
     steps = list(dict.fromkeys(point.step for point in points))
     figure = Figure(figsize=(9, 1 + 2.8 * len(rows)), layout="constrained")
     for row, panels in zip(rows, figure.subplots(len(rows), len(steps), squeeze=False), strict=True):
@@ -149,6 +174,10 @@ def main() -> None:
             draw(read_results(path)).savefig(path.with_suffix(".svg"), metadata={"Date": None, "Creator": None})
         except KeyError as error:
             sys.exit(f"Cannot draw {path}: a result lacks {error}. Write it with `laneway bench --json`.")
+        except (AttributeError, TypeError):
+            sys.exit(
+                f"Cannot draw {path}: a result has a value of the wrong type. Write it with `laneway bench --json`."
+            )
         except (OSError, ValueError) as error:
             sys.exit(f"Cannot draw {path}: {error}.")
         print(path.with_suffix(".svg"))

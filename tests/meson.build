@@ -11,12 +11,14 @@ loopback_rma = shared_module(
 
 faulty_library = shared_module('faulty_library', 'faulty_library.cc', dependencies: common, link_with: nccl_ep)
 
+fs.copyfile('../scripts/plot_results.py')
+
 # A build with sanitizers runs only scenarios.
 unit_tests = sanitizers != 'none' ? [] : files(
   'engine/plans_test.cc', 'engine/templates_test.cc', 'include/interface_test.cc', 'include/layout.c',
   'runtime/kernel_cache_test.cc', 'runtime/seating_test.cc', 'runtime/settings_test.cc', 'runtime/sm_budget_test.cc',
   'tools/baselines_test.cc', 'tools/command_test.cc', 'tools/launcher_test.cc', 'tools/plan_test.cc',
-  'tools/router_test.cc', 'tools/trace_test.cc',
+  'tools/plot_test.cc', 'tools/router_test.cc', 'tools/trace_test.cc',
 )
 
 laneway_tests = executable(
