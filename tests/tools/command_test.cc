@@ -119,11 +119,11 @@ TEST_CASE("the library runs after it has been moved, and LD_LIBRARY_PATH puts a 
   fs::copy_file(topFolder() / "emulator/liblaneway_emulator.so", moved.path() / "libcuda.so.1");
   for (const char* name : {"libnccl.so.2", "libnvrtc.so.13"}) fs::create_symlink("libcuda.so.1", moved.path() / name);
   const std::string folder = moved.path();
-  const auto result = resultsOf(laneway(smallBench("--json --against ") + folder + "/libnccl_ep.so.0",
-                                        {"LD_LIBRARY_PATH=" + folder, "NCCL_EP_JIT_CACHE_DIR=" + folder}, folder))
-                          .at(0);
-  CHECK(result["emulated"] == true);
-  CHECK(result["baselines"]["against"]["verified"] == true);
+  const Finished bench = laneway(smallBench("--against ") + folder + "/libnccl_ep.so.0",
+                                 {"LD_LIBRARY_PATH=" + folder, "NCCL_EP_JIT_CACHE_DIR=" + folder}, folder);
+  CHECK(bench.status == 0);
+  CHECK_THAT(bench.output, contains("on the emulator") && contains("Every row was checked"));
+  CHECK_THAT(bench.output, contains("libnccl_ep 0.3.1   checked"));
 }
 
 }  // namespace laneway

@@ -11,7 +11,10 @@ using Json = nlohmann::json;
 
 std::string script() { return topFolder() / "tests/plot_results.py"; }
 
-bool canPlot() { return runCommand({"env", "python3", script(), "--help"}).status == 0; }
+// A pack has no script.
+bool canPlot() {
+  return std::filesystem::exists(script()) && runCommand({"env", "python3", "-c", "import matplotlib"}).status == 0;
+}
 
 // The emulator's results, with made-up times where a GPU's have real ones.
 std::vector<Json> timedResults(const std::string& options, const std::vector<const char*>& steps) {
@@ -50,7 +53,7 @@ Finished plot(const std::string& lines) {
 }  // namespace
 
 TEST_CASE("a plot has a panel for each case and step, and says that the ranks shared a GPU") {
-  if (!canPlot()) return skip("there is no matplotlib");
+  if (!canPlot()) return skip("there is no plot script or no matplotlib");
   auto results = sweep();
   for (Json& result : results) result["baselines"]["floor"]["name"] = "$a$ <b>";
   const std::string picture = plot("a line of progress\n" + asLines(results)).output;
@@ -64,7 +67,7 @@ TEST_CASE("a plot has a panel for each case and step, and says that the ranks sh
 }
 
 TEST_CASE("results that cannot be drawn are refused with the reason") {
-  if (!canPlot()) return skip("there is no matplotlib");
+  if (!canPlot()) return skip("there is no plot script or no matplotlib");
   const auto results = sweep();
   const auto changed = [&](const Json& patch) {
     auto copy = results;
