@@ -21,6 +21,17 @@ Function* laneways(const char* name) {
   return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
 }
 
+template <class Function>
+Function* drivers(const char* name) {
+  return reinterpret_cast<Function*>(dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), name));
+}
+
+void awaitUnlessCaptured(CUstream stream) {
+  CUstreamCaptureStatus status{};
+  drivers<decltype(cuStreamIsCapturing)>("cuStreamIsCapturing")(stream, &status);
+  if (status == CU_STREAM_CAPTURE_STATUS_NONE) drivers<decltype(cuStreamSynchronize)>("cuStreamSynchronize")(stream);
+}
+
 }  // namespace
 
 ncclResult_t ncclEpGetVersion(int* version) {
@@ -49,5 +60,6 @@ ncclResult_t ncclEpCombine(ncclEpHandle_t handle, const ncclEpCombineInputs_t* i
                            const ncclEpCombineOutputs_t* outputs, const ncclEpCombineConfig_t* config,
                            cudaStream_t stream) {
   if (hasFault("skips-combine")) return ncclSuccess;
+  if (hasFault("blocks")) awaitUnlessCaptured(stream);
   return laneways<decltype(ncclEpCombine)>("ncclEpCombine")(handle, inputs, outputs, config, stream);
 }

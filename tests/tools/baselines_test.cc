@@ -37,6 +37,15 @@ TEST_CASE("every baseline has times on a GPU", "[gpu]") {
   for (const auto& baseline : results[1]["baselines"]) CHECK(baseline["combine"]["median_us"] > 0);
 }
 
+TEST_CASE("a library that waits for its stream is timed too, and marked", "[gpu]") {
+  if (!hasGpu()) return skip("there is no GPU");
+  const auto result =
+      resultsOf(laneway(benchAgainstSecondLibrary("--tokens 19 --rounds 2 --calls 2"), {"LANEWAY_TEST_FAULT=blocks"}))
+          .at(0);
+  CHECK(result["baselines"]["against"]["combine"]["blocks_host"] == true);
+  CHECK(result["baselines"]["against"]["combine"]["median_us"] > 0);
+}
+
 TEST_CASE("another library's wrong results fail the benchmark, which names it") {
   for (const auto& [fault, words] : {std::pair("skips-dispatch", "is no token that belongs there"),
                                      {"global-ids", "has wrong ids or weights"},

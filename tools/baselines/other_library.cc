@@ -43,16 +43,17 @@ class OtherContender : public Contender {
     create(handle_, "ncclEpInitHandle", [&] {
       return library_.ncclEpInitHandle(&handle_, group_, shape_.layout(), &handleConfig, shape_.topk, nullptr);
     });
-    {
-      const MeetingScope meeting(rank_);
-      queue(kRouteStep);
+    route();
+    if (rank_.meetsOnHost()) {
+      loadKernels(kDispatchStep);
+      // The interface lets a library leave part of the routing to the next dispatch, and that one never ran.
+      route();
     }
-    for (const Step step : {kDispatchStep, kCombineStep}) {
-      rank_.stream().synchronize();
-      rank_.meet();
-      if (rank_.meetsOnHost()) loadKernels(step);
-      queue(step);
-    }
+    queue(kDispatchStep);
+    rank_.stream().synchronize();
+    rank_.meet();
+    if (rank_.meetsOnHost()) loadKernels(kCombineStep);
+    queue(kCombineStep);
     rank_.stream().synchronize();
   }
 
@@ -93,6 +94,15 @@ class OtherContender : public Contender {
   }
 
  private:
+  void route() {
+    {
+      const MeetingScope meeting(rank_);
+      queue(kRouteStep);
+    }
+    rank_.stream().synchronize();
+    rank_.meet();
+  }
+
   // A capture makes the library load its kernels, which could not happen while a peer's spin. The ranks take turns,
   // since one rank's loading breaks another's capture.
   void loadKernels(Step step) {

@@ -26,6 +26,7 @@ Json timingAsJson(const Timing& timing, double payloadBytes) {
             {"fastest_us", timing.fastestUs},
             {"slowest_us", timing.slowestUs},
             {"host_us", timing.hostUs}};
+  if (timing.blocksHost) json["blocks_host"] = true;
   if (payloadBytes != 0) json["gb_per_s"] = timing.gigabytesPerSecond(payloadBytes);
   return json;
 }

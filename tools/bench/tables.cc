@@ -61,7 +61,12 @@ std::string scoreCells(const Score& score, const BenchResult& result) {
     text += formatted("{:>12}{:>8}", timing ? formatted("{:.1f}", timing->medianUs) : "-",
                       timing && own && &timing != &own ? formatted("x{:.2f}", timing->medianUs / own->medianUs) : "");
   }
-  return text.erase(text.find_last_not_of(' ') + 1) + "\n";
+  text.erase(text.find_last_not_of(' ') + 1);
+  for (const Step step : stepsOf(result.chosen.shape)) {
+    if (score.timings[step].value_or(Timing()).blocksHost)
+      text += formatted("  ({} blocks the host)", kStepNames[step]);
+  }
+  return text + "\n";
 }
 
 std::string scoreHeading(const Machine& machine, const Shape& shape) {

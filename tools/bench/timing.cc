@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <future>
 #include <mutex>
 #include <optional>
 
@@ -35,13 +36,25 @@ class Stopwatch {
   Stopwatch& operator=(const Stopwatch&) = delete;
   ~Stopwatch();
 
+  // Collective. Whether a call, on any rank, waits on the host for its stream. Then the stream cannot be held.
+  bool blocksHost(const std::function<void()>& queueCall);
+
   // Collective. Queues the work twice and gives the microseconds of the second time; the first brings the ranks into
   // step. No stream starts until every rank has queued everything, as in a model whose host runs ahead of its GPU.
-  Lap time(const std::function<void()>& queueWork);
+  Lap timeHeld(const std::function<void()>& queueWork);
+  // The same on running streams.
+  Lap timeRunning(const std::function<void()>& queueWork);
 
  private:
+  void hold();
+  void release() { ++std::atomic_ref(*reinterpret_cast<uint32_t*>(released_.get())); }
+  // Returns the host's time for the second.
+  double queueTwice(const std::function<void()>& queueWork);
+  Lap finish(double hostUs);
+
   const Rank& rank_;
-  HostMemory started_ = allocateHost(sizeof(uint32_t));
+  HostMemory released_ = allocateHost(sizeof(uint32_t));
+  uint32_t holds_ = 0;
   std::array<CUevent, 2> events_{};
 };
 
@@ -53,31 +66,64 @@ Stopwatch::~Stopwatch() {
   for (CUevent event : events_) driver().cuEventDestroy(event);
 }
 
-Lap Stopwatch::time(const std::function<void()>& queueWork) {
-  CUstream stream = rank_.stream().get();
-  const std::atomic_ref started(*reinterpret_cast<uint32_t*>(started_.get()));
+void Stopwatch::hold() {
   rank_.meet();
-  const auto word = reinterpret_cast<CUdeviceptr>(started_.get());
-  check(events().cuStreamWaitValue32(stream, word, started + 1, CU_STREAM_WAIT_VALUE_EQ), "hold a stream");
-  // Ranks take turns, since those that share a GPU would otherwise time the driver's lock.
-  static std::mutex turn;
+  const auto word = reinterpret_cast<CUdeviceptr>(released_.get());
+  check(events().cuStreamWaitValue32(rank_.stream().get(), word, ++holds_, CU_STREAM_WAIT_VALUE_EQ), "hold a stream");
+}
+
+double Stopwatch::queueTwice(const std::function<void()>& queueWork) {
   std::chrono::duration<double, std::micro> hostTime{};
-  {
-    const std::scoped_lock lock(turn);
-    for (CUevent event : events_) {
-      const auto start = std::chrono::steady_clock::now();
-      queueWork();
-      hostTime = std::chrono::steady_clock::now() - start;
-      check(driver().cuEventRecord(event, stream), "record an event");
-    }
+  for (CUevent event : events_) {
+    const auto start = std::chrono::steady_clock::now();
+    queueWork();
+    hostTime = std::chrono::steady_clock::now() - start;
+    check(driver().cuEventRecord(event, rank_.stream().get()), "record an event");
   }
-  // Ranks that are processes meet on the GPU, and the untimed first half brings them together.
-  if (rank_.meetsOnHost()) rank_.meetOnHost();
-  ++started;
+  return hostTime.count();
+}
+
+Lap Stopwatch::finish(double hostUs) {
   rank_.stream().synchronize();
   float milliseconds = 0;
   check(events().cuEventElapsedTime(&milliseconds, events_[0], events_[1]), "read an event");
-  return {1000.0 * milliseconds, hostTime.count()};
+  return {1000.0 * milliseconds, hostUs};
+}
+
+bool Stopwatch::blocksHost(const std::function<void()>& queueCall) {
+  constexpr std::chrono::milliseconds kPatience(250);
+  hold();
+  std::future<bool> late;
+  {
+    std::promise<void> queued;  // its end wakes the watchdog, also if the call throws
+    late = std::async(std::launch::async, [&, done = queued.get_future()] {
+      const bool waited = done.wait_for(kPatience) == std::future_status::timeout;
+      release();
+      return waited;
+    });
+    queueCall();
+  }
+  const std::vector own{late.get() ? 1 : 0};
+  rank_.meet();
+  return std::ranges::any_of(rank_.gather(own), [](const std::vector<int>& waited) { return waited[0] != 0; });
+}
+
+Lap Stopwatch::timeHeld(const std::function<void()>& queueWork) {
+  hold();
+  // Ranks take turns, since those that share a GPU would otherwise time the driver's lock.
+  static std::mutex turn;
+  std::unique_lock lock(turn);
+  const double hostUs = queueTwice(queueWork);
+  lock.unlock();
+  // Ranks that are processes meet on the GPU, and the untimed first half brings them together.
+  if (rank_.meetsOnHost()) rank_.meetOnHost();
+  release();
+  return finish(hostUs);
+}
+
+Lap Stopwatch::timeRunning(const std::function<void()>& queueWork) {
+  rank_.meet();
+  return finish(queueTwice(queueWork));
 }
 
 Timing summarize(const std::vector<std::vector<Lap>>& lapsByRank, int calls) {
@@ -107,10 +153,14 @@ Timing timeCalls(const Rank& rank, const std::function<void()>& queueCall, const
   queueCall();
   rank.meet();
   if (rounds.graph) graph.emplace(rank, calls);
+  const bool blocksHost = !graph && stopwatch.blocksHost(queueCall);
+  const std::function<void()> work = [&] { graph ? graph->launch() : calls(); };
   std::vector<Lap> laps(rounds.count);
-  for (Lap& lap : laps) lap = stopwatch.time([&] { graph ? graph->launch() : calls(); });
+  for (Lap& lap : laps) lap = blocksHost ? stopwatch.timeRunning(work) : stopwatch.timeHeld(work);
   rank.meet();
-  return summarize(rank.gather(laps), rounds.calls);
+  Timing timing = summarize(rank.gather(laps), rounds.calls);
+  timing.blocksHost = blocksHost;
+  return timing;
 }
 
 }  // namespace laneway
