@@ -101,7 +101,12 @@ inline void postFlag(uint64_t* flag, uint64_t value) {
 }
 inline void postCredit(uint64_t* flag, uint64_t value) { postFlag(flag, value); }
 
-enum class Use : uint8_t { kOnce, kAgain };
+enum class Use : uint8_t { kOnce, kAgain, kKept };
+
+inline void discardLine(const char* at) {
+  emulator::checkAccess(at, kLineBytes, kLineBytes, Access::kStore);
+  __builtin_memset(const_cast<char*>(at), 0xFF, kLineBytes);
+}
 
 struct alignas(kVectorBytes) Vector {
   uint32_t words[4];

@@ -51,7 +51,7 @@ inline uint64_t nanoseconds() {
 // Called between two polls, to leave the issue slots to warps that have work.
 inline void pause() { __nanosleep(100); }
 // Once every block has called this, the stream's next kernel may take SMs, though it still waits for this one's end. So
-// call it only after the last wait for a peer, which may share the GPU and need those SMs.
+// call it only once every peer has begun the call, since a peer may share the GPU and need those SMs.
 inline void letNextKernelLaunch() { asm volatile("griddepcontrol.launch_dependents;"); }
 inline void trap() { __trap(); }
 
@@ -147,16 +147,22 @@ inline void postCredit(uint64_t* flag, uint64_t value) {
 
 // Rows.
 
-// Whether bytes should stay in L2. The caller's tensors pass through once; a ring is read again at once.
-enum class Use : uint8_t { kOnce, kAgain };
+// Whether bytes should stay in L2. The caller's tensors pass through once; a ring is read again at once. Bytes that are
+// kept outlast all others, so their last reader must load them with kOnce.
+enum class Use : uint8_t { kOnce, kAgain, kKept };
 
 inline uint64_t cachePolicy(Use use) {
   uint64_t once = 0;
   uint64_t again = 0;
+  uint64_t kept = 0;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(once));
   asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(again));
+  asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(kept));
+  if (use == Use::kKept) return kept;
   return use == Use::kOnce ? once : again;
 }
+// Saves writing a used line back to DRAM. It counts as a write of unknown bytes.
+inline void discardLine(const char* at) { asm volatile("discard.global.L2 [%0], 128;" ::"l"(at) : "memory"); }
 
 struct alignas(kVectorBytes) Vector {
   uint32_t words[4];

@@ -5,6 +5,11 @@
 
 namespace laneway {
 
+template <class Number>
+constexpr Number divideUp(Number a, Number b) {
+  return (a + b - 1) / b;
+}
+
 constexpr int kThreadsPerWarp = 32;
 constexpr int kMaxWarps = 32;
 constexpr int kMaxRanks = 1024;
@@ -16,6 +21,10 @@ constexpr int kMaxTokens = 1 << kTokenBits;
 // Bulk copies and vector accesses need addresses and sizes that are multiples of this.
 constexpr uint32_t kVectorBytes = 16;
 constexpr uint32_t kLineBytes = 128;
+
+// The bytes of a row that a full warp sums in one pass.
+constexpr int kVectorsPerThread = 2;
+constexpr uint32_t kPassBytes = kVectorsPerThread * kThreadsPerWarp * kVectorBytes;
 
 // Call counts and both halves of every flag start at this value. They wrap on a group's third call, so a comparison
 // that cannot cope with the wrap fails in every test instead of after weeks of training.

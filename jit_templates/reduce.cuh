@@ -77,10 +77,6 @@ class VectorSum {
   float sums_[kElements] = {};
 };
 
-// The bytes of a row that a full warp sums in one pass.
-constexpr int kVectorsPerThread = 2;
-constexpr uint32_t kSliceBytes = kVectorsPerThread * kThreadsPerWarp * kVectorBytes;
-
 struct AddPlain {
   template <class Sum>
   void operator()(Sum& sum, float weight, const hw::Vector& loaded) const {

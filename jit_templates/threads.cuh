@@ -13,10 +13,6 @@ template <class Number>
 constexpr Number greater(Number a, Number b) {
   return a < b ? b : a;
 }
-template <class Number>
-constexpr Number divideUp(Number a, Number b) {
-  return (a + b - 1) / b;
-}
 
 // Whether the index is from 0 to `count` - 1.
 constexpr bool within(int32_t index, int32_t count) {

@@ -62,9 +62,9 @@ Tiling cutRows(RowShape rows, uint32_t room) {
   const uint32_t bytes = rows.bytes + roundUp(rows.scaleBytes, kVectorBytes);
   // Rounding up both parts of a cut row takes room.
   const uint32_t largest = rows.scaleBytes == 0 || bytes <= fitting ? fitting : fitting - 2 * kLineBytes;
-  tiling.tiles = roundUp(bytes, largest) / largest;
+  tiling.tiles = divideUp(bytes, largest);
   const auto share = [&](uint32_t all, uint32_t unit) {
-    return std::min(all, roundUp(roundUp(all, tiling.tiles) / tiling.tiles, unit));
+    return std::min(all, roundUp(divideUp(all, tiling.tiles), unit));
   };
   tiling.tileBytes = share(rows.bytes, kLineBytes);
   tiling.scaleTileBytes =
@@ -196,6 +196,16 @@ Ring combineRing(const GroupConfig& config, const Tiling& tiling, const PipeLayo
   return fitRing(tiling.spareOffset, termsFor(config, topk), layout.rings, combineRule(config), lanes);
 }
 
+// A slice costs its reducer a wait and a look at the row map, so few long ones are fastest. But the steps that reducers
+// hold cannot be filled, so they share each tile until those are under half of the ring. A small batch is shared too.
+Slicing combineSlicing(const GroupConfig& config, const CombineCall& call, Crew crew, int lanes) {
+  const uint32_t laneSteps = divideUp<uint32_t>(call.tokens, lanes) * call.tiling.tiles;
+  const uint32_t heldSums = std::max(std::min(call.ring.depth / 2, laneSteps + 1), 2U) - 1;
+  const uint32_t sharers = divideUp<uint32_t>(crew.consumers, heldSums * config.teams());
+  const uint32_t bytes = roundUp(divideUp(call.tiling.tileBytes, sharers), kPassBytes);
+  return {bytes, divideUp(call.tiling.tileBytes, bytes)};
+}
+
 Ring sumRing(const GroupConfig& config, const Tiling& tiling, const PipeLayout& layout, int lanes, int topk) {
   const uint32_t recordBytes = roundUp(tiling.tileBytes + weightBytesFor(topk), kLineBytes);
   return inWholeChunks(fitRing(recordBytes, 1, layout.inboxes, networkRule(config), lanes));
@@ -224,8 +234,7 @@ RouteScratch planRouteScratch(const GroupConfig& config, const KernelSpec& spec)
   const int room = static_cast<int>(sharedRoom(config) / wordBytes);
   requireUsage(room >= kLeastWords, "num_experts is {}, but the limit on this GPU is {}.", config.experts,
                sharedRoom(config) / sizeof(uint32_t) / kLeastWords - config.ranks);
-  const int wordsPerChunk =
-      static_cast<int>(roundUp(config.maxTokens, spec.routeBlocks * kBitsPerWord)) / (spec.routeBlocks * kBitsPerWord);
+  const int wordsPerChunk = divideUp(config.maxTokens, spec.routeBlocks * kBitsPerWord);
   const int words = std::min({wordsPerChunk, kMostBitmapWords, room - 1});
   return {.bitmapWords = words,
           .sharedBytes = sharedStateBytes(config.ranks) + wordBytes * std::max(1 + words, kLeastWords)};

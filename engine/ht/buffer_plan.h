@@ -37,6 +37,7 @@ Tiling dispatchTiling(const GroupConfig& config, const KernelSpec& spec, RowShap
 Tiling combineTiling(const GroupConfig& config, Crew crew, RowShape rows);
 Ring dispatchRing(const GroupConfig& config, const Tiling& tiling, const PipeLayout& layout, int lanes);
 Ring combineRing(const GroupConfig& config, const Tiling& tiling, const PipeLayout& layout, int lanes, int topk);
+Slicing combineSlicing(const GroupConfig& config, const CombineCall& call, Crew crew, int lanes);
 // Of the sums that cross between teams.
 Ring sumRing(const GroupConfig& config, const Tiling& tiling, const PipeLayout& layout, int lanes, int topk);
 // For a dispatch whose tiles go straight to their rows.

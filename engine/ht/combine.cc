@@ -78,6 +78,7 @@ void launchCombine(Handle& handle, const CombineArguments& arguments, bool weigh
   call.picksPerBatch = plan.window.route.picksPerBatch;
   call.tiling = combineTiling(plan.config, crew, rows);
   call.ring = combineRing(plan.config, call.tiling, call.layout, plan.spec.combineBlocks[pass], rows.topk);
+  call.slices = combineSlicing(plan.config, call, crew, plan.spec.combineBlocks[pass]);
   if (plan.config.acrossTeams())
     call.networkRing = sumRing(plan.config, call.tiling, call.layout, plan.spec.combineBlocks[pass], rows.topk);
   call.signature = digestOf(rows.bytes, format, call.weighing, call.quantizes, call.map.expertMajor);

@@ -17,8 +17,8 @@ struct Pieces {
 
 // Equal pieces that a warp moves in whole passes.
 Pieces cut(uint32_t rowBytes, uint32_t largest) {
-  const uint32_t count = roundUp(rowBytes, largest) / largest;
-  return {count, count == 0 ? 0 : roundUp(roundUp(rowBytes, count) / count, kThreadsPerWarp * kVectorBytes)};
+  const uint32_t count = divideUp(rowBytes, largest);
+  return {count, count == 0 ? 0 : roundUp(divideUp(rowBytes, count), kThreadsPerWarp * kVectorBytes)};
 }
 
 struct RegionOffsets {
@@ -85,8 +85,7 @@ uint64_t regionBytesFor(const GroupConfig& config, const HandleShape& shape) {
   const uint64_t batchBytes = batchBytesFor(config);
   const uint64_t dispatch = planRegion(config, shape.expertMajor, shape.topk).records + batchBytes;
   const uint64_t combine = batchBytes * recordsPerToken(config, shape.expertMajor, shape.topk);
-  return roundUp(std::max(dispatch, config.masks ? combine : roundUp(combine, config.ranks) / config.ranks),
-                 kLineBytes);
+  return roundUp(std::max(dispatch, config.masks ? combine : divideUp<uint64_t>(combine, config.ranks)), kLineBytes);
 }
 
 uint64_t newRegionBytesFor(const GroupConfig& config, const HandleShape& shape) {

@@ -11,17 +11,18 @@ namespace laneway::ht {
 namespace {
 
 // Fills the slot with what this rank adds to the job's tile: its row, the sum of its rows, or zeros if they were
-// dropped.
-template <class Format>
-void loadTerm(const CombineCall& call, Slot& slot, const Job& job) {
+// dropped. It calls `meanwhile` once, if it can while the row is on its way.
+template <class Format, class Meanwhile>
+void loadTerm(const CombineCall& call, Slot& slot, const Job& job, Meanwhile meanwhile) {
   const auto inputRow = [&](int32_t row) { return tileIn(call.input, call.tiling, row, Tile{}); };
-  if (job.arrival.several && !job.arrival.dropped) {
-    const int rows = listRows(call, slot, job.home, job.tile.token);
-    return sumTerms<Format>(slot, job.tile, rows, hw::Use::kOnce, [&](Term term) { return inputRow(term.row); });
-  }
-  if (job.arrival.dropped || !within(job.arrival.row, call.rows)) return slot.clear();
-  Slot::beginLoad(slot.tile(), inputRow(job.arrival.row) + job.tile.offset, job.tile.bytes, hw::Use::kOnce);
-  slot.endLoad();
+  const Arrival& arrival = job.arrival;
+  const bool single = !arrival.several && !arrival.dropped && within(arrival.row, call.rows);
+  if (single) Slot::beginLoad(slot.tile(), inputRow(arrival.row) + job.tile.offset, job.tile.bytes, hw::Use::kOnce);
+  meanwhile();
+  if (single) return slot.endLoad();
+  if (!arrival.several || arrival.dropped) return slot.clear();
+  const int rows = listRows(call, slot, job.home, job.tile.token);
+  sumTerms<Format>(slot, job.tile, rows, hw::Use::kOnce, [&](Term term) { return inputRow(term.row); });
 }
 
 // Turns the slot's tile into an MXFP8 record in its spare room, and returns the record's size.
@@ -37,22 +38,25 @@ uint32_t quantizeTerm(const Slot& slot, const Tile& tile) {
   return mxScalesOffset(tile) + divideUp(elements / kElementsPerScaleByte, kVectorBytes) * kVectorBytes;
 }
 
-// Sends each token's term home. The term is loaded before the wait for room, which keeps DRAM out of the ring's cycle.
+// Sends each token's term home. The term is loaded while the last one crosses its link, and before the wait for room,
+// which keeps DRAM out of the ring's cycle.
 template <class Format>
 void pushTerms(const CombineCall& call, const Pipe& pipe, int pusher, int pushers, bool quantizes) {
   Slot slot(call.tiling);
   Arrivals arrivals(
       call, {pusher, pushers, quantizes ? Own::kAll : Own::kThoseWithSeveralRows, /*wholeRows=*/false, lagOf(call)});
   for (Job job{}; arrivals.next(job);) {
-    pipe.reach(job.step);
-    loadTerm<Format>(call, slot, job);
+    loadTerm<Format>(call, slot, job, [&] {
+      Slot::drain();
+      pipe.reach(job.step);
+    });
     const uint32_t bytes = quantizes ? quantizeTerm(slot, job.tile) : job.tile.bytes;
     if (!pipe.awaitRoomOn(job.home, call.ring, job.step)) return;
     const uint32_t term = lesser<uint32_t>(job.arrival.term, call.ring.recordsPerStep - 1);
     Slot::store(pipe.record(call.ring, job.home, job.step, term), quantizes ? slot.spare() : slot.tile(), bytes,
-                hw::Use::kAgain);
-    Slot::drain();
+                quantizes ? hw::Use::kAgain : hw::Use::kKept);
   }
+  Slot::drain();
   pipe.finish();
 }
 
@@ -114,9 +118,10 @@ void combine(const CombineCall& call, bool quantizes) {
     hw::syncBlock();
   }
   if (!completed) return poisonOutput(call, kCrew.warps());
-  // The last lane to finish meets its teammates. After that every ring is empty, so the next call may fill it at once,
-  // and no peer reads this rank's input.
-  if (hw::warp() == 0 && finishesLast(call.peers)) meet(call, spec::kTailSession);
+  // The last lane to finish meets its teammates. After that no peer reads this rank's input, and all tables of returns
+  // are free. Other calls need neither, and save the barrier's 3 us.
+  const bool meets = lane().direct || call.weighing != Weighing::kNone;
+  if (meets && hw::warp() == 0 && finishesLast(call.peers)) meet(call, spec::kTailSession);
 }
 
 }  // namespace

@@ -13,7 +13,7 @@
 namespace laneway::ht {
 namespace {
 
-// The part of a record that takes the ring, once the greetings have been heard.
+// The part of a record that takes the ring. A rank that offers a window must have heard the greetings.
 struct Staged {
   Ring ring;
   char* inSlot;
@@ -95,7 +95,7 @@ void stageTokens(const DispatchCall& call, const Pipe& pipe, Slot& slot, int sta
     const Tile tile = tileAt(call.tiling, step);
     const Arrival arrival = arrivalOf(call.map, self, tile.token);
     makeRecord<kComputes>(call, slot, tile);
-    if (!pipe.awaitEntry()) return;
+    if (call.window != nullptr && !awaitGreetings(call)) return;
     if (!kAcrossTeams && lane().direct) pushTile(call, slot, tile);
     const Staged staged = stagedPart(call, slot, tile);
     if (staged.bytes != 0 && !pipe.awaitOwnRoom(staged.ring, step)) return;
@@ -136,8 +136,7 @@ void moveRows(const DispatchCall& call, const Pipe& pipe) {
       pullRows<kComputes>(call, pipe, slot, warp - call.crew.producers);
     }
     zeroPadding(call, slot);
-  } else if (pipe.role() != Pipe::Role::kProducersHerald || pipe.enter()) {
-    // Past the barrier, every teammate has left this lane's rings of the last call.
+  } else {
     pipe.passFlags(/*publishes=*/false, [&](int team, uint32_t step) { return stagedParcel(call, team, step); });
   }
   if (call.markUnusedRows) markUnusedRows(call);

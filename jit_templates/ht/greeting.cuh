@@ -94,7 +94,7 @@ inline LANEWAY_APART bool hearGreetings(const PipeCall& call) {
   direct = warpAll(direct);
   if (!warpAll(heard)) return false;
   if (leadsWarp()) {
-    lane().direct = direct;
+    if (direct) lane().direct = true;
     hw::announce(&lane().greeted, 1);
   }
   // Whatever any thread of this warp announces from here on also publishes `direct`.

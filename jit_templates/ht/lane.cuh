@@ -37,8 +37,8 @@ struct Lane {
   uint32_t relayed[kAcrossTeams ? spec::kRanks : 1];  // [team][place]: the landed steps that a teammate knows of
   uint32_t call;
   uint32_t signature;
-  uint32_t greeted;  // by every rank, which makes `direct` and `offers` valid
-  uint32_t entered;
+  uint32_t greeted;  // by every rank, which makes `offers` valid, and `direct` if this rank offers a window
+  uint32_t entered;  // every teammate has left the rings of the last call
   Operation operation;
   bool direct;
   uint32_t failedAtEntry;

@@ -217,7 +217,14 @@ struct DispatchCall : PipeCall {
 // What the weights of the received rows are to a combine.
 enum class Weighing : uint8_t { kNone, kApply, kReturn };
 
+// How the reducers share a tile.
+struct Slicing {
+  uint32_t bytes;
+  uint32_t count;
+};
+
 struct CombineCall : PipeCall {
+  Slicing slices;
   Tiling directTiling;  // for summing straight from the peers' windows
   int32_t directWorkers;
   uint64_t returns;  // offset in the window of float[team][picksPerBatch]; see returns.cuh

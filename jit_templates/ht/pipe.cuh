@@ -80,24 +80,17 @@ class Pipe {
   // These wait until the step whose place in a ring `step` takes is done with. In a ring that many ranks fill, its one
   // reader consumes no step before all have produced it.
   bool awaitRoomOn(int home, const Ring& ring, uint32_t step) const {
-    return step < ring.depth || awaitOne(kConsumed, relayOf(call_.peers, home), step - ring.depth + 1);
+    if (step < ring.depth) return awaitEntry();
+    return awaitOne(kConsumed, relayOf(call_.peers, home), step - ring.depth + 1);
   }
   // Readers of this rank's own ring pass over the steps that they do not need, even those that are still being written.
   bool awaitOwnRoom(const Ring& ring, uint32_t step) const {
-    if (step < ring.depth) return true;
+    if (step < ring.depth) return awaitEntry();
     bool credited = true;
     forOtherTeams(call_.peers, [&](int team) { credited = credited && awaitCredit(call_, team, step); });
     return (!kAcrossTeams || warpAll(credited)) && awaitAll(kConsumed, step - ring.depth + 1) &&
            awaitProduced(ownSeat(call_.peers), step - ring.depth);
   }
-
-  // One warp meets the peers on this lane's session, and the others wait for it and for the greetings.
-  bool enter() const {
-    if (!meet(call_, hw::block())) return false;
-    if (leadsWarp()) hw::announce(&lane().entered, 1);
-    return true;
-  }
-  bool awaitEntry() const { return warpAll(awaitWord(call_, &lane().entered, 1)) && awaitGreetings(call_); }
 
   // The work of the heralds, the listener and the gateway. It ends with that of the workers. `publishes` is as for
   // `greet`, and `parcelOf` as for `sendChunk`.
@@ -107,7 +100,8 @@ class Pipe {
       greet(call_, publishes);
       if (hearGreetings(call_)) listen();
     } else if (!kAcrossTeams || role() != Role::kGateway) {
-      herald(role() == Role::kProducersHerald ? kProduced : kConsumed);
+      const Side side = role() == Role::kProducersHerald ? kProduced : kConsumed;
+      if (side == kProduced || enter()) herald(side);
     } else if constexpr (kAcrossTeams) {
       sendChunks(parcelOf);
     }
@@ -125,6 +119,7 @@ class Pipe {
     lane().signature = unprepared ? kNoSignature : signatureOf(call_.signature, header.update);
     lane().operation = operation;
     lane().greeted = lane().entered = 0;
+    lane().direct = false;
     lane().failedAtEntry = failed || unprepared ? 1 : 0;
     const int32_t received = lesser(header.totalRows, map.capacity);
     if (unprepared) {
@@ -133,6 +128,28 @@ class Pipe {
       reportOn(call_, IncidentKind::kShortTensor, -1, call_.rows, received);
     }
   }
+
+  // Lets the producers start once the rings are free. The teammates' last credits of the call before say so, and they
+  // have mostly come by now, while a barrier also waits for the slowest to begin this call. A dispatch takes whichever
+  // is first.
+  bool enter() const {
+    const auto credited = [&] {
+      bool all = true;
+      warpFor(spec::kTeamSize, [&](int place) {
+        const int seat = seatAt(ownTeam(call_.peers), place);
+        all = all && progressOf(call_, kConsumed, hw::block(), seat) >= progressIn(1, flagValue(0, kFinished));
+      });
+      return all;
+    };
+    const auto enterIf = [](bool free) {
+      if (free && leadsWarp()) hw::announce(&lane().entered, 1);
+      return free;
+    };
+    if (lane().operation == Operation::kCombine) return enterIf(warpAll(awaitPeers(call_, credited)));
+    enterIf(warpAll(credited()));
+    return enterIf(meet(call_, hw::block()));
+  }
+  bool awaitEntry() const { return warpAll(awaitWord(call_, &lane().entered, 1)); }
 
   bool awaitOne(Side side, int seat, uint32_t steps) const {
     return warpAll(awaitWord(call_, &lane().heard[side][seat], steps));
@@ -221,7 +238,9 @@ class Pipe {
         uint32_t* heard = &lane().heard[side][seat];
         if (steps > hw::observe(heard)) hw::announce(heard, static_cast<uint32_t>(steps));
       });
-      return closed && finished(Role::kProducersHerald) && finished(Role::kConsumersHerald);
+      if (!finished(Role::kProducersHerald)) return false;
+      hw::letNextKernelLaunch();
+      return closed && finished(Role::kConsumersHerald);
     });
   }
 

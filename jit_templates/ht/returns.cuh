@@ -1,7 +1,7 @@
 // The numbers that go home beside the rows of a combine: the weight of each term, or the gradient of each weight.
 //
 // They are so few that the whole batch has room in the window of the home or its relay. Each lane writes its own
-// before it greets, and the barrier at the end of the last combine has freed the room.
+// before it greets, and the barrier at the end of the last combine with weights has freed the room.
 #pragma once
 
 #include "jit_templates/ht/lane.cuh"

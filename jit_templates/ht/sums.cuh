@@ -56,6 +56,14 @@ inline Sources sourcesOf(const CombineCall& call, const Sum& sum) {
   return {arrivalWord(call.map, home, token), termsWord(call.map, sum.team, token), true};
 }
 
+// With few ranks, this rank's own row is most of what a reducer waits for, since it alone comes from DRAM.
+inline void prefetchOwnRow(const CombineCall& call, const Sources& sources, const Tile& tile, uint32_t begin) {
+  const auto own = hw::bitCast<Arrival>(sources.ownArrival);
+  if (!leadsWarp() || !sources.exist || own.several || !within(own.row, call.rows) || begin >= tile.bytes) return;
+  hw::prefetch(tileIn(call.input, call.tiling, own.row, tile) + begin, lesser(call.slices.bytes, tile.bytes - begin),
+               hw::Use::kOnce);
+}
+
 // One warp's part of one sum: bytes `begin` to `end` of the tile. All calls are collective over the warp.
 class Slice {
  public:
@@ -66,7 +74,7 @@ class Slice {
         tile_(tileAt(call.tiling, sum.tileStep)),
         records_(records),
         begin_(begin),
-        end_(lesser(begin + kSliceBytes, tile_.bytes)),
+        end_(lesser(begin + call.slices.bytes, tile_.bytes)),
         terms_(static_cast<int>(lesser(sources.terms, call.ring.recordsPerStep))),
         trips_(call.map, tile_.token),
         tripCount_(sum_.leaves ? 0 : trips_.count()),
@@ -171,24 +179,25 @@ class Slice {
   char* output_;
 };
 
-// The reducers share each tile slice by slice, so that its place in the ring is free again soon.
+// The reducers take the slices of all tiles in turn.
 template <class Format, Crew kCrew>
 void reduceTokens(const CombineCall& call, const Pipe& pipe, uint32_t reducer, bool quantizes) {
   // As many as the registers hold: 80 a thread up to 24 warps, and 64 beyond.
   constexpr int kTerms = kCrew.warps() <= 24 ? 3 : 2;
   const uint32_t steps = stepsFor(call.tiling, kAcrossTeams ? longestBatch(call.map) : call.tokens) + lagOf(call);
-  const uint32_t slices = divideUp(call.tiling.tileBytes, kSliceBytes);
+  const uint32_t slices = call.slices.count;
   Sources ahead = sourcesOf(call, Sum(call, reducer / slices));
   for (uint32_t index = reducer; index / slices / kTeams < steps; index += kCrew.consumers) {
     const uint32_t step = index / slices / kTeams;
     const Sources sources = ahead;
     pipe.reach(step);
     ahead = sourcesOf(call, Sum(call, (index + kCrew.consumers) / slices));
+    const uint32_t begin = index % slices * call.slices.bytes;
+    if constexpr (spec::kRanks <= 2 && !kAcrossTeams) prefetchOwnRow(call, sources, tileAt(call.tiling, step), begin);
     if (!pipe.awaitProduced(step)) return;
     if (kAcrossTeams && !sources.exist) continue;
     const Sum sum(call, index / slices);
-    const Slice slice(call, sum, sources, pipe.record(call.ring, railSeat(call.peers, sum.team), step),
-                      index % slices * kSliceBytes);
+    const Slice slice(call, sum, sources, pipe.record(call.ring, railSeat(call.peers, sum.team), step), begin);
     if constexpr (kAcrossTeams) {
       // Even a step without a record needs its credit, since it adds to its chunk's signal.
       if (!slice.awaitNetwork()) return;

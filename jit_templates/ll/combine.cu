@@ -51,7 +51,7 @@ void sendPiece(const CombineCall& call, const Exchange& exchange, int home, int 
       } else {
         move(
             inputRow(call, row) + span.offset, hw::Use::kOnce, span.bytes, call.inputAligned, 1,
-            [&](int /*copy*/) { return record + span.offset; }, hw::Use::kAgain);
+            [&](int /*copy*/) { return record + span.offset; }, exchange.near(home) ? hw::Use::kKept : hw::Use::kAgain);
       }
     };
     char* record = recordOn(call, exchange, home, call.common.peers.rank, token, returns[index].column);
@@ -98,6 +98,18 @@ void storeResult(const CombineCall& call, int token, uint32_t offset, const hw::
   }
 }
 
+// Collective over the warp, once it has summed a span. Records and spans start at lines, so no other warp needs these.
+void discardRecords(const CombineCall& call, const Term* terms, int count, Span span) {
+  constexpr int kLines = kPassBytes / kLineBytes;
+  hw::syncWarp();
+  warpFor(count * kLines, [&](int index) {
+    const char* row = terms[index / kLines].row;
+    const uint32_t offset = index % kLines * kLineBytes;
+    const bool inInput = row >= call.input && row < inputRow(call, call.inputRows);
+    if (!inInput && offset < span.bytes) hw::discardLine(row + span.offset + offset);
+  });
+}
+
 template <class Format, bool kFp4>
 void reduceSlice(const CombineCall& call, const Term* terms, int count, int token, Span span) {
   const auto load = [&](int term, uint32_t offset) {
@@ -115,6 +127,7 @@ void reduceSlice(const CombineCall& call, const Term* terms, int count, int toke
   reduce<Format, kFp4 ? kTerms / 2 : kTerms>(
       count, span.offset, span.offset + span.bytes, load, [](int term) { return term; },
       [&](uint32_t offset, const hw::Vector& result) { storeResult(call, token, offset, result); }, add);
+  if constexpr (!kFp4) discardRecords(call, terms, count, span);
 }
 
 // This lane's part of the output, cut into what a warp sums in one pass.
@@ -124,7 +137,7 @@ class Slices {
   Slices(const CombineCall& call, bool fp4)
       : call_(call),
         chunk_(chunkOf(call.tokens, !fp4)),
-        perPiece_(divideUp(chunk_.shareBytes(call.pieceBytes), kSliceBytes)),
+        perPiece_(divideUp(chunk_.shareBytes(call.pieceBytes), kPassBytes)),
         perToken_(perPiece_ * call.pieces) {}
 
   int count() const { return chunk_.tokens * static_cast<int>(perToken_); }
@@ -132,8 +145,8 @@ class Slices {
   int token(uint32_t slice) const { return chunk_.first + chunk_.tokens - 1 - static_cast<int>(slice / perToken_); }
   Span span(uint32_t slice) const {
     const Span share = chunk_.shareOf(slice % perToken_ / perPiece_, call_.pieceBytes, call_.rowBytes);
-    const uint32_t skipped = lesser(slice % perPiece_ * kSliceBytes, share.bytes);
-    return {share.offset + skipped, lesser(kSliceBytes, share.bytes - skipped)};
+    const uint32_t skipped = lesser(slice % perPiece_ * kPassBytes, share.bytes);
+    return {share.offset + skipped, lesser(kPassBytes, share.bytes - skipped)};
   }
 
  private:
