@@ -15,8 +15,8 @@ constexpr uint64_t kBanks = 2;
 constexpr uint64_t kDeepestRing = 64;
 
 // A ring must hold what a link carries while a tile and its credit make their round trip: about 4 MB at 400 GB/s and
-// 10 us. Beyond that it only falls out of L2. Each staged byte of dispatch crosses several links, and combine reserves
-// places for terms that most tokens lack.
+// 10 us. Beyond that it only falls out of L2. Each staged byte of dispatch crosses several links unless there are only
+// two ranks, and combine reserves places for terms that most tokens lack.
 struct RingRule {
   uint64_t rankBytes;
   uint64_t shallowest;
@@ -26,7 +26,8 @@ struct RingRule {
 // round trip takes about 40 us, which is 2 MB at 50 GB/s, and half of a ring is in flight.
 RingRule networkRule(const GroupConfig& config) { return {(uint64_t{8} << 20) / config.teams(), kChunks}; }
 RingRule dispatchRule(const GroupConfig& config) {
-  return config.acrossTeams() ? networkRule(config) : RingRule{.rankBytes = 2 << 20, .shallowest = 4};
+  if (config.acrossTeams()) return networkRule(config);
+  return {.rankBytes = uint64_t{config.ranks <= 2 ? 3U : 2U} << 20, .shallowest = 4};
 }
 RingRule combineRule(const GroupConfig& config) {
   return {.rankBytes = (uint64_t{14} << 20) / std::max(config.teams(), 2), .shallowest = 2};
