@@ -2,8 +2,11 @@ project(
   'laneway', 'c', 'cpp',
   version: '0.1.0',
   license: 'Apache-2.0',
-  meson_version: '>=1.1',
-  default_options: ['cpp_std=c++20', 'c_std=c11', 'buildtype=debugoptimized', 'debug=false', 'warning_level=2'],
+  meson_version: '>=1.3',
+  default_options: [
+    'cpp_std=c++20', 'c_std=c11', 'buildtype=debugoptimized', 'debug=false', 'warning_level=2',
+    'libdir=lib', 'pkgconfig.relocatable=true',
+  ],
 )
 
 fs = import('fs')
@@ -12,30 +15,72 @@ sanitizers = get_option('b_sanitize')
 add_project_arguments('-Wshadow', '-Wimplicit-fallthrough', language: 'cpp')
 
 # Only headers are needed to build. The driver, NCCL and NVRTC are found when a program first uses them.
-toolkit_dir = get_option('toolkit_dir')
-nccl_dir = get_option('nccl_dir')
-foreach option, file : {'toolkit_dir': 'include/cccl/cuda/atomic', 'nccl_dir': 'include/nccl_device/host.h'}
-  if not fs.is_file(get_option(option) / file)
-    error('@0@ is missing. Set -D@1@, or run ./dev build, which installs it.'.format(get_option(option) / file, option))
+python = import('python').find_installation(pure: false)
+find_headers = [python, files('scripts/find_headers.py')]
+folders = {}
+foreach option : ['toolkit_dir', 'nccl_dir', 'older_nccl_dir']
+  search = run_command(find_headers, option, get_option(option), meson.project_build_root(), check: false)
+  if search.returncode() != 0
+    error(search.stderr())
   endif
+  folders += {option: search.stdout().strip()}
 endforeach
+toolkit_dir = folders['toolkit_dir']
+nccl_dir = folders['nccl_dir']
 # NCCL comes first, since a CUDA toolkit may hold an older one.
-vendor_arguments = nccl_dir == '/usr' ? [] : ['-isystem', nccl_dir / 'include']
-vendor_arguments += ['-isystem', toolkit_dir / 'include']
-vendor_rpath = ':'.join(nccl_dir / 'lib', toolkit_dir / 'lib', toolkit_dir / 'lib64')
-
-# fmt, spdlog and xxHash are compiled in, so that the libraries need none of them to load.
-foreach header : ['fmt/format.h', 'spdlog/logger.h', 'xxhash.h']
-  cpp.has_header(header, required: true)
+vendor_includes = (nccl_dir == '/usr' ? [] : [nccl_dir / 'include']) + [toolkit_dir / 'include']
+vendor_arguments = []
+foreach folder : vendor_includes
+  vendor_arguments += ['-isystem', folder]
 endforeach
+vendor_rpath = ':'.join((nccl_dir == '/usr' ? [] : [nccl_dir / 'lib']) + [toolkit_dir / 'lib', toolkit_dir / 'lib64'])
+
+# A wheel has the same bin/ and lib/ inside its package, beside NVIDIA's packages.
+wheel = get_option('wheel')
+bin_dir = wheel ? python.get_install_dir() / 'laneway/bin' : get_option('bindir')
+lib_dir = wheel ? python.get_install_dir() / 'laneway/lib' : get_option('libdir')
+install_rpath = wheel ? '$ORIGIN/../../nvidia/nccl/lib:$ORIGIN/../../nvidia/cu13/lib' : vendor_rpath
+
+# These are compiled in, so that the libraries need none of them to load.
+needed_headers = {'fmt/format.h': 'libfmt-dev', 'spdlog/logger.h': 'libspdlog-dev', 'xxhash.h': 'libxxhash-dev'}
+if get_option('tools')
+  needed_headers += {'CLI/CLI.hpp': 'libcli11-dev', 'nlohmann/json.hpp': 'nlohmann-json3-dev'}
+endif
+missing_packages = []
+foreach header, package : needed_headers
+  missing_packages += cpp.has_header(header) ? [] : [package]
+endforeach
+if missing_packages.length() != 0
+  error('Headers are missing. Install what Debian calls ' + ' '.join(missing_packages))
+endif
 common = declare_dependency(
-  compile_args: vendor_arguments + ['-DFMT_HEADER_ONLY', '-DSPDLOG_FMT_EXTERNAL'],
+  # spdlog's namespace has no version, so a program that links the archive could mix its own spdlog with this one.
+  compile_args: vendor_arguments + ['-DFMT_HEADER_ONLY', '-DSPDLOG_FMT_EXTERNAL', '-Dspdlog=laneway_spdlog'],
   include_directories: include_directories('.', 'include'),
   dependencies: [dependency('threads'), dependency('dl')],
 )
 
+# The numbers of runtime/embedded_sources.h, for each release.
+nccl_arguments = []
+foreach folder : [nccl_dir] + (folders['older_nccl_dir'] == '' ? [] : [folders['older_nccl_dir']])
+  numbers = []
+  foreach expression : [
+    'NCCL_VERSION_CODE', 'sizeof(ncclCommProperties_t)', 'sizeof(ncclDevCommRequirements_t)',
+    '__builtin_offsetof(ncclDevComm, ginContextCount)',
+  ]
+    numbers += cpp.compute_int(
+      expression,
+      args: ['-I' + folder / 'include', '-I' + toolkit_dir / 'include'],
+      prefix: '#include <nccl.h>\n#include <nccl_device/impl/comm__types.h>\n' +
+        '#if __has_include(<nccl_device/host.h>)\n#include <nccl_device/host.h>\n#endif',
+    ).to_string()
+  endforeach
+  assert('-1' not in numbers, 'The headers in @0@ do not compile; the log says why.'.format(folder))
+  nccl_arguments += ['--nccl', folder / 'include', ', '.join(numbers)]
+endforeach
+
 embed_command = [
-  find_program('scripts/embed_sources.py'), '--project', meson.project_source_root(),
+  python, files('scripts/embed_sources.py'), '--project', meson.project_source_root(),
   '--output', '@OUTPUT@', '--depfile', '@DEPFILE@', '@INPUT@',
 ]
 embedded_sources = custom_target(
@@ -47,7 +92,7 @@ embedded_sources = custom_target(
   ],
   output: 'embedded_sources.cc',
   depfile: 'embedded_sources.d',
-  command: embed_command + ['--nccl', nccl_dir / 'include', '--cccl', toolkit_dir / 'include/cccl'],
+  command: embed_command + nccl_arguments + ['--cccl', toolkit_dir / 'include/cccl'],
 )
 
 subdir('runtime')
@@ -62,6 +107,7 @@ nccl_ep_static = static_library(
   gnu_symbol_visibility: 'inlineshidden',
   link_whole: formatting,
   pic: true,
+  install: not wheel,
 )
 nccl_ep = shared_library(
   'nccl_ep',
@@ -69,10 +115,15 @@ nccl_ep = shared_library(
   dependencies: common,
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'engine/exports.map',
   link_depends: 'engine/exports.map',
-  version: '0.3.1',
+  # A wheel holds no links, so there the file has the soname.
+  kwargs: wheel ? {} : {'version': '0.3.1'},
   soversion: '0',
   build_rpath: vendor_rpath,
+  install: true,
+  install_dir: lib_dir,
+  install_rpath: install_rpath,
 )
+subdir(wheel ? 'python' : 'packaging')
 
 if get_option('tools')
   subdir('emulator')

@@ -8,6 +8,7 @@
 #include <random>
 #include <string_view>
 
+#include "emulator/variables.h"
 #include "jit_templates/parameters.h"
 
 namespace laneway::emulator {
@@ -29,11 +30,6 @@ struct LobbyHead {
 LobbyHead& headOf(const SharedMemory& lobby) { return *reinterpret_cast<LobbyHead*>(lobby.data()); }
 
 }  // namespace
-
-int numberIn(const char* variable, int fallback) {
-  const char* text = std::getenv(variable);
-  return text == nullptr ? fallback : static_cast<int>(std::strtol(text, nullptr, 10));
-}
 
 std::shared_ptr<SharedMemory> Communicator::makeLobby() {
   auto lobby = SharedMemory::create(sizeof(LobbyHead) + kMaxRanks * sizeof(Card));

@@ -45,7 +45,4 @@ class Communicator {
   uint64_t meetings_ = 0;
 };
 
-// The value of a variable that NCCL reads as a number.
-int numberIn(const char* variable, int fallback);
-
 }  // namespace laneway::emulator

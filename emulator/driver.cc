@@ -7,6 +7,7 @@
 
 #include "emulator/module.h"
 #include "emulator/stream.h"
+#include "emulator/variables.h"
 #include "jit_templates/parameters.h"
 
 using namespace laneway::emulator;  // NOLINT(google-build-using-namespace): the entry points must be global
@@ -64,6 +65,11 @@ void copyBytes(char* to, const char* from, size_t bytes) {
 
 CUresult cuInit(unsigned /*flags*/) { return CUDA_SUCCESS; }
 
+CUresult cuDriverGetVersion(int* version) {
+  *version = numberIn("LANEWAY_EMULATOR_DRIVER", CUDA_VERSION);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuGetErrorString(CUresult error, const char** text) {
   switch (error) {
     case CUDA_ERROR_OUT_OF_MEMORY: *text = "out of memory"; break;
@@ -91,10 +97,10 @@ CUresult cuDeviceGetName(char* name, int length, CUdevice /*device*/) {
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice /*device*/) {
   switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = kSms; break;
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = 9; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = numberIn("LANEWAY_EMULATOR_CAPABILITY", 9); break;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = kSharedBytes; break;
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
-    case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS: *value = 0; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = 0; break;
+    case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS: *value = reachesHostMemory() ? 1 : 0; break;
     default: return CUDA_ERROR_NOT_SUPPORTED;
   }
   return CUDA_SUCCESS;

@@ -7,6 +7,7 @@
 
 #include "emulator/grid.h"
 #include "emulator/traffic.h"
+#include "emulator/variables.h"
 #include "jit_templates/parameters.h"
 #include "runtime/format.h"
 
@@ -82,6 +83,7 @@ void checkAccess(const void* at, size_t bytes, size_t alignment, Access access) 
   const std::vector<Range>& allocations = Grid::current().allocations();
   const auto after = std::ranges::upper_bound(allocations, range.begin, {}, &Range::begin);
   if (after != allocations.begin() && std::prev(after)->holds(range)) return;
+  if (reachesHostMemory()) return;
   Grid::current().refuse(formatted("an access of {} bytes is outside every window and allocation", bytes));
 }
 

@@ -40,6 +40,8 @@ emulator = shared_library(
   link_whole: [emulator_core, formatting],
   link_args: ['-Wl,--version-script=' + meson.current_source_dir() / 'exports.map', '-Wl,-Bsymbolic'],
   link_depends: 'exports.map',
+  install: true,
+  install_dir: lib_dir / 'laneway',
 )
 
 # With this folder on LD_LIBRARY_PATH, any program finds the emulator in place of the real libraries.

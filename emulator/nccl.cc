@@ -7,10 +7,12 @@
 #include <algorithm>
 #include <cstring>
 #include <list>
+#include <utility>
 
 #include "emulator/communicator.h"
 #include "emulator/rendezvous.h"
 #include "emulator/stream.h"
+#include "emulator/variables.h"
 #include "jit_templates/parameters.h"
 #include "runtime/format.h"
 
@@ -31,6 +33,16 @@ ncclResult_t guarded(Body body) {
     laneway::printTo(stderr, "laneway emulator: {}\n", error.what());
     return ncclSystemError;
   }
+}
+
+int claimedVersion() { return numberIn("LANEWAY_EMULATOR_NCCL", NCCL_VERSION_CODE); }
+
+// As NCCL does, this refuses the structs of a later release.
+template <class Struct>
+bool serves(const Struct& given) {
+  const bool whole = given.size == sizeof(Struct);
+  return given.magic == NCCL_API_MAGIC && std::cmp_less_equal(given.version, claimedVersion()) &&
+         whole == (given.version == NCCL_VERSION_CODE);
 }
 
 // The group that this thread has begun.
@@ -64,7 +76,7 @@ struct ncclComm : Communicator {
 };
 
 ncclResult_t ncclGetVersion(int* version) {
-  *version = NCCL_VERSION_CODE;
+  *version = claimedVersion();
   return ncclSuccess;
 }
 
@@ -158,7 +170,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t /*comm*/, ncclResult_t* error) {
 }
 
 ncclResult_t ncclCommQueryProperties(ncclComm_t comm, ncclCommProperties_t* properties) {
-  if (properties->magic != NCCL_API_MAGIC) return ncclInvalidUsage;
+  if (!serves(*properties)) return ncclInvalidUsage;
   properties->rank = comm->rank();
   properties->nRanks = comm->ranks();
   properties->cudaDev = comm->device;
@@ -166,7 +178,7 @@ ncclResult_t ncclCommQueryProperties(ncclComm_t comm, ncclCommProperties_t* prop
   properties->ginType = comm->gin(/*railsOnly=*/false);
   properties->railedGinType = comm->gin(/*railsOnly=*/true);
   properties->deviceApiSupport = properties->nLsaTeams == 1 || properties->railedGinType != NCCL_GIN_TYPE_NONE;
-  properties->commHash = comm->hash();
+  if (properties->version == NCCL_VERSION_CODE) properties->commHash = comm->hash();
   return ncclSuccess;
 }
 
@@ -211,6 +223,7 @@ ncclResult_t ncclGetLsaDevicePointer(ncclWindow_t window, size_t offset, int pla
 // Its GIN is the weakest there is, like EFA's without strong signals or signals by address. The number of contexts is
 // only a hint, which LANEWAY_EMULATOR_CONTEXTS overrules.
 ncclResult_t ncclDevCommCreate(ncclComm_t comm, const ncclDevCommRequirements_t* requirements, ncclDevComm_t* devComm) {
+  if (!serves(*requirements)) return ncclInvalidUsage;
   const bool crosses = requirements->ginConnectionType != NCCL_GIN_CONNECTION_NONE;
   const bool railsOnly = requirements->ginConnectionType == NCCL_GIN_CONNECTION_RAIL;
   if (crosses && (comm->gin(railsOnly) == NCCL_GIN_TYPE_NONE || requirements->ginStrongSignalsRequired ||

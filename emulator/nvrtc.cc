@@ -17,6 +17,7 @@
 
 #include "emulator/module.h"
 #include "emulator/scratch_folder.h"
+#include "emulator/variables.h"
 #include "runtime/embedded_sources.h"
 #include "runtime/format.h"
 
@@ -94,7 +95,7 @@ bool build(_nvrtcProgram& program) {
 // those of other builds, in the kernel cache.
 nvrtcResult nvrtcVersion(int* major, int* minor) {
   constexpr int kFirst = 1'000'000'000;
-  *major = 13;
+  *major = laneway::emulator::numberIn("LANEWAY_EMULATOR_NVRTC", 13);
   const size_t hash =
       std::hash<std::string>()(laneway::formatted("{} {}", laneway::embeddedSources().digest, LANEWAY_KERNEL_FLAGS));
   *minor = kFirst + static_cast<int>(hash % kFirst);

@@ -48,7 +48,7 @@ void resolveModes(const ncclEpGroupConfig_t& given, GroupConfig& config) {
 }
 
 // High throughput crosses the network only on rails. Low latency sends each result straight to its home.
-void resolveNetwork(const ncclEpGroupConfig_t& given, const Wiring& wiring, GroupConfig& config) {
+void resolveNetwork(const ncclEpGroupConfig_t& given, const Wiring& wiring, Settings& settings, GroupConfig& config) {
   const bool railsSuffice = !config.lowLatency || config.teamSize == 1;
   config.railsOnly = railsSuffice && wiring.railGin != NCCL_GIN_TYPE_NONE;
   config.gin = config.railsOnly ? wiring.railGin : wiring.fullGin;
@@ -58,6 +58,14 @@ void resolveNetwork(const ncclEpGroupConfig_t& given, const Wiring& wiring, Grou
   requireUsage(config.gin <= NCCL_GIN_TYPE_EFA_GDA,
                "NCCL uses GIN backend {}, which is newer than this build. Choose another with NCCL_GIN_TYPE.",
                static_cast<int>(config.gin));
+  const int headers = ncclHeadersFor(wiring.ncclVersion).version;
+  requireUsage(config.gin != NCCL_GIN_TYPE_EFA_GDA || headers == NCCL_VERSION_CODE,
+               "the process uses NCCL {}, but with GIN's EFA backend this build needs {} or newer.",
+               ncclVersionText(wiring.ncclVersion), ncclVersionText(NCCL_VERSION_CODE));
+  // That variable makes GIN take the kernels to have the loaded release's headers.
+  requireUsage(headers / 100 == wiring.ncclVersion / 100 || !settings.flag("NCCL_DEV_API_JIT", false),
+               "NCCL_DEV_API_JIT is on, but the kernels have the headers of NCCL {}, not {}. Unset it.",
+               ncclVersionText(headers), ncclVersionText(wiring.ncclVersion));
   config.mostContexts = static_cast<int>(std::min<unsigned>(given.num_qp_per_rank, config.device.sms));
 }
 
@@ -115,9 +123,10 @@ GroupConfig resolveGroupConfig(const ncclEpGroupConfig_t& given, const Wiring& w
   GroupConfig config;
   config.ranks = wiring.ranks;
   config.teamSize = wiring.teamSize;
+  config.ncclVersion = wiring.ncclVersion;
   config.device = device;
   resolveModes(given, config);
-  if (config.acrossTeams()) resolveNetwork(given, wiring, config);
+  if (config.acrossTeams()) resolveNetwork(given, wiring, settings, config);
   resolveShape(given, config);
   if (!config.lowLatency) resolveCapacity(given, config);
   SmRequest request{given.max_num_sms, given.dispatch_num_sms, given.combine_num_sms, given.dispatch_bwd_num_sms,

@@ -21,6 +21,7 @@ constexpr uint64_t kMaxInboxBytes = uint64_t{64} << 30;
 struct GroupConfig {
   int ranks = 0;
   int teamSize = 0;
+  int ncclVersion = 0;
   int attentionRanks = 0;  // the first ranks, which then hold all tokens and no experts
   int experts = 0;
   int maxTokens = 0;

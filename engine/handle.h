@@ -24,6 +24,7 @@ class Handle {
   Group& group() const { return group_; }
   const HandleShape& shape() const { return shape_; }
   const ll::InboxLayout& inbox() const { return inbox_; }
+  bool usesCallersMemory() const { return callersMemory_ != nullptr; }
 
   // Checks the ids of an update.
   Routing routingOf(const Tensor& ids, const AddressSpace& space) const;

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "engine/boundary.h"
+#include "runtime/compiler.h"
 
 namespace laneway {
 namespace {
@@ -52,6 +53,14 @@ lanewayGroupStatus_t statusOf(const Watcher& watcher) {
 }  // namespace laneway
 
 using namespace laneway;  // NOLINT(google-build-using-namespace): the entry points must be global
+
+ncclResult_t lanewayCheckLibraries() {
+  return guarded(__func__, [] {
+    laneway::nccl();
+    compilerInfo();
+    driver();
+  });
+}
 
 ncclResult_t lanewayGetGroupInfo(ncclEpGroup_t ep_group, lanewayGroupInfo_t* info) {
   return guarded(__func__, [&] { handOver(infoOf(required(ep_group, "ep_group")), info, "info"); });

@@ -23,12 +23,16 @@ int dispatchWorkersFor(const GroupConfig& config) {
 }
 
 // Chosen for each format from 512, 768 and 1024 threads; docs/performance.md has the measurements. With wide rows 1024
-// threads have too few registers, and 512 are no faster. Narrow rows need more warps for the same bytes in flight.
+// threads have too few registers, and 512 are no faster. Narrow rows need more warps for the same bytes in flight, and
+// a pusher takes as long over the narrowest as over any. With two ranks, half of the terms need no pusher.
+Crew combineCrewFor(const GroupConfig& config) {
+  if (config.maxRowBytes <= 2 << 10) return {.producers = 20, .consumers = 9};
+  if (config.maxRowBytes <= 4 << 10) return {.producers = 14, .consumers = 15};
+  return config.ranks <= 2 ? Crew{.producers = 5, .consumers = 16} : Crew{.producers = 7, .consumers = 14};
+}
+
 std::array<Crew, kPlainFormats> combineCrewsFor(const GroupConfig& config) {
-  constexpr uint32_t kNarrowRowBytes = 4 << 10;
-  constexpr Crew k768Threads{.producers = 7, .consumers = 14};
-  constexpr Crew k1024Threads{.producers = 14, .consumers = 15};
-  Crew crew = config.maxRowBytes <= kNarrowRowBytes ? k1024Threads : k768Threads;
+  Crew crew = combineCrewFor(config);
   crew.gateways = gatewaysFor(config);
   crew.consumers -= crew.gateways;
   return {crew, crew, crew};
@@ -76,6 +80,7 @@ KernelSpec kernelSpecFor(const GroupConfig& config) {
   return {.ranks = config.ranks,
           .teamSize = config.teamSize,
           .gin = config.gin,
+          .ncclVersion = config.ncclVersion,
           .dispatchBlocks = {config.sms.dispatch, config.sms.dispatchBackward},
           .combineBlocks = {config.sms.combine, config.sms.combineBackward},
           .clip = config.clip,
@@ -98,11 +103,13 @@ Crew dispatchCrewFor(const KernelSpec& spec, bool offersWindow, bool quantizes) 
 }
 
 Program programFor(const KernelSpec& spec, Operation operation, int architecture, Pass pass) {
-  if (operation == Operation::kMask) return {{"jit_templates/ll/masks.cu"}, header(spec, 1, ""), architecture};
-  if (operation == Operation::kRoute)
-    return {{"jit_templates/ht/route.cu"}, header(spec, spec.routeBlocks, ""), architecture};
+  const auto programOf = [&](std::vector<std::string> files, int blocks, const std::string& lines) {
+    return Program{std::move(files), header(spec, blocks, lines), architecture, spec.ncclVersion};
+  };
+  if (operation == Operation::kMask) return programOf({"jit_templates/ll/masks.cu"}, 1, "");
+  if (operation == Operation::kRoute) return programOf({"jit_templates/ht/route.cu"}, spec.routeBlocks, "");
   const int blocks = (operation == Operation::kDispatch ? spec.dispatchBlocks : spec.combineBlocks)[pass];
-  Program program{{}, header(spec, blocks, rowKernelLines(spec)), architecture};
+  Program program = programOf({}, blocks, rowKernelLines(spec));
   for (const auto& [name, budgets] : {std::pair("dispatch", spec.dispatchBlocks), {"combine", spec.combineBlocks}}) {
     if (std::ranges::count(budgets, blocks) == 0) continue;
     program.files.push_back(formatted("jit_templates/{}/{}.cu", spec.lowLatency ? "ll" : "ht", name));

@@ -18,6 +18,7 @@ struct KernelSpec {
   int ranks = 0;
   int teamSize = 0;
   ncclGinType_t gin = NCCL_GIN_TYPE_NONE;
+  int ncclVersion = 0;
   PerPass<int> dispatchBlocks{};
   PerPass<int> combineBlocks{};
   bool clip = false;

@@ -1,6 +1,7 @@
 engine_sources = files(
   'agreement.cc',
   'boundary.cc',
+  'cubins.cc',
   'extensions.cc',
   'group.cc',
   'group_config.cc',

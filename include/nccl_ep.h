@@ -12,7 +12,7 @@
  * zero, and so do all fields of a NULL config. Structs and descriptors are read during the call only.
  *
  * A call that fails returns ncclInvalidArgument or ncclInvalidUsage before it communicates, logs the cause, and leaves
- * the group usable. What Laneway does not implement yet returns ncclInvalidUsage; docs/interface.md lists it.
+ * the group usable.
  *
  * All ranks issue a group's collective calls in one order. The calls must not overlap on the device, and the caller
  * keeps host threads from using one group at once.

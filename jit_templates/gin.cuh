@@ -24,7 +24,8 @@ LANEWAY_APART void putWord(const Peers& peers, int context, int seat, uint64_t t
 // The low kSignalBits of one of this rank's signals, which start at 0. It acquires the puts that it counts.
 LANEWAY_APART uint32_t readSignal(const Peers& peers, int context, int signal);
 
-// Waits about a millisecond for the messages so far to leave this rank, and says whether they have.
+// Waits about a millisecond for the messages so far to leave this rank, and says whether they have. With
+// the headers of NCCL 2.30 it has no deadline.
 LANEWAY_APART bool flush(const Peers& peers, int context);
 
 }  // namespace laneway::hw
@@ -73,11 +74,16 @@ LANEWAY_APART uint32_t readSignal(const Peers& peers, int context, int signal) {
 }
 
 LANEWAY_APART bool flush(const Peers& peers, int context) {
+#if NCCL_VERSION_CODE < NCCL_VERSION(2, 32, 0)
+  ginOf(peers, context).flush(ncclCoopThread{});
+  return true;
+#else
   // GPI asks each peer in turn and starts over at every call, so one call must have time for them all.
   constexpr uint64_t kCyclesPerPeer = LANEWAY_GIN_BACKEND == NCCL_NET_DEVICE_GIN_GPI ? 50'000 : 0;
   constexpr uint64_t kCycles = 2'000'000 + kCyclesPerPeer * spec::kRanks;
   return ginOf(peers, context).flush(ncclCoopThread{}, cuda::memory_order_acquire, ncclGin_None{}, kCycles) ==
          ncclSuccess;
+#endif
 }
 
 }  // namespace laneway::hw

@@ -3,20 +3,24 @@
 #include <fmt/ranges.h>
 #include <nvrtc.h>
 
+#include <algorithm>
 #include <memory>
 #include <vector>
 
 #include "runtime/embedded_sources.h"
 #include "runtime/error.h"
 #include "runtime/format.h"
+#include "runtime/nccl_api.h"
 #include "runtime/settings.h"
 #include "runtime/shared_library.h"
 
 namespace laneway {
 namespace {
 
-std::vector<std::string> nvrtcFiles() {
-  const std::string name = "libnvrtc.so.13";
+constexpr int kCudaMajor = 13;
+
+std::vector<std::string> nvrtcFiles(int major) {
+  const std::string name = formatted("libnvrtc.so.{}", major);
   std::vector<std::string> files{name};
   Settings settings;
   for (const char* variable : {"CUDA_HOME", "CUDA_PATH"}) {
@@ -26,10 +30,28 @@ std::vector<std::string> nvrtcFiles() {
   return files;
 }
 
+std::pair<int, int> versionOf(const SharedLibrary& library) {
+  std::pair<int, int> version;
+  library.find<decltype(nvrtcVersion)>("nvrtcVersion")(&version.first, &version.second);
+  return version;
+}
+
+// The process may have another CUDA's NVRTC for its own use, and this one then loads beside it.
+SharedLibrary loadNvrtc() {
+  constexpr const char* kAdvice = "Install CUDA 13's NVRTC and put its folder on LD_LIBRARY_PATH, or set CUDA_HOME.";
+  std::vector<std::string> files = nvrtcFiles(kCudaMajor);
+  std::ranges::copy(nvrtcFiles(kCudaMajor - 1), std::back_inserter(files));
+  const SharedLibrary found("nvrtcVersion", files, kAdvice);
+  const auto [major, minor] = versionOf(found);
+  if (major == kCudaMajor) return found;
+  const auto beside = found.replacedBy(nvrtcFiles(kCudaMajor));
+  requireUsage(beside && versionOf(*beside).first == kCudaMajor, "found NVRTC {}.{}, but Laneway needs {}.x. {}", major,
+               minor, kCudaMajor, kAdvice);
+  return *beside;
+}
+
 struct NvrtcApi {
-  SharedLibrary library{"nvrtcVersion", nvrtcFiles(),
-                        "Install CUDA 13's NVRTC and put its folder on LD_LIBRARY_PATH, or set CUDA_HOME."};
-  LANEWAY_IMPORT(nvrtcVersion);
+  SharedLibrary library = loadNvrtc();
   LANEWAY_IMPORT(nvrtcGetErrorString);
   LANEWAY_IMPORT(nvrtcCreateProgram);
   LANEWAY_IMPORT(nvrtcDestroyProgram);
@@ -40,9 +62,7 @@ struct NvrtcApi {
   LANEWAY_IMPORT(nvrtcGetCUBIN);
 
   std::string version() const {
-    int major = 0;
-    int minor = 0;
-    nvrtcVersion(&major, &minor);
+    const auto [major, minor] = versionOf(library);
     return formatted("{}.{}", major, minor);
   }
 };
@@ -75,9 +95,11 @@ using OwnedProgram = std::unique_ptr<std::remove_pointer_t<nvrtcProgram>, Destro
 OwnedProgram createProgram(const Program& program) {
   std::vector<const char*> names{"spec.h"};
   std::vector<const char*> texts{program.spec.c_str()};
-  for (const SourceFile& file : embeddedSources().files) {
-    names.push_back(file.name);
-    texts.push_back(file.text);
+  for (const auto files : {embeddedSources().files, ncclHeadersFor(program.ncclVersion).files}) {
+    for (const SourceFile& file : files) {
+      names.push_back(file.name);
+      texts.push_back(file.text);
+    }
   }
   std::string source;
   for (const std::string& file : program.files) source += formatted("#include \"{}\"\n", file);
@@ -98,9 +120,12 @@ std::string fetch(const OwnedProgram& program, GetSize getSize, Get get) {
 
 }  // namespace
 
+CompilerInfo compilerInfo() { return {nvrtc().version(), nvrtc().library.file()}; }
+
 std::string cacheKey(const Program& program) {
-  return formatted("sources {}\nNVRTC {}\n{}\n{}\n{}", embeddedSources().digest, nvrtc().version(),
-                   fmt::join(optionsFor(program), " "), fmt::join(program.files, " and "), program.spec);
+  return formatted("sources {}\nNCCL {}\nNVRTC {}\n{}\n{}\n{}", embeddedSources().digest,
+                   ncclHeadersFor(program.ncclVersion).version, nvrtc().version(), fmt::join(optionsFor(program), " "),
+                   fmt::join(program.files, " and "), program.spec);
 }
 
 std::string compile(const Program& program) {
@@ -110,7 +135,11 @@ std::string compile(const Program& program) {
   std::vector<const char*> arguments;
   arguments.reserve(options.size());
   for (const std::string& option : options) arguments.push_back(option.c_str());
-  if (api.nvrtcCompileProgram(owned.get(), static_cast<int>(arguments.size()), arguments.data()) != NVRTC_SUCCESS) {
+  const nvrtcResult result = api.nvrtcCompileProgram(owned.get(), static_cast<int>(arguments.size()), arguments.data());
+  requireUsage(result != NVRTC_ERROR_INVALID_OPTION,
+               "NVRTC {} does not know sm_{}. Install one that is as new as the GPU.", api.version(),
+               program.architecture);
+  if (result != NVRTC_SUCCESS) {
     const std::string log = fetch(owned, api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog);
     fail(ncclInternalError, "NVRTC {} cannot compile {} for sm_{}:\n{}", api.version(),
          fmt::join(program.files, " and "), program.architecture, log.substr(0, log.find('\0')));

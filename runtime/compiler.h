@@ -1,6 +1,8 @@
 // Turning an embedded template into a cubin with NVRTC.
 #pragma once
 
+#include <nccl.h>
+
 #include <string>
 #include <vector>
 
@@ -8,10 +10,18 @@ namespace laneway {
 
 // One compilation.
 struct Program {
-  std::vector<std::string> files;  // embedded templates
-  std::string spec;                // the text of "spec.h"
-  int architecture;                // 90 for sm_90
+  std::vector<std::string> files;       // embedded templates
+  std::string spec;                     // the text of "spec.h"
+  int architecture;                     // 90 for sm_90
+  int ncclVersion = NCCL_VERSION_CODE;  // chooses NCCL's device headers
 };
+
+// The NVRTC that the process uses. Fails if there is none that can work.
+struct CompilerInfo {
+  std::string version;
+  std::string file;
+};
+CompilerInfo compilerInfo();
 
 // Everything that decides the program's cubin. The digest of the sources covers NCCL's device headers.
 std::string cacheKey(const Program& program);

@@ -14,6 +14,18 @@ namespace {
 
 }  // namespace
 
+std::string cudaVersionText(int version) { return formatted("{}.{}", version / 1000, version / 10 % 100); }
+
+int DriverApi::usableVersion(const SharedLibrary& library) {
+  constexpr int kOldest = 13000;
+  int version = 0;
+  library.find<decltype(cuDriverGetVersion)>("cuDriverGetVersion")(&version);
+  requireUsage(version >= kOldest,
+               "the driver supports CUDA {}, but Laneway needs {} or newer. Install driver 580 or later.",
+               cudaVersionText(version), cudaVersionText(kOldest));
+  return version;
+}
+
 const DriverApi& driver() {
   static const DriverApi api = [] {
     const DriverApi loaded;

@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <string>
 #include <string_view>
 
 #include "runtime/shared_library.h"
@@ -10,7 +11,11 @@
 namespace laneway {
 
 struct DriverApi {
+  // Fails for a driver that is too old, before the imports that it lacks.
+  static int usableVersion(const SharedLibrary& library);
+
   SharedLibrary library{"cuInit", {"libcuda.so.1"}, "Laneway needs an NVIDIA driver for CUDA 13 or newer."};
+  int version = usableVersion(library);
   LANEWAY_IMPORT(cuInit);
   LANEWAY_IMPORT(cuGetErrorString);
   LANEWAY_IMPORT(cuDeviceGet);
@@ -47,6 +52,9 @@ struct DriverApi {
 };
 
 inline CUdeviceptr devicePointer(const void* at) { return reinterpret_cast<CUdeviceptr>(at); }
+
+// "13.0" for 13000.
+std::string cudaVersionText(int version);
 
 // Loads and initializes the driver at first use.
 const DriverApi& driver();

@@ -98,11 +98,16 @@ int openFolder(const std::filesystem::path& path) {
   return open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 }
 
-void warnUnusable(const std::filesystem::path& path, std::string_view reason) {
-  logWarningOnce(
-      formatted("the kernel cache {} {}, so every start compiles. Set NCCL_EP_JIT_CACHE_DIR to a folder "
-                "that you can write.",
-                path.string(), reason));
+std::string unusable(const std::filesystem::path& path, std::string_view reason) {
+  return formatted(
+      "the kernel cache {} {}, so every start compiles. Set NCCL_EP_JIT_CACHE_DIR to a folder that you can write.",
+      path.string(), reason);
+}
+constexpr std::string_view kReadOnly = "cannot be written";
+
+std::optional<std::string> readingProblem(const std::filesystem::path& path, const File& opened) {
+  if (opened.privateSize(S_IFDIR)) return std::nullopt;
+  return unusable(path, opened.get() < 0 ? "cannot be opened" : "is not private to this user");
 }
 
 }  // namespace
@@ -116,11 +121,20 @@ std::filesystem::path cacheFolder(Settings& settings) {
   return std::filesystem::path("/tmp") / own;
 }
 
+std::optional<std::string> cacheProblem(const std::filesystem::path& folder) {
+  const File opened(openFolder(folder));
+  if (auto problem = readingProblem(folder, opened)) return problem;
+  const std::string probe = formatted("{}.probe", getpid());
+  if (!writeEntry(opened, probe, "", "")) return unusable(folder, kReadOnly);
+  unlinkat(opened.get(), probe.c_str(), 0);
+  return std::nullopt;
+}
+
 std::string cached(const std::filesystem::path& folder, const std::string& key,
                    const std::function<std::string()>& make) {
   const File opened(openFolder(folder));
-  if (!opened.privateSize(S_IFDIR)) {
-    warnUnusable(folder, opened.get() < 0 ? "cannot be opened" : "is not private to this user");
+  if (const auto problem = readingProblem(folder, opened)) {
+    logWarningOnce(*problem);
     return make();
   }
   const std::string name = digest(key) + ".kernel";
@@ -129,7 +143,7 @@ std::string cached(const std::filesystem::path& folder, const std::string& key,
   tryToLock(lock);
   if (auto payload = readEntry(opened, name, key)) return std::move(*payload);
   std::string payload = make();
-  if (!writeEntry(opened, name, key, payload)) warnUnusable(folder, "cannot be written");
+  if (!writeEntry(opened, name, key, payload)) logWarningOnce(unusable(folder, kReadOnly));
   return payload;
 }
 

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "runtime/settings.h"
@@ -11,6 +12,9 @@ namespace laneway {
 
 // A folder of this user's own under NCCL_EP_JIT_CACHE_DIR, XDG_CACHE_HOME, ~/.cache or /tmp, whichever is set first.
 std::filesystem::path cacheFolder(Settings& settings);
+
+// Why the folder cannot hold entries, and what to do, or nothing if it can.
+std::optional<std::string> cacheProblem(const std::filesystem::path& folder);
 
 // Returns the bytes stored under `key`, or those of `make()`, which it stores.
 //

@@ -4,17 +4,28 @@
 #include <nccl.h>
 #include <nccl_device/host.h>
 
+#include <string>
 #include <string_view>
 
+#include "runtime/embedded_sources.h"
 #include "runtime/shared_library.h"
 
 namespace laneway {
 
+// "2.30.7" for 23007.
+std::string ncclVersionText(int version);
+
+// The newest embedded headers that this NCCL serves. Fails if it is older than all.
+const NcclHeaders& ncclHeadersFor(int version);
+
 struct NcclApi {
-  // Refuses an NCCL that is older than the embedded device headers.
   static SharedLibrary load();
+  static int versionOf(const SharedLibrary& library);
 
   SharedLibrary library = load();
+  int version = versionOf(library);
+  // Before the imports, which an older NCCL lacks.
+  const NcclHeaders& headers = ncclHeadersFor(version);
   LANEWAY_IMPORT(ncclGetErrorString);
   LANEWAY_IMPORT(ncclCommGetAsyncError);
   LANEWAY_IMPORT(ncclCommQueryProperties);

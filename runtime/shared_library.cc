@@ -32,10 +32,23 @@ void* SharedLibrary::address(const char* name) const {
        name, advice_);
 }
 
-void SharedLibrary::loadNeighbour(const std::string& file) const {
+std::optional<SharedLibrary> SharedLibrary::replacedBy(const std::vector<std::string>& files) const {
+  try {
+    SharedLibrary other = *this;
+    other.open(files);
+    return other;
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+std::filesystem::path SharedLibrary::file() const {
   Dl_info info{};
-  if (dladdr(address(probe_), &info) == 0) return;
-  dlopen(std::filesystem::path(info.dli_fname).replace_filename(file).c_str(), RTLD_NOW | RTLD_LOCAL);
+  return dladdr(address(probe_), &info) == 0 ? "" : info.dli_fname;
+}
+
+void SharedLibrary::loadNeighbour(const std::string& name) const {
+  dlopen(file().replace_filename(name).c_str(), RTLD_NOW | RTLD_LOCAL);
 }
 
 }  // namespace laneway

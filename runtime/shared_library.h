@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -22,8 +23,14 @@ class SharedLibrary {
     return reinterpret_cast<Function*>(address(name));
   }
 
+  // The first of `files` that opens, whatever the process has.
+  std::optional<SharedLibrary> replacedBy(const std::vector<std::string>& files) const;
+
+  // Where it was loaded from. Only for a library with a probe.
+  std::filesystem::path file() const;
+
   // Loads a file from this library's folder, if it is there.
-  void loadNeighbour(const std::string& file) const;
+  void loadNeighbour(const std::string& name) const;
 
  private:
   void open(const std::vector<std::string>& files);

@@ -3,22 +3,33 @@
 #include <algorithm>
 
 #include "runtime/error.h"
+#include "runtime/settings.h"
 
 namespace laneway {
+namespace {
+
+// An older NCCL gives no hash. Ranks must then know each other only if they may share a GPU.
+uint64_t hashOf(ncclComm_t comm, const ncclCommProperties_t& properties) {
+  if (properties.commHash != 0) return properties.commHash;
+  return Settings().flag("NCCL_MULTI_RANK_GPU_ENABLE", false) ? properties.nRanks : reinterpret_cast<uintptr_t>(comm);
+}
+
+}  // namespace
 
 Topology topologyOf(ncclComm_t comm) {
   ncclCommProperties_t properties{};
-  properties.size = sizeof(properties);
+  properties.size = nccl().headers.propertiesBytes;
   properties.magic = NCCL_API_MAGIC;
-  properties.version = NCCL_VERSION_CODE;
+  properties.version = nccl().headers.version;
   check(nccl().ncclCommQueryProperties(comm, &properties), "query the communicator");
   return {{.ranks = properties.nRanks,
            .teamSize = properties.nRanks / std::max(properties.nLsaTeams, 1),
            .fullGin = properties.ginType,
-           .railGin = properties.railedGinType},
+           .railGin = properties.railedGinType,
+           .ncclVersion = nccl().version},
           properties.rank,
           properties.cudaDev,
-          properties.commHash,
+          hashOf(comm, properties),
           properties.deviceApiSupport};
 }
 

@@ -13,6 +13,7 @@ struct Wiring {
   int teamSize = ranks;
   ncclGinType_t fullGin = NCCL_GIN_TYPE_NONE;  // the backend that connects every pair of ranks
   ncclGinType_t railGin = NCCL_GIN_TYPE_NONE;  // and those with the same place in their teams
+  int ncclVersion = NCCL_VERSION_CODE;
 
   int teams() const { return ranks / teamSize; }
 };
@@ -20,7 +21,7 @@ struct Wiring {
 struct Topology : Wiring {
   int rank = 0;
   int device = 0;
-  uint64_t commHash = 0;
+  uint64_t commHash = 0;  // tells this communicator from the others of the process
   bool hasDeviceApi = false;
 };
 

@@ -1,5 +1,7 @@
 #include "runtime/window.h"
 
+#include <cstring>
+
 #include "runtime/error.h"
 #include "runtime/format.h"
 
@@ -11,6 +13,9 @@ constexpr size_t kPageBytes = size_t{2} << 20;
 
 ncclDevComm createDevComm(ncclComm_t comm, const DevCommPlan& plan) {
   ncclDevCommRequirements requirements = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;
+  // Releases only append to this struct.
+  requirements.size = nccl().headers.requirementsBytes;
+  requirements.version = nccl().headers.version;
   requirements.lsaBarrierCount = plan.barrierSessions;
   if (plan.contexts != 0) {
     requirements.ginType = plan.gin;
@@ -22,6 +27,12 @@ ncclDevComm createDevComm(ncclComm_t comm, const DevCommPlan& plan) {
   ncclDevComm created{};
   check(settle(comm, nccl().ncclDevCommCreate(comm, &requirements, &created)), "create the device communicator");
   return created;
+}
+
+int contextsOf(const ncclDevComm& devComm) {
+  uint32_t count = 0;
+  std::memcpy(&count, reinterpret_cast<const char*>(&devComm) + nccl().headers.contextCountOffset, sizeof(count));
+  return static_cast<int>(count);
 }
 
 }  // namespace
@@ -52,7 +63,7 @@ char* Window::peer(int place) const {
 }
 
 DevComm::DevComm(ncclComm_t comm, DevCommPlan plan) : comm_(comm), value_(createDevComm(comm, plan)) {
-  if (const auto given = static_cast<int>(value_.ginContextCount); given < plan.contexts) {
+  if (const int given = contextsOf(value_); given < plan.contexts) {
     // Each context then has more lanes, and needs their signals.
     settle(comm_, nccl().ncclDevCommDestroy(comm_, &value_));
     requireUsage(given > 0, "NCCL gave no GIN context. NCCL_DEBUG=INFO shows why.");

@@ -64,7 +64,7 @@ class DevComm {
 
  private:
   ncclComm_t comm_;
-  ncclDevComm value_{};
+  ncclDevComm value_{};  // laid out as the headers in use have it
   int contexts_ = 0;
 };
 

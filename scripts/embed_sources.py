@@ -24,6 +24,10 @@ TYPE_HEAD = re.compile(rf"\b(enum\s+(?:class|struct)|enum|struct|union|class)\b(
 STATEMENT_EXPRESSION_END = re.compile(r";\s*(\})\s*\)")
 JUMP = re.compile(r"\b(?:return|goto|break|continue)\b")
 FLEXIBLE_ARRAY = re.compile(r"\[(\s*)\]\s*;\s*\}")
+# A union's view of T in words, of which the code uses only those that divide T.
+WORDS_OF_T = re.compile(r"\[(sizeof\(T\) / \d+)\];")
+# NVRTC refuses even to see a host function declared.
+HOST_DECLARATION = re.compile(r"\bNCCL_EXTERN_C\s+(__host__)(?!\s+__device__)")
 # GCC's side of an #ifdef is the one that nvcc takes. Defining __GNUC__ would also send CCCL there.
 NVRTC_WORDS = {
     "__GNUC__": "__CUDACC_RTC__",
@@ -111,6 +115,8 @@ def without_gnu_dialect(text: str) -> str:
     edits += [(*word.span(), NVRTC_WORDS[word[0]]) for word in GNU_WORD.finditer(code)]
     # NVRTC has no array without elements. One element moves no member, but it does add to the struct's size.
     edits += [(array.end(1), array.end(1), "1") for array in FLEXIBLE_ARRAY.finditer(code)]
+    edits += [(*array.span(1), f"{array[1]} > 0 ? {array[1]} : 1") for array in WORDS_OF_T.finditer(code)]
+    edits += [(*declaration.span(1), "") for declaration in HOST_DECLARATION.finditer(code)]
     for start, end, replacement in sorted(edits, reverse=True):
         text = text[:start] + replacement + text[end:]
     return text
@@ -143,27 +149,44 @@ def closure(programs: list[Source], roots: Roots) -> dict[Source, str]:
     return dict(sorted(texts.items(), key=lambda item: item[0].name))
 
 
-def cpp_lines(texts: dict[Source, str]) -> Iterator[str]:
-    digest = hashlib.sha256()
-    yield '#include "runtime/embedded_sources.h"\nnamespace laneway {\nstatic const SourceFile kFiles[] = {'
-    for source, text in texts.items():
-        digest.update(f"{source.name}\0{text}\0".encode())
-        yield f'{{"{source.name}", R"embedded({text})embedded"}},'
-    yield f'}};\nEmbeddedSources embeddedSources() {{ return {{kFiles, "{digest.hexdigest()}"}}; }}\n}}\n'
+def table_lines(name: str, texts: dict[Source, str]) -> Iterator[str]:
+    yield f"static const SourceFile {name}[] = {{"
+    yield from (f'{{"{source.name}", R"embedded({text})embedded"}},' for source, text in texts.items())
+    yield "};"
+
+
+def cpp_lines(texts: dict[Source, str], releases: dict[Path, str]) -> Iterator[str]:
+    """`releases` has, for each NCCL's include folder, the numbers with which its NcclHeaders starts."""
+    digest = hashlib.sha256("".join(f"{source.name}\0{text}\0" for source, text in texts.items()).encode())
+    yield '#include "runtime/embedded_sources.h"\nnamespace laneway {'
+    yield from table_lines("kFiles", {source: text for source, text in texts.items() if source.root not in releases})
+    for index, root in enumerate(releases):
+        yield from table_lines(f"kNccl{index}", {source: text for source, text in texts.items() if source.root == root})
+    entries = ", ".join(f"{{{numbers}, kNccl{index}}}" for index, numbers in enumerate(releases.values()))
+    if releases:
+        yield f"static const NcclHeaders kNccls[] = {{{entries}}};"
+    members = f'kFiles, {"kNccls" if releases else "{}"}, "{digest.hexdigest()}"'
+    yield f"EmbeddedSources embeddedSources() {{ return {{{members}}}; }}\n}}\n"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("project", "output", "depfile"):
         parser.add_argument(f"--{name}", type=Path, required=True)
-    for name in ("nccl", "cccl"):
-        parser.add_argument(f"--{name}", type=Path, help="its include folder; left out for the host compiler")
+    parser.add_argument("--cccl", type=Path, help="its include folder; left out for the host compiler")
+    parser.add_argument(
+        "--nccl", nargs=2, action="append", default=[], metavar=("FOLDER", "NUMBERS"), help="newest first"
+    )
     parser.add_argument("programs", type=Path, nargs="+")
     args = parser.parse_args()
-    roots = Roots(args.project.resolve(), args.nccl and args.nccl.resolve(), args.cccl and args.cccl.resolve())
-    programs = [Source(roots.project, str(path.resolve().relative_to(roots.project))) for path in args.programs]
-    texts = closure(programs, roots)
-    args.output.write_text("\n".join(cpp_lines(texts)), encoding="utf-8")
+    project = args.project.resolve()
+    programs = [Source(project, str(path.resolve().relative_to(project))) for path in args.programs]
+    releases = {Path(folder).resolve(): numbers for folder, numbers in args.nccl}
+    texts: dict[Source, str] = {}
+    folders: list[Path | None] = [*releases] or [None]
+    for nccl in folders:
+        texts |= closure(programs, Roots(project, nccl, args.cccl and args.cccl.resolve()))
+    args.output.write_text("\n".join(cpp_lines(texts, releases)), encoding="utf-8")
     inputs = " ".join(str(source.path).replace(" ", "\\ ") for source in texts)
     args.depfile.write_text(f"{args.output}: {inputs}\n", encoding="utf-8")
 

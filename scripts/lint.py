@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-FOLDERS = ("emulator", "engine", "include", "jit_templates", "runtime", "scripts", "tests", "tools")
+FOLDERS = ("emulator", "engine", "examples", "include", "jit_templates", "runtime", "scripts", "tests", "tools")
 # A spec for clang-tidy, which reads the templates as the emulator compiles them.
 SPEC = """#pragma once
 #include "jit_templates/ht/parameters.h"
@@ -48,8 +48,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev", description=__doc__)
     parser.add_argument("action", choices=("lint", "format"))
     parser.add_argument("--build", type=Path, required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--pytorch", type=Path, required=True, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    cpp = sources(".c", ".cc", ".cu", ".cuh", ".h")
+    cpp = sources(".c", ".cc", ".cu", ".cuh", ".h", ".hpp")
     commands: list[Command] = [["clang-format", "-i", *cpp], ["ruff", "format"]]
     if args.action == "lint":
         flags = template_flags(args.build)
@@ -58,6 +59,14 @@ def main() -> None:
             ["ruff", "format", "--check"],
             ["ruff", "check"],
             ["mypy", "--strict", "scripts"],
+            [
+                "mypy",
+                "--strict",
+                "--python-executable",
+                args.pytorch,
+                "python/laneway",
+                *(ROOT / "examples").glob("*.py"),
+            ],
         ]
         commands += [["clang-tidy", "--quiet", path, "--", *flags] for path in sources(".cu")]
         # clang-tidy comes without the sanitizers' headers.

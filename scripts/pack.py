@@ -16,7 +16,7 @@ from elftools.elf.elffile import ELFFile
 LIMIT_MIB = 40
 PROGRAMS = {
     "libnccl_ep.so.0": "lib",
-    "emulator/liblaneway_emulator.so": "emulator",
+    "emulator/liblaneway_emulator.so": "lib/laneway",
     "tools/laneway": "tools",
     "tests/laneway_tests": "tests",
     "tests/libfaulty_library.so": "tests",
@@ -65,7 +65,7 @@ def slim_nccl(library: Path, architecture: int) -> bytes:
 
 
 def compressed_nccl(library: Path, architecture: int, build: Path) -> Path:
-    archive = build / f"libnccl-sm{architecture}.xz"
+    archive = build / f"libnccl-{library.stat().st_size}-sm{architecture}.xz"
     if not archive.exists() or archive.stat().st_mtime < library.stat().st_mtime:
         print(f"Compressing NCCL for sm_{architecture}...", flush=True)
         draft = archive.with_suffix(".draft")
@@ -76,9 +76,10 @@ def compressed_nccl(library: Path, architecture: int, build: Path) -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev pack", description=__doc__)
-    for name in ("build", "nccl", "output"):
+    for name in ("build", "nccl", "older-nccl", "output"):
         parser.add_argument(f"--{name}", type=Path, required=True, help=argparse.SUPPRESS)
     parser.add_argument("--arch", type=int, default=90, help="the GPU's architecture: 90 (default) for sm_90")
+    parser.add_argument("--older", action="store_true", help="take the oldest NCCL that Laneway supports")
     args = parser.parse_args()
 
     shutil.rmtree(args.output, ignore_errors=True)
@@ -86,7 +87,9 @@ def main() -> None:
         target = args.output / folder / Path(built).name
         target.parent.mkdir(parents=True, exist_ok=True)
         subprocess.run(["strip", "--strip-unneeded", "-o", target, args.build / built], check=True)
-    archive = compressed_nccl(args.nccl / "lib/libnccl.so.2", args.arch, args.build)
+    archive = compressed_nccl(
+        (args.older_nccl if args.older else args.nccl) / "lib/libnccl.so.2", args.arch, args.build
+    )
     shutil.copy(archive, args.output / "lib/libnccl.so.2.xz")
     shutil.copy(Path(__file__).with_name("run_packed"), args.output / "run")
 

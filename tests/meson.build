@@ -11,6 +11,9 @@ loopback_rma = shared_module(
 
 faulty_library = shared_module('faulty_library', 'faulty_library.cc', dependencies: common, link_with: nccl_ep)
 
+# Built here for the compiler's and the linter's warnings. tests/package builds and runs it as a user would.
+static_library('example', '../examples/layer.cc', dependencies: common)
+
 fs.copyfile('../scripts/plot_results.py')
 
 # A build with sanitizers runs only scenarios.
@@ -18,7 +21,8 @@ unit_tests = sanitizers != 'none' ? [] : files(
   'engine/plans_test.cc', 'engine/templates_test.cc', 'include/interface_test.cc', 'include/layout.c',
   'runtime/kernel_cache_test.cc', 'runtime/seating_test.cc', 'runtime/settings_test.cc', 'runtime/sm_budget_test.cc',
   'tools/baselines_test.cc', 'tools/command_test.cc', 'tools/launcher_test.cc', 'tools/plan_test.cc',
-  'tools/plot_test.cc', 'tools/router_test.cc', 'tools/trace_test.cc',
+  'tools/doctor_test.cc', 'tools/plot_test.cc', 'tools/run_test.cc', 'tools/warm_test.cc',
+  'tools/router_test.cc', 'tools/trace_test.cc',
 )
 
 laneway_tests = executable(
@@ -30,7 +34,7 @@ laneway_tests = executable(
   'scenarios/low_latency.cc', 'scenarios/masks.cc', 'scenarios/modes.cc', 'scenarios/properties.cc',
   'scenarios/recipes.cc', 'scenarios/rows.cc', 'scenarios/sequences.cc', 'scenarios/servers.cc', 'scenarios/signals.cc',
   'scenarios/statistics.cc', 'scenarios/strictness.cc', 'scenarios/teams.cc', 'scenarios/trainers.cc',
-  'scenarios/windows.cc',
+  'scenarios/windows.cc', 'scenarios/wrapper.cc',
   unit_tests,
   # Optimizing the tests would double their build time and save less.
   override_options: ['optimization=0'],

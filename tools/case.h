@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "runtime/device.h"
 #include "tools/trace/trace.h"
 #include "tools/workload/workload.h"
 
@@ -42,6 +43,12 @@ using PerStep = std::array<Value, kStepNames.size()>;
 std::vector<Step> stepsOf(const Shape& shape);
 
 const char* dtypeName(ncclDataType_t dtype);
+
+// The limits of a GPU that is not there to ask.
+inline DeviceLimits modelledGpu(int sms, int architecture = 90) {
+  const bool desktop = architecture / 10 == 12;
+  return {.sms = sms, .architecture = architecture, .sharedBytes = desktop ? 101376 : 232448};
+}
 
 constexpr double kMiB = 1 << 20;
 

@@ -153,6 +153,18 @@ void CaseOptions::declareIn(CLI::App& app) {
   app.add_flag("--json", json, "Print a line of JSON for each case in place of a table");
 }
 
+void CaseOptions::declareMachineIn(CLI::App& app) {
+  app.add_option("--team-size", teamSize, "Ranks in an NVLink domain: 8, or the most below that which fit")
+      ->check(CLI::Range(1, kMaxRanks));
+  app.add_option("--gpu-sms", gpuSms, "SMs that a GPU has")->check(CLI::Range(1, 1024))->capture_default_str();
+}
+
+int CaseOptions::modelledTeamSize(int ranks) const {
+  int size = teamSize != 0 ? teamSize : kUsualRanks;
+  while (ranks % size != 0) --size;
+  return size;
+}
+
 std::vector<Case> CaseOptions::cases(bool emulated, bool quiet, const std::function<void(Case&)>& adjust) const {
   std::vector<Case> named{chosen};
   named[0].preset = kPresets[0].name;

@@ -26,11 +26,15 @@ struct CaseOptions {
   std::string layout;
   std::string dtype = "bf16";
   int teamSize = 0;
+  int gpuSms = 132;
   bool fp8 = false;
   bool mxfp8 = false;
   bool json = false;
 
   void declareIn(CLI::App& app);
+  // For the commands that model a machine instead of asking it.
+  void declareMachineIn(CLI::App& app);
+  int modelledTeamSize(int ranks) const;
 
   // Fills in what the user left open. `adjust` may change a case or fail for it. A sweep leaves out the cases that
   // fail, and says so on stderr unless it is `quiet`; if none is left, the first failure ends it.

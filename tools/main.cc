@@ -3,20 +3,20 @@
 
 #include <CLI/CLI.hpp>
 
-#include "jit_templates/parameters.h"
 #include "runtime/format.h"
 #include "tools/bench/command.h"
 #include "tools/demo.h"
+#include "tools/doctor.h"
 #include "tools/plan.h"
+#include "tools/run.h"
+#include "tools/warm.h"
 
 namespace laneway {
 namespace {
 
 void declarePlan(CLI::App& app, CaseOptions& cases, PlanOptions& options) {
   cases.declareIn(app);
-  app.add_option("--team-size", cases.teamSize, "Ranks in an NVLink domain: 8, or the most below that which fit")
-      ->check(CLI::Range(1, kMaxRanks));
-  app.add_option("--gpu-sms", options.gpuSms, "SMs that a GPU has")->check(CLI::Range(1, 1024))->capture_default_str();
+  cases.declareMachineIn(app);
   app.add_option("--nvlink", options.nvlinkSpeed, "GB/s that a rank can send over NVLink")
       ->check(CLI::Range(0.001, 1e6))
       ->capture_default_str();
@@ -29,8 +29,8 @@ void plan(const CaseOptions& cases, PlanOptions options) {
   std::vector<std::string> reports;
   cases.cases(/*emulated=*/false, /*quiet=*/false, [&](const Case& chosen) {
     static_cast<Case&>(options) = chosen;
-    options.teamSize = cases.teamSize != 0 ? cases.teamSize : kUsualRanks;
-    while (options.shape.ranks % options.teamSize != 0) --options.teamSize;
+    options.gpuSms = cases.gpuSms;
+    options.teamSize = cases.modelledTeamSize(chosen.shape.ranks);
     reports.push_back(cases.json ? planAsJson(options) : planAsTable(options));
   });
   printTo(stdout, "{}", fmt::join(reports, cases.json ? "" : "\n"));
@@ -39,6 +39,12 @@ void plan(const CaseOptions& cases, PlanOptions options) {
 int run(int count, char** words) {
   CLI::App app("Moves mixture-of-experts tokens between GPUs.", "laneway");
   app.require_subcommand(1);
+  app.set_version_flag("--version", LANEWAY_VERSION);
+  CLI::App* runApp = app.add_subcommand("run", "Run a program with Laneway in place of NVIDIA's libnccl_ep.so");
+  RunCommand runCommand(*runApp);
+  CLI::App* doctorApp = app.add_subcommand("doctor", "Show what Laneway finds on this machine, and what to fix");
+  CLI::App* warmApp = app.add_subcommand("warm", "Fill the kernel cache for a shape. Needs no GPU");
+  WarmCommand warm(*warmApp);
   CLI::App* benchApp = app.add_subcommand("bench", "Verify dispatch and combine, then time them and any baselines");
   BenchCommand bench(*benchApp);
   CaseOptions planCases;
@@ -50,6 +56,9 @@ int run(int count, char** words) {
   demoApp->add_flag("--emulate", emulate, "Run on the CPU even if there is a GPU");
   CLI11_PARSE(app, count, words);
 
+  if (runApp->parsed()) return runCommand.run();
+  if (doctorApp->parsed()) return runDoctor() ? EXIT_SUCCESS : EXIT_FAILURE;
+  if (warmApp->parsed()) warm.run();
   if (benchApp->parsed()) bench.run();
   if (planApp->parsed()) plan(planCases, planOptions);
   if (demoApp->parsed()) {

@@ -1,7 +1,3 @@
-foreach header : ['CLI/CLI.hpp', 'nlohmann/json.hpp']
-  cpp.has_header(header, required: true)
-endforeach
-
 workload = declare_dependency(
   link_with: static_library(
     'workload',
@@ -9,6 +5,7 @@ workload = declare_dependency(
     'workload/layer_checks.cc', 'workload/quantization.cc', 'workload/rank.cc', 'workload/reference.cc',
     'workload/router.cc', 'workload/workload.cc',
     'trace/csv.cc', 'trace/npy.cc', 'trace/trace.cc', 'launcher.cc',
+    cpp_args: '-DLANEWAY_LIB_DIR="@0@"'.format(wheel ? '../lib' : fs.relative_to(lib_dir, bin_dir)),
     cpp_pch: precompiled,
     dependencies: common,
   ),
@@ -21,7 +18,8 @@ laneway = executable(
   'baselines/permutation.cc', 'baselines/permuting.cc', 'baselines/row_kernels.cc',
   'bench/bench.cc', 'bench/command.cc', 'bench/json.cc', 'bench/score.cc', 'bench/sizes.cc', 'bench/tables.cc',
   'bench/timing.cc',
-  'case.cc', 'case_options.cc', 'demo.cc', 'main.cc', 'plan.cc', 'traffic_model.cc',
+  'case.cc', 'case_options.cc', 'demo.cc', 'doctor.cc', 'main.cc', 'plan.cc', 'run.cc', 'traffic_model.cc', 'warm.cc',
+  cpp_args: '-DLANEWAY_VERSION="@0@"'.format(meson.project_version()),
   # See baselines/meeting_scope.h.
   link_args: ['-Wl,--export-dynamic-symbol=ncclAllGather', '-Wl,--export-dynamic-symbol=ncclAllReduce'],
   cpp_pch: precompiled,
@@ -29,4 +27,7 @@ laneway = executable(
   # The shared library would take the calls that a library of --against makes to its own functions.
   link_with: nccl_ep_static,
   build_rpath: vendor_rpath,
+  install: true,
+  install_dir: bin_dir,
+  install_rpath: install_rpath,
 )

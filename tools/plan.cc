@@ -12,11 +12,9 @@ namespace {
 constexpr int kFormatVersion = 1;
 
 GroupConfig configFor(const PlanOptions& options) {
-  // Hopper's and Blackwell's.
-  constexpr int kSharedBytes = 232448;
   const Wiring wiring{options.shape.ranks, options.teamSize, NCCL_GIN_TYPE_GDAKI, NCCL_GIN_TYPE_GDAKI};
   Settings settings;
-  return resolveGroupConfig(options.groupConfig(), wiring, {options.gpuSms, 90, kSharedBytes}, settings);
+  return resolveGroupConfig(options.groupConfig(), wiring, modelledGpu(options.gpuSms), settings);
 }
 
 struct Plan {

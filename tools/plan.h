@@ -9,7 +9,7 @@ namespace laneway {
 
 struct PlanOptions : Case {
   int teamSize = 0;
-  int gpuSms = 132;
+  int gpuSms = 0;
   // GB/s that a rank can send.
   double nvlinkSpeed = 450;
   double networkSpeed = 50;

@@ -25,7 +25,9 @@ void combine(Handle& handle, const CombineArguments& arguments, CUstream stream)
   const bool fp4 = recipe == NCCL_EP_COMB_QUANT_NVFP4;
   if (!fp4) requireAbsent(inputs.scales, "inputs.scales", "without a quant_recipe");
   requireAllowed(handle, options.pass_direction, inputs.combine_signal, fp4);
-  requireUsage(handle.dispatchedTokens.has_value(), "the handle has no rows yet. Call ncclEpDispatch first.");
+  // The caller's memory may hold the rows of another handle's dispatch.
+  requireUsage(handle.dispatchedTokens || handle.usesCallersMemory(),
+               "the handle has no rows yet. Call ncclEpDispatch first.");
 
   Launch launch(handle, stream);
   const AddressSpace space = launch.addresses();
@@ -34,13 +36,13 @@ void combine(Handle& handle, const CombineArguments& arguments, CUstream stream)
   const Tensor output = input ? Tensor("outputs.tokens", outputs.tokens, 2, {input->dtype()})
                               : summableTokens("outputs.tokens", outputs.tokens, 2);
   require(!fp4 || output.dtype() == ncclBfloat16, "NCCL_EP_COMB_QUANT_NVFP4 needs bf16 tokens.");
-  const size_t tokens = *handle.dispatchedTokens;
+  const size_t tokens = handle.dispatchedTokens ? *handle.dispatchedTokens : handle.routing().tokens;
   output.requireRows(tokens, "the batch of the handle's latest dispatch");
 
   CombineCall call{};
   call.common = commonOf(handle);
   call.map = rowMapIn(launch.handleMemory(), group.config(), handle.shape());
-  call.tokens = *handle.dispatchedTokens;
+  call.tokens = static_cast<int32_t>(tokens);
   call.rowBytes = output.rowBytes(group.config().maxRowBytes, fp4 ? 2 * kFp4Block : 1);
   call.output = output.data(space);
   if (input) addInput(call, handle, *input, inputs.scales, space, fp4 ? kVectorBytes : 1);

@@ -47,6 +47,10 @@ typedef struct {
   char message[256]; /* as logged; empty without an incident */
 } lanewayGroupStatus_t;
 
+/* Loads NCCL, NVRTC and the driver, as the first ncclEpCreateGroup would. If one cannot work, the message has the
+ * version that was found and the one that is needed. Not for graph capture. */
+ncclResult_t lanewayCheckLibraries(void);
+
 /* Fills `info`. */
 ncclResult_t lanewayGetGroupInfo(ncclEpGroup_t ep_group, lanewayGroupInfo_t* info);
 

@@ -101,6 +101,22 @@ TEST_CASE("the templates compile across teams for every GIN backend") {
   checkCompiles(programs);
 }
 
+TEST_CASE("the templates compile with the headers of the older NCCL") {
+  if (embeddedSources().nccls.size() == 1) return skip("the build has no older NCCL");
+  std::vector<Program> programs{programFor(kernelSpecFor(resolvedFor(kDeepSeekV3)), Operation::kCombine, 90)};
+  for (const ncclGinType_t backend : kBackends) {
+    if (backend == NCCL_GIN_TYPE_EFA_GDA) continue;
+    programs.push_back(callingAllOfGin(backend, 90, /*ginFirst=*/true));
+    if (fullTests()) programs.push_back(programFor(specAcrossTeams(backend, false), Operation::kCombine, 100));
+  }
+  for (Program& program : programs) {
+    const std::string newer = cacheKey(program);
+    program.ncclVersion = embeddedSources().nccls.back().version;
+    CHECK(cacheKey(program) != newer);
+  }
+  checkCompiles(programs);
+}
+
 TEST_CASE("the cache key covers the spec and the architecture") {
   const auto keyWith = [](const char* name, const char* value, int architecture) {
     return cacheKey(programFor(kernelSpecFor(resolvedFor({}, {{name, value}})), Operation::kCombine, architecture));

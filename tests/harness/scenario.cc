@@ -63,7 +63,7 @@ const std::vector<Scenario>& scenarios() {
           incidentScenarios(), propertyScenarios(), strictnessScenarios(), lowLatencyScenarios(), maskScenarios(),
           serverScenarios(),   backwardScenarios(), gradientScenarios(),   windowScenarios(),     recipeScenarios(),
           signalScenarios(),   handleScenarios(),   modeScenarios(),       statisticsScenarios(), trainerScenarios(),
-          teamScenarios()}) {
+          teamScenarios(),     wrapperScenarios()}) {
       for (Scenario scenario : part) {
         if (!scenario.has(kLowLatency)) all.push_back(scenario);
         if (!scenario.has(kLowLatency) && !scenario.has(kBothAlgorithms)) continue;

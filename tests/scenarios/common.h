@@ -31,6 +31,7 @@ std::vector<Scenario> modeScenarios();
 std::vector<Scenario> statisticsScenarios();
 std::vector<Scenario> trainerScenarios();
 std::vector<Scenario> teamScenarios();
+std::vector<Scenario> wrapperScenarios();
 
 inline constexpr std::array kDtypes{ncclBfloat16, ncclFloat16, ncclFloat32};
 

@@ -116,7 +116,7 @@ TEST_CASE("the library runs after it has been moved, and LD_LIBRARY_PATH puts a 
   fs::create_directories(moved.path() / "tools");
   fs::copy_file(topFolder() / "tools/laneway", moved.path() / "tools/laneway");
   fs::copy_file(library.dli_fname, moved.path() / "libnccl_ep.so.0");
-  fs::copy_file(topFolder() / "emulator/liblaneway_emulator.so", moved.path() / "libcuda.so.1");
+  fs::copy_file(emulatorFile(), moved.path() / "libcuda.so.1");
   for (const char* name : {"libnccl.so.2", "libnvrtc.so.13"}) fs::create_symlink("libcuda.so.1", moved.path() / name);
   const std::string folder = moved.path();
   const Finished bench = laneway(smallBench("--against ") + folder + "/libnccl_ep.so.0",

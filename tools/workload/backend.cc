@@ -12,15 +12,23 @@ namespace {
 
 constexpr const char* kEmulatorProbe = "lanewayEmulatorSetSeed";
 
-}  // namespace
+std::filesystem::path programFolder() { return std::filesystem::read_symlink("/proc/self/exe").parent_path(); }
 
-std::filesystem::path topFolder() {
-  return std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path();
+// A build has the file at `built` from the program, and an installation or a pack at `installed` in its lib folder.
+std::filesystem::path ownFile(const char* name, const char* built, const char* installed) {
+  const auto inBuild = (programFolder() / built / name).lexically_normal();
+  return exists(inBuild) ? inBuild : (programFolder() / LANEWAY_LIB_DIR / installed / name).lexically_normal();
 }
 
+}  // namespace
+
+std::filesystem::path topFolder() { return programFolder().parent_path(); }
+
+std::filesystem::path libraryFile() { return ownFile("libnccl_ep.so.0", "..", ""); }
+std::filesystem::path emulatorFile() { return ownFile("liblaneway_emulator.so", "../emulator", "laneway"); }
+
 void useEmulator() {
-  const auto path = topFolder() / "emulator/liblaneway_emulator.so";
-  if (dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL) == nullptr) {
+  if (dlopen(emulatorFile().c_str(), RTLD_NOW | RTLD_GLOBAL) == nullptr) {
     fail(ncclSystemError, "cannot load the emulator: {}.", dlerror());
   }
 }
@@ -36,7 +44,7 @@ bool hasGpu() {
 
 int deviceCount() {
   int count = 0;
-  check(programApi().cuda.cuDeviceGetCount(&count), "count the GPUs");
+  check(programApi().cuDeviceGetCount(&count), "count the GPUs");
   return count;
 }
 
@@ -44,14 +52,14 @@ int ranksPerDevice(int ranks) { return (ranks + deviceCount() - 1) / deviceCount
 
 std::string deviceName(int device) {
   std::array<char, 256> name{};
-  check(programApi().cuda.cuDeviceGetName(name.data(), name.size(), device), "name the GPU");
+  check(programApi().cuDeviceGetName(name.data(), name.size(), device), "name the GPU");
   return name.data();
 }
 
 size_t freeDeviceBytes() {
   size_t free = 0;
   size_t total = 0;
-  check(programApi().cuda.cuMemGetInfo(&free, &total), "measure device memory");
+  check(programApi().cuMemGetInfo(&free, &total), "measure device memory");
   return free;
 }
 

@@ -10,8 +10,12 @@
 
 namespace laneway {
 
-// The folder that holds tools/, tests/ and emulator/, in a build and in a pack.
+// The folder that holds tools/ and tests/, in a build and in a pack.
 std::filesystem::path topFolder();
+
+// The shared libraries that were built or installed with this program.
+std::filesystem::path libraryFile();
+std::filesystem::path emulatorFile();
 
 // Puts this process on the emulator that was built with it. Call it before anything else uses CUDA or NCCL.
 void useEmulator();
@@ -33,23 +37,16 @@ size_t freeDeviceBytes();
 void prepareRanks(bool oneMachine = true, bool fewCtas = true);
 
 struct ProgramApi {
-  struct {
-    const SharedLibrary& library = driver().library;
-    LANEWAY_IMPORT(cuDeviceGetCount);
-    LANEWAY_IMPORT(cuDeviceGetName);
-    LANEWAY_IMPORT(cuMemGetInfo);
-    LANEWAY_IMPORT(cuStreamBeginCapture);
-    LANEWAY_IMPORT(cuStreamEndCapture);
-    LANEWAY_IMPORT(cuGraphInstantiate);
-    LANEWAY_IMPORT(cuGraphLaunch);
-    LANEWAY_IMPORT(cuGraphDestroy);
-    LANEWAY_IMPORT(cuGraphExecDestroy);
-  } cuda;
-  struct {
-    const SharedLibrary& library = laneway::nccl().library;
-    LANEWAY_IMPORT(ncclGetUniqueId);
-    LANEWAY_IMPORT(ncclCommInitRank);
-  } nccl;
+  const SharedLibrary& library = driver().library;
+  LANEWAY_IMPORT(cuDeviceGetCount);
+  LANEWAY_IMPORT(cuDeviceGetName);
+  LANEWAY_IMPORT(cuMemGetInfo);
+  LANEWAY_IMPORT(cuStreamBeginCapture);
+  LANEWAY_IMPORT(cuStreamEndCapture);
+  LANEWAY_IMPORT(cuGraphInstantiate);
+  LANEWAY_IMPORT(cuGraphLaunch);
+  LANEWAY_IMPORT(cuGraphDestroy);
+  LANEWAY_IMPORT(cuGraphExecDestroy);
 };
 const ProgramApi& programApi();
 

@@ -11,7 +11,7 @@ namespace laneway {
 class Graph {
  public:
   Graph(const Rank& rank, const std::function<void()>& queueWork) : stream_(rank.stream().get()) {
-    const auto& cuda = programApi().cuda;
+    const auto& cuda = programApi();
     check(cuda.cuStreamBeginCapture(stream_, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL), "begin a capture");
     queueWork();
     CUgraph graph = nullptr;
@@ -21,9 +21,9 @@ class Graph {
   }
   Graph(const Graph&) = delete;
   Graph& operator=(const Graph&) = delete;
-  ~Graph() { programApi().cuda.cuGraphExecDestroy(executable_); }
+  ~Graph() { programApi().cuGraphExecDestroy(executable_); }
 
-  void launch() const { check(programApi().cuda.cuGraphLaunch(executable_, stream_), "launch a graph"); }
+  void launch() const { check(programApi().cuGraphLaunch(executable_, stream_), "launch a graph"); }
 
  private:
   CUstream stream_;

@@ -13,6 +13,17 @@
 namespace laneway {
 namespace {
 
+struct StartApi {
+  const SharedLibrary& library = nccl().library;
+  LANEWAY_IMPORT(ncclGetUniqueId);
+  LANEWAY_IMPORT(ncclCommInitRank);
+};
+
+const StartApi& startApi() {
+  static const StartApi api;
+  return api;
+}
+
 void runRank(int index, int ranks, int localRank, const ncclUniqueId& id, std::function<void()> meet,
              const std::function<void(Rank&)>& body) {
   std::optional<Rank> rank;
@@ -33,7 +44,7 @@ void runRank(int index, int ranks, int localRank, const ncclUniqueId& id, std::f
 Rank::Rank(int rank, int ranks, int device, const ncclUniqueId& id, std::function<void()> meet)
     : index_(rank), ranks_(ranks), meet_(std::move(meet)), ordinal_(device), device_(device) {
   if (meet_) meet_();
-  check(programApi().nccl.ncclCommInitRank(&comm_, ranks, id, rank), "create the communicator");
+  check(startApi().ncclCommInitRank(&comm_, ranks, id, rank), "create the communicator");
 }
 
 Rank::~Rank() { nccl().ncclCommDestroy(comm_); }
@@ -94,7 +105,7 @@ std::vector<LanewayLinkTraffic> Rank::takeTraffic() const {
 
 ncclUniqueId makeUniqueId() {
   ncclUniqueId id;
-  check(programApi().nccl.ncclGetUniqueId(&id), "start NCCL");
+  check(startApi().ncclGetUniqueId(&id), "start NCCL");
   return id;
 }
 

@@ -1,0 +1,31 @@
+# What `meson install` adds to the libraries and the command.
+install_subdir('../include', install_dir: get_option('includedir'), strip_directory: true)
+
+# nccl_ep.h includes CUDA's and NCCL's headers. Those of the build come last, so that a program's own win.
+vendor_flags = []
+foreach folder : vendor_includes
+  vendor_flags += '-idirafter' + folder.replace(' ', '\\ ')
+endforeach
+
+import('pkgconfig').generate(
+  name: 'Laneway',
+  filebase: 'laneway',
+  description: 'Dispatch and combine for mixture-of-experts layers, with the interface of libnccl_ep',
+  version: meson.project_version(),
+  libraries: ['-L${libdir}', '-lnccl_ep'],
+  libraries_private: ['-lstdc++', '-lm', '-ldl', '-pthread'],
+  extra_cflags: vendor_flags,
+)
+
+cmake = import('cmake')
+cmake_dir = lib_dir / 'cmake/Laneway'
+cmake.write_basic_package_version_file(name: 'Laneway', version: meson.project_version(), install_dir: cmake_dir)
+configure_file(
+  input: 'LanewayConfig.cmake.in',
+  output: 'LanewayConfig.cmake',
+  configuration: {
+    'include_dir': fs.relative_to(get_option('includedir'), cmake_dir),
+    'vendor_includes': ';'.join(vendor_includes),
+  },
+  install_dir: cmake_dir,
+)

@@ -1,0 +1,51 @@
+#!/usr/bin/env python3
+"""Print the folder that one of Meson's options for NVIDIA's headers stands for, or fail with what to do."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+OLDER_REQUIREMENTS = Path(__file__).resolve().parent.parent / "requirements-older-nccl.txt"
+# A file that shows a folder to be the right one.
+MARKERS = {
+    "toolkit_dir": "include/cccl/cuda/atomic",
+    "nccl_dir": "include/nccl_device/host.h",
+    "older_nccl_dir": "include/nccl_device/core.h",
+}
+
+
+def usual_places(option: str) -> list[Path]:
+    """pip's packages come first, since a build through pip has pinned them."""
+    package = "nvidia/cu13" if option == "toolkit_dir" else "nvidia/nccl"
+    variables = ("CUDA_HOME", "CUDA_PATH") if option == "toolkit_dir" else ("NCCL_HOME",)
+    named = [Path(os.environ[name]) for name in variables if os.environ.get(name)]
+    return [*(Path(entry) / package for entry in sys.path if entry), *named, Path("/usr/local/cuda"), Path("/usr")]
+
+
+def download_older(build: Path) -> Path:
+    """Two releases of one package cannot both be requirements of the build."""
+    target = build / "older-nccl"
+    if not (target / "nvidia").is_dir():
+        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", str(target)]
+        if subprocess.call([*install, "--requirement", str(OLDER_REQUIREMENTS)], stdout=sys.stderr):
+            sys.exit("pip cannot download the older NCCL. Set -Dolder_nccl_dir to its folder, or to nothing.")
+    return target / "nvidia/nccl"
+
+
+def main() -> None:
+    option, given, build = sys.argv[1:]
+    if option == "older_nccl_dir" and not given:
+        return
+    if option == "older_nccl_dir" and given == "download":
+        given = str(download_older(Path(build)))
+    places = [Path(given).expanduser().absolute()] if given else usual_places(option)
+    for place in places:
+        if (place / MARKERS[option]).is_file():
+            return print(place)
+    searched = ", ".join(str(place) for place in places if given or place.is_dir())
+    sys.exit(f"{MARKERS[option]} is not under {searched}. Set -D{option}, or use ./dev, which installs it.")
+
+
+if __name__ == "__main__":
+    main()

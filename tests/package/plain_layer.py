@@ -1,0 +1,63 @@
+"""The reference: a mixture-of-experts layer in plain PyTorch, on one process and in float64."""
+
+import os
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+EXPERTS, TOPK, HIDDEN, MAX_TOKENS = 8, 3, 32, 24
+
+
+def join_ranks():
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    dist.init_process_group("gloo", init_method=os.environ["STORE"], rank=rank, world_size=ranks)
+    return rank, ranks
+
+
+class Batch(NamedTuple):
+    tokens: torch.Tensor
+    ids: torch.Tensor
+    weights: torch.Tensor
+    output_grads: torch.Tensor
+
+    def to(self, device, dtype):
+        """Return new leaves."""
+
+        def leaf(tensor, kind):
+            return tensor.to(device, kind, copy=True).requires_grad_()
+
+        weights = leaf(self.weights, torch.promote_types(dtype, torch.float32))
+        return Batch(leaf(self.tokens, dtype), self.ids.to(device), weights, self.output_grads.to(device, dtype))
+
+
+def numbers(seed, *shape):
+    """Every dtype holds these exactly."""
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed)).bfloat16().double()
+
+
+def batch(seed, count):
+    ids = numbers(seed, count, EXPERTS).argsort()[:, :TOPK].contiguous()
+    ids[1::5, 1] = -1
+    ids[2::11] = -1
+    return Batch(
+        numbers(seed + 1, count, HIDDEN), ids, numbers(seed + 2, count, TOPK), numbers(seed + 3, count, HIDDEN)
+    )
+
+
+def matrices():
+    return numbers(7, EXPERTS, HIDDEN, HIDDEN) / 8
+
+
+def layer(tokens, ids, weights, experts):
+    output = torch.zeros_like(tokens)
+    for expert, matrix in enumerate(experts):
+        output = output + (weights * (ids == expert)).sum(1, keepdim=True) * torch.tanh(tokens @ matrix)
+    return output
+
+
+def assert_close(found, wanted, dtype):
+    """Allows a few roundings of the largest values."""
+    scale = max(wanted.abs().max().item(), 1) if wanted.numel() else 1
+    tolerance = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}[dtype] * scale
+    torch.testing.assert_close(found.detach().cpu().double(), wanted.detach(), rtol=0, atol=tolerance)

@@ -1,0 +1,58 @@
+"""Running commands, and programs of several ranks."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+LANEWAY = [sys.executable, "-m", "laneway"]
+# The folder of an NCCL that is new enough, which PyTorch's is not.
+NCCL = os.environ.get("LANEWAY_TEST_NCCL", "")
+RANKS = 2
+ONE_MACHINE = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_MULTI_RANK_GPU_ENABLE": "1",
+    "NCCL_NVLS_ENABLE": "0",
+    "OMP_NUM_THREADS": "1",
+}
+
+
+def run(*command, succeeds=True, **variables):
+    """Return what the command printed."""
+    done = subprocess.run(
+        command,
+        env=os.environ | ONE_MACHINE | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=600,
+        check=False,
+    )
+    assert (done.returncode == 0) == succeeds, done.stdout
+    return done.stdout
+
+
+def laneway_run(target, command=LANEWAY):
+    return [*command, "run", *(["--emulate"] if target == "emulator" else ["--nccl", NCCL]), "--"]
+
+
+def run_ranks(*command, limit=600, **variables):
+    """Return whether every rank succeeded, and what they printed. The first failure ends them all."""
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("a+") as log:
+        shared = os.environ | ONE_MACHINE | variables | {"WORLD_SIZE": str(RANKS), "STORE": f"file://{folder}/store"}
+        ranks = [
+            subprocess.Popen(command, env=shared | {"RANK": str(rank)}, cwd=folder, stdout=log, stderr=log)
+            for rank in range(RANKS)
+        ]
+        deadline = time.monotonic() + limit
+        while None in (codes := [rank.poll() for rank in ranks]) and not any(codes) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        for rank in ranks:
+            rank.kill()
+            rank.wait()
+        log.seek(0)
+        return codes == [0] * RANKS, log.read()

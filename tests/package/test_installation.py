@@ -1,0 +1,87 @@
+"""What `meson install` and the wheel leave behind works without the build, and from another place."""
+
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import laneway
+import pytest
+from programs import ROOT, laneway_run, run
+
+pytestmark = pytest.mark.skipif(not (ROOT / "build/wheel").is_dir(), reason="they need ./dev packages")
+EXAMPLE = ROOT / "examples/layer.cc"
+
+
+@pytest.fixture(scope="session")
+def prefix(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed")
+    run(ROOT / "dev", "install", folder / "first")
+    return (folder / "first").rename(folder / "moved here")
+
+
+def emulator_in(prefix):
+    return prefix / "lib/laneway/liblaneway_emulator.so"
+
+
+def check_example(prefix, program):
+    printed = run(*laneway_run("emulator", [prefix / "bin/laneway"]), program)
+    assert printed.count("all 16 tokens are right") == 2
+
+
+def pkg_config(prefix, *options):
+    return shlex.split(run("pkg-config", *options, "laneway", PKG_CONFIG_PATH=str(prefix / "lib/pkgconfig")))
+
+
+def test_nothing_names_the_build_folder(prefix):
+    files = [path for folder in (prefix, Path(laneway.__file__).parent) for path in folder.rglob("*") if path.is_file()]
+    assert {"libnccl_ep.a", "libnccl_ep.so", "laneway.hpp", "nccl_ep.h", "py.typed"} <= {path.name for path in files}
+    assert not [path for path in files if bytes(ROOT / "build") in path.read_bytes()]
+    assert "All 256 tokens match" in run(prefix / "bin/laneway", "demo", "--emulate")
+
+
+def test_the_shared_library_has_only_the_public_functions_and_needs_only_the_system(prefix):
+    headers = "".join(path.read_text() for path in (prefix / "include").rglob("*.h"))
+    declared = set(re.findall(r"^\w[\w *]* \*?((?:ncclEp|laneway)\w+)\(", headers, re.MULTILINE))
+    assert len([name for name in declared if name.startswith("ncclEp")]) == 23
+    for library in (prefix / "lib/libnccl_ep.so", laneway.library_path()):
+        assert set(run("nm", "--dynamic", "--defined-only", "--format=just-symbols", library).split()) == declared
+        needed = set(re.findall(r"NEEDED\s+(lib[\w+]+)", run("objdump", "-p", library)))
+        assert needed <= {"libstdc++", "libm", "libgcc_s", "libc", "libdl", "libpthread"}
+
+
+def test_pkg_config_builds_the_example(prefix):
+    flags = pkg_config(prefix, "--cflags", "--libs")
+    run("c++", "-std=c++20", "-Wall", "-Wextra", "-Werror", EXAMPLE, *flags, emulator_in(prefix), "-o", "layer")
+    check_example(prefix, "./layer")
+
+
+@pytest.mark.parametrize("library", ["nccl_ep", "nccl_ep_static"])
+def test_cmake_builds_the_example(prefix, library):
+    project = Path(shutil.copytree(EXAMPLE.parent, "example")) / "CMakeLists.txt"
+    project.write_text(project.read_text().replace("Laneway::nccl_ep", f"Laneway::{library}"))
+    cmake = [sys.executable, "-m", "cmake"]
+    run(*cmake, "-S", "example", "-B", "b", f"-DCMAKE_PREFIX_PATH={prefix}", f"-DGPU_LIBRARIES={emulator_in(prefix)}")
+    run(*cmake, "--build", "b")
+    check_example(prefix, "b/layer")
+
+
+def test_the_archive_links_whole_into_a_shared_object(prefix):
+    archive = ["-Wl,--whole-archive", prefix / "lib/libnccl_ep.a", "-Wl,--no-whole-archive"]
+    run("c++", "-shared", *archive, "-Wl,--no-undefined", "-o", "libframework.so")
+    exported = run("nm", "--dynamic", "--defined-only", "--demangle", "libframework.so")
+    assert not re.findall(r"^\w+ \w (?:laneway|laneway_spdlog|spdlog|fmt)::.*", exported, re.MULTILINE)
+    libraries = [Path("libframework.so").resolve(), emulator_in(prefix)]
+    run("c++", "-std=c++20", EXAMPLE, *pkg_config(prefix, "--cflags"), *libraries, "-o", "layer")
+    assert run("./layer", LD_LIBRARY_PATH=str(emulator_in(prefix).parent)).count("all 16 tokens are right") == 2
+
+
+def test_the_wheel_alone_runs_a_layer_and_compiles_for_a_gpu(tmp_path):
+    run(sys.executable, "-m", "venv", "new env")
+    run("new env/bin/python", "-m", "pip", "install", next((ROOT / "build/wheel").glob("*.whl")))
+    assert "All 256 tokens match" in run("new env/bin/laneway", "demo", "--emulate")
+    printed = run("new env/bin/laneway", "warm", "--algorithm", "ll", NCCL_EP_JIT_CACHE_DIR=str(tmp_path))
+    assert "compiled 2 programs" in printed
+    doctor = run("sh", "-c", "'new env/bin/laneway' doctor || true", LD_LIBRARY_PATH="")
+    assert re.search(r"NVRTC +13\.\d+, .*/new env/", doctor)

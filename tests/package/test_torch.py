@@ -1,0 +1,44 @@
+import sys
+
+import pytest
+import torch_ranks
+from programs import NCCL, RANKS, ROOT, laneway_run, run, run_ranks
+
+
+@pytest.fixture(scope="session")
+def printed(target):
+    """One start serves all scenarios, since importing PyTorch takes seconds."""
+    return run_ranks(*laneway_run(target), sys.executable, torch_ranks.__file__, target)[1]
+
+
+@pytest.mark.parametrize("scenario", torch_ranks.SCENARIOS + torch_ranks.GPU_SCENARIOS)
+def test_layer(target, printed, scenario):
+    if target != "gpu" and scenario in torch_ranks.GPU_SCENARIOS:
+        pytest.skip("PyTorch has no graphs on the CPU")
+    assert printed.count(f"passed {scenario.__name__}\n") == RANKS, printed
+
+
+def test_the_example_learns(target):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    lines = run(*laneway_run(target), *torchrun, "--nproc-per-node", "2", ROOT / "examples/layer.py").splitlines()
+    losses = [line.split()[-3::2] for line in lines if "the loss went" in line]
+    assert len(losses) == 2
+    assert all(float(last) < 0.8 * float(first) for first, last in losses)
+
+
+def test_an_old_nccl_of_pytorch_is_named_and_can_be_replaced():
+    program = """
+import ctypes, torch, torch.distributed as dist, laneway, laneway.torch
+print({line.split()[-1] for line in open("/proc/self/maps") if "libnccl.so" in line})
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+try:
+    laneway.torch.Group(experts=2, topk=1, hidden=8, max_tokens=1).close()
+except laneway.Error as error:
+    print(error)
+"""
+    printed = run(sys.executable, "-c", program)
+    assert "uses NCCL 2.28.9, but this build needs 2.30.7 or newer" in printed
+    assert "laneway run --nccl" in printed
+    printed = run(*laneway_run("gpu"), sys.executable, "-c", program)
+    assert f"{{'{NCCL}/lib/libnccl.so.2'}}" in printed
+    assert "uses NCCL" not in printed
