@@ -110,6 +110,12 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int 
   });
 }
 
+// NVIDIA's Python package starts with this one. It takes one id.
+ncclResult_t ncclCommInitRankScalable(ncclComm_t* comm, int ranks, int rank, int idCount, ncclUniqueId* ids,
+                                      ncclConfig_t* /*config*/) {
+  return idCount == 1 ? ncclCommInitRank(comm, ranks, *ids, rank) : ncclInvalidArgument;
+}
+
 // Takes only splits that keep every rank.
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* split, ncclConfig_t* /*config*/) {
   if (color != 0 || key < 0) return ncclInvalidArgument;

@@ -43,7 +43,7 @@ def test_nothing_names_the_build_folder(prefix):
 
 def test_the_shared_library_has_only_the_public_functions_and_needs_only_the_system(prefix):
     headers = "".join(path.read_text() for path in (prefix / "include").rglob("*.h"))
-    declared = set(re.findall(r"^\w[\w *]* \*?((?:ncclEp|laneway)\w+)\(", headers, re.MULTILINE))
+    declared = set(re.findall(r"^(?:ncclResult_t|const char\*) (\w+)\(", headers, re.MULTILINE))
     assert len([name for name in declared if name.startswith("ncclEp")]) == 23
     for library in (prefix / "lib/libnccl_ep.so", laneway.library_path()):
         assert set(run("nm", "--dynamic", "--defined-only", "--format=just-symbols", library).split()) == declared

@@ -1,8 +1,9 @@
 import sys
 
 import pytest
+import torch
 import torch_ranks
-from programs import NCCL, RANKS, ROOT, laneway_run, run, run_ranks
+from programs import RANKS, ROOT, laneway_run, run, run_ranks
 
 
 @pytest.fixture(scope="session")
@@ -26,19 +27,24 @@ def test_the_example_learns(target):
     assert all(float(last) < 0.8 * float(first) for first, last in losses)
 
 
-def test_an_old_nccl_of_pytorch_is_named_and_can_be_replaced():
-    program = """
-import ctypes, torch, torch.distributed as dist, laneway, laneway.torch
-print({line.split()[-1] for line in open("/proc/self/maps") if "libnccl.so" in line})
-dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-try:
-    laneway.torch.Group(experts=2, topk=1, hidden=8, max_tokens=1).close()
-except laneway.Error as error:
-    print(error)
+MAKE_A_GROUP = """
+import torch, torch.distributed as dist, laneway.torch
+dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+laneway.torch.Group(experts=2, topk=1, hidden=8, max_tokens=1).close()
+dist.all_reduce(torch.ones(1, device="cuda"))
+dist.destroy_process_group()
 """
-    printed = run(sys.executable, "-c", program)
+
+
+def test_an_old_nccl_of_pytorch_is_named():
+    printed = run(sys.executable, "-c", MAKE_A_GROUP, succeeds=False)
     assert "uses NCCL 2.28.9, but this build needs 2.30.7 or newer" in printed
     assert "laneway run --nccl" in printed
-    printed = run(*laneway_run("gpu"), sys.executable, "-c", program)
-    assert f"{{'{NCCL}/lib/libnccl.so.2'}}" in printed
-    assert "uses NCCL" not in printed
+
+
+def test_a_newer_nccl_takes_its_place():
+    gpu = torch.cuda.is_available()
+    printed = run(*laneway_run("gpu"), sys.executable, "-c", MAKE_A_GROUP, succeeds=gpu, NCCL_DEBUG="VERSION")
+    # Without a GPU, getting as far as the driver shows that NCCL was accepted.
+    assert ("NCCL version 2.3" if gpu else "cannot load libcuda.so.1") in printed
+    assert "2.28.9" not in printed
