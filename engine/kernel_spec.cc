@@ -27,7 +27,8 @@ int dispatchWorkersFor(const GroupConfig& config) {
 // a pusher takes as long over the narrowest as over any. With two ranks, half of the terms need no pusher.
 Crew combineCrewFor(const GroupConfig& config) {
   constexpr int kMostTermsInSmallSlots = 64;
-  if (config.maxRowBytes <= 2 << 10 && config.maxTopk <= kMostTermsInSmallSlots) return {.producers = 20, .consumers = 9};
+  if (config.maxRowBytes <= 2 << 10 && config.maxTopk <= kMostTermsInSmallSlots)
+    return {.producers = 20, .consumers = 9};
   if (config.maxRowBytes <= 4 << 10) return {.producers = 14, .consumers = 15};
   return config.ranks <= 2 ? Crew{.producers = 5, .consumers = 16} : Crew{.producers = 7, .consumers = 14};
 }

@@ -239,7 +239,8 @@ class Pipe {
         if (steps > hw::observe(heard)) hw::announce(heard, static_cast<uint32_t>(steps));
       });
       if (!finished(Role::kProducersHerald)) return false;
-      hw::letNextKernelLaunch();
+      // A transport that runs on the GPU may still need the SMs.
+      if constexpr (!kAcrossTeams) hw::letNextKernelLaunch();
       return closed && finished(Role::kConsumersHerald);
     });
   }

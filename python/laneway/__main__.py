@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def main() -> None:
-    program = Path(__file__).parent / "bin/laneway"
+    program = str(Path(__file__).parent / "bin/laneway")
     # Python ignores these, and a program of `laneway run` would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

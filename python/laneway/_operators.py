@@ -53,7 +53,7 @@ def new_counters(ids: Tensor, connection: Connection) -> tuple[Tensor, Tensor, T
 
 def blocks(received: Tensor, connection: Connection) -> Tensor:
     """Low latency has a block of rows for each expert."""
-    return received.unflatten(0, (connection.shape.local_experts, -1))
+    return received.view(connection.shape.local_experts, -1, received.shape[1])
 
 
 @torch.library.custom_op("laneway::dispatch", mutates_args=())
