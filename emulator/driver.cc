@@ -32,11 +32,13 @@ CUresult inContext(Body body) {
   }
 }
 
+// It reports only earlier failures, however soon this work fails.
 CUresult submit(CUstream stream, Work work) {
-  return inContext([&](Context& context) {
-    context.stream(stream).submit(std::move(work));
-    return CUDA_SUCCESS;
-  });
+  Context* context = Context::current();
+  if (context == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
+  const CUresult earlier = context->status();
+  context->stream(stream).submit(std::move(work));
+  return earlier;
 }
 
 CUresult freeAfterDevice(void* memory) {

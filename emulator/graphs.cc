@@ -68,10 +68,11 @@ CUresult cuGraphInstantiate(CUgraphExec* executable, CUgraph graph, unsigned lon
 }
 
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+  const CUresult earlier = Context::current()->status();
   streamOf(stream).submit([graph = *reinterpret_cast<Executable*>(executable)] {
     for (const Work& node : graph->nodes) node();
   });
-  return Context::current()->status();
+  return earlier;
 }
 
 CUresult cuGraphDestroy(CUgraph graph) {

@@ -25,9 +25,18 @@ unit_tests = sanitizers != 'none' ? [] : files(
   'tools/router_test.cc', 'tools/trace_test.cc',
 )
 
+# It holds Catch2's runner, which takes a minute to compile with sanitizers.
+runner = static_library(
+  'runner',
+  'main.cc',
+  cpp_args: '-fno-sanitize=all',
+  dependencies: [common, catch2],
+  override_options: ['optimization=0'],
+)
+
 laneway_tests = executable(
   'laneway_tests',
-  'main.cc', 'scenario_tests.cc',
+  'scenario_tests.cc',
   'harness/cluster.cc', 'harness/process.cc', 'harness/scenario.cc', 'harness/server.cc',
   'scenarios/arguments.cc', 'scenarios/backward.cc', 'scenarios/budgets.cc', 'scenarios/common.cc',
   'scenarios/creation.cc', 'scenarios/gradients.cc', 'scenarios/handles.cc', 'scenarios/incidents.cc',
@@ -42,6 +51,7 @@ laneway_tests = executable(
   dependencies: [workload, catch2],
   # The shared library comes first, so that the tests call it and take only the plans and runtime/ from the archive.
   link_with: [nccl_ep, nccl_ep_static],
+  link_whole: runner,
   link_depends: emulator,
   build_rpath: vendor_rpath,
 )

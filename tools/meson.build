@@ -12,13 +12,22 @@ workload = declare_dependency(
   dependencies: common,
 )
 
+# Optimizing CLI11 would take a minute of the build, and save nothing.
+commands = static_library(
+  'commands',
+  'bench/command.cc', 'case_options.cc', 'main.cc', 'run.cc', 'warm.cc',
+  cpp_args: '-DLANEWAY_VERSION="@0@"'.format(meson.project_version()),
+  cpp_pch: precompiled,
+  dependencies: common,
+  override_options: ['optimization=0'],
+)
+
 laneway = executable(
   'laneway',
   'baselines/all_to_all.cc', 'baselines/loose_checks.cc', 'baselines/meeting_scope.cc', 'baselines/other_library.cc',
   'baselines/permutation.cc', 'baselines/permuting.cc', 'baselines/row_kernels.cc',
-  'bench/bench.cc', 'bench/command.cc', 'bench/json.cc', 'bench/score.cc', 'bench/sizes.cc', 'bench/tables.cc',
-  'bench/timing.cc',
-  'case.cc', 'case_options.cc', 'demo.cc', 'doctor.cc', 'main.cc', 'plan.cc', 'run.cc', 'traffic_model.cc', 'warm.cc',
+  'bench/bench.cc', 'bench/json.cc', 'bench/score.cc', 'bench/sizes.cc', 'bench/tables.cc', 'bench/timing.cc',
+  'case.cc', 'demo.cc', 'doctor.cc', 'plan.cc', 'traffic_model.cc',
   cpp_args: '-DLANEWAY_VERSION="@0@"'.format(meson.project_version()),
   # See baselines/meeting_scope.h.
   link_args: ['-Wl,--export-dynamic-symbol=ncclAllGather', '-Wl,--export-dynamic-symbol=ncclAllReduce'],
@@ -26,6 +35,7 @@ laneway = executable(
   dependencies: workload,
   # The shared library would take the calls that a library of --against makes to its own functions.
   link_with: nccl_ep_static,
+  link_whole: commands,
   build_rpath: vendor_rpath,
   install: true,
   install_dir: bin_dir,
