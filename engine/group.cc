@@ -110,10 +110,9 @@ void Group::drain() const {
 }
 
 void Group::logSummary(Settings& settings) const {
-  const bool debug = settings.flag("NCCL_EP_DEBUG", false);
-  const bool verbose = settings.flag("NCCL_EP_ENV_VERBOSE", false);
+  const bool wanted = wantsSummary(settings);
   for (const std::string& warning : settings.warnings()) logWarningOnce(warning);
-  if (topology_.rank != 0 || !(debug || verbose)) return;
+  if (topology_.rank != 0 || !wanted) return;
   logInfo(formatted(
       "{} ranks in teams of {}{}, {} SMs for dispatch and {} for combine, timeout {:g} s, {} bytes of buffers. Set: {}",
       topology_.ranks, config().teamSize, seating_->reordered() ? " after ordering them by host" : "",

@@ -59,7 +59,7 @@ void resolveNetwork(const ncclEpGroupConfig_t& given, const Wiring& wiring, Sett
                "NCCL uses GIN backend {}, which is newer than this build. Choose another with NCCL_GIN_TYPE.",
                static_cast<int>(config.gin));
   const int headers = ncclHeadersFor(wiring.ncclVersion).version;
-  requireUsage(config.gin != NCCL_GIN_TYPE_EFA_GDA || headers == NCCL_VERSION_CODE,
+  requireUsage(supportsGin(wiring.ncclVersion, config.gin),
                "the process uses NCCL {}, but with GIN's EFA backend this build needs {} or newer.",
                ncclVersionText(wiring.ncclVersion), ncclVersionText(NCCL_VERSION_CODE));
   // That variable makes GIN take the kernels to have the loaded release's headers.
@@ -114,12 +114,25 @@ uint64_t resolveTimeout(uint64_t givenNs, uint64_t defaultNs, Settings& settings
 
 }  // namespace
 
+bool supportsGin(int ncclVersion, ncclGinType_t gin) {
+  return gin != NCCL_GIN_TYPE_EFA_GDA || ncclHeadersFor(ncclVersion).version == NCCL_VERSION_CODE;
+}
+
+bool wantsSummary(Settings& settings) {
+  const bool debug = settings.flag("NCCL_EP_DEBUG", false);
+  return settings.flag("NCCL_EP_ENV_VERBOSE", false) || debug;
+}
+
+void requireArchitecture(const DeviceLimits& device) {
+  requireUsage(device.architecture >= kOldestArchitecture, "the GPU is sm_{}, but Laneway needs sm_{} or newer.",
+               device.architecture, kOldestArchitecture);
+}
+
 GroupConfig resolveGroupConfig(const ncclEpGroupConfig_t& given, const Wiring& wiring, const DeviceLimits& device,
                                Settings& settings) {
   requireUsage(wiring.ranks <= kMaxRanks, "the communicator has {} ranks, but the limit is {}.", wiring.ranks,
                kMaxRanks);
-  requireUsage(device.architecture >= kOldestArchitecture, "the GPU is sm_{}, but Laneway needs sm_{} or newer.",
-               device.architecture, kOldestArchitecture);
+  requireArchitecture(device);
   GroupConfig config;
   config.ranks = wiring.ranks;
   config.teamSize = wiring.teamSize;

@@ -52,6 +52,15 @@ struct GroupConfig {
   int localExperts() const { return experts / (ranks - attentionRanks); }
 };
 
+// Whether the device headers that go with that NCCL have the backend.
+bool supportsGin(int ncclVersion, ncclGinType_t gin);
+
+// Whether the user has asked for a line about each new group.
+bool wantsSummary(Settings& settings);
+
+// Fails for a GPU that is too old.
+void requireArchitecture(const DeviceLimits& device);
+
 // Fails for a bad value or one beyond a limit. It allocates nothing.
 GroupConfig resolveGroupConfig(const ncclEpGroupConfig_t& given, const Wiring& wiring, const DeviceLimits& device,
                                Settings& settings);

@@ -54,19 +54,13 @@ class Report {
   Lines advice_;
 };
 
-GroupConfig smallGroup(bool lowLatency, const DeviceLimits& device, Settings& settings) {
-  const Shape shape{.ranks = 1, .experts = 8, .topk = 1, .lowLatency = lowLatency};
-  return resolveGroupConfig(groupConfigFor(shape), {.ranks = 1}, device, settings);
-}
-
 // Leaves the limits of the first GPU in `first`, if it can be used.
 Lines gpus(std::optional<DeviceLimits>& first) {
   requireUsage(deviceCount() > 0, "the driver shows no GPU. Check CUDA_VISIBLE_DEVICES.");
   Lines lines;
   for (int ordinal = 0; ordinal < (onEmulator() ? 1 : deviceCount()); ++ordinal) {
     const DeviceLimits limits = Device(ordinal).limits();
-    Settings none([](const char*) { return nullptr; });
-    smallGroup(/*lowLatency=*/false, limits, none);
+    requireArchitecture(limits);
     if (!first) first = limits;
     lines.push_back(formatted("{}: {}, sm_{}, {} SMs", ordinal, deviceName(ordinal), limits.architecture, limits.sms));
   }
@@ -107,9 +101,13 @@ Lines cacheLines(Report& report) {
 // Each of Laneway's and NCCL's variables that is set, and what a group with an empty config then gets.
 Lines variableLines(const DeviceLimits& device, Report& report) {
   Settings settings;
+  // Reading a variable marks it as one that has an effect.
+  cacheFolder(settings);
+  wantsSummary(settings);
   Lines lines;
   for (const bool lowLatency : {false, true}) {
-    const GroupConfig config = smallGroup(lowLatency, device, settings);
+    const Shape shape{.ranks = 1, .experts = 8, .topk = 1, .lowLatency = lowLatency};
+    const GroupConfig config = resolveGroupConfig(groupConfigFor(shape), {.ranks = 1}, device, settings);
     lines.push_back(formatted("{}: {} SMs for dispatch and {} for combine, timeout {:g} s, clip {}",
                               lowLatency ? "low latency" : "high throughput", config.sms.dispatch, config.sms.combine,
                               static_cast<double>(config.timeoutNs) * 1e-9, config.clip ? "on" : "off"));
@@ -121,8 +119,7 @@ Lines variableLines(const DeviceLimits& device, Report& report) {
     const std::string_view name = setting.substr(0, setting.find('='));
     if (!name.starts_with("NCCL_") && !name.starts_with("LANEWAY_") && name != "CUDA_VISIBLE_DEVICES") continue;
     const auto isThis = [&](const std::string& found) { return found.starts_with(formatted("{}=", name)); };
-    const bool read = std::ranges::any_of(settings.found(), isThis) || name == "NCCL_EP_JIT_CACHE_DIR" ||
-                      name == "NCCL_EP_DEBUG" || name == "NCCL_EP_ENV_VERBOSE";
+    const bool read = std::ranges::any_of(settings.found(), isThis);
     lines.push_back(formatted("{}{}", setting, name.starts_with("NCCL_EP_") && !read ? " (no effect)" : ""));
   }
   return lines;

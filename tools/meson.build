@@ -12,11 +12,13 @@ workload = declare_dependency(
   dependencies: common,
 )
 
+version_argument = '-DLANEWAY_VERSION="@0@"'.format(meson.project_version())
+
 # Optimizing CLI11 would take a minute of the build, and save nothing.
 commands = static_library(
   'commands',
   'bench/command.cc', 'case_options.cc', 'main.cc', 'run.cc', 'warm.cc',
-  cpp_args: '-DLANEWAY_VERSION="@0@"'.format(meson.project_version()),
+  cpp_args: version_argument,
   cpp_pch: precompiled,
   dependencies: common,
   override_options: ['optimization=0'],
@@ -28,7 +30,7 @@ laneway = executable(
   'baselines/permutation.cc', 'baselines/permuting.cc', 'baselines/row_kernels.cc',
   'bench/bench.cc', 'bench/json.cc', 'bench/score.cc', 'bench/sizes.cc', 'bench/tables.cc', 'bench/timing.cc',
   'case.cc', 'demo.cc', 'doctor.cc', 'plan.cc', 'traffic_model.cc',
-  cpp_args: '-DLANEWAY_VERSION="@0@"'.format(meson.project_version()),
+  cpp_args: version_argument,
   # See baselines/meeting_scope.h.
   link_args: ['-Wl,--export-dynamic-symbol=ncclAllGather', '-Wl,--export-dynamic-symbol=ncclAllReduce'],
   cpp_pch: precompiled,

@@ -27,18 +27,19 @@ WarmCommand::WarmCommand(CLI::App& app) {
 
 // The image may meet any NCCL that Laneway supports.
 int WarmCommand::warm(const Case& chosen, const std::filesystem::path& cache) const {
+  const int ranks = chosen.shape.ranks;
+  const int teamSize = cases_.modelledTeamSize(ranks);
   int compiled = 0;
   for (const NcclHeaders& headers : embeddedSources().nccls) {
     for (const std::string& backend : backends_) {
       const ncclGinType_t gin = ginNames().at(backend);
-      if (gin == NCCL_GIN_TYPE_EFA_GDA && headers.version != NCCL_VERSION_CODE) continue;
-      const int ranks = chosen.shape.ranks;
+      if (teamSize < ranks && !supportsGin(headers.version, gin)) continue;
       Settings settings;
-      const GroupPlan plan(resolveGroupConfig(chosen.groupConfig(),
-                                              {ranks, cases_.modelledTeamSize(ranks), gin, gin, headers.version},
+      const GroupPlan plan(resolveGroupConfig(chosen.groupConfig(), {ranks, teamSize, gin, gin, headers.version},
                                               modelledGpu(cases_.gpuSms, architecture_), settings));
       for (const std::string& warning : settings.warnings()) logWarningOnce(warning);
       compiled += Cubins(plan.spec, architecture_, cache).awaitAll();
+      if (teamSize == ranks) break;
     }
   }
   return compiled;

@@ -238,13 +238,15 @@ void receivePiece(const DispatchCall& call, const Exchange& exchange, int home, 
   });
   if (copies == 0) return;
   const Piece own = pieceAt(call, chunk, index);
+  // All receivers read a record soon after each other. Only the many stores of expert-major could evict it meanwhile.
+  const hw::Use recordUse = call.map.expertMajor ? hw::Use::kAgain : hw::Use::kOnce;
   LANEWAY_ROLLED
   for (int pass = 0; pass < (kQuantizes ? 2 : 1); ++pass) {
     const Piece piece = pass == 0 ? own : fp8ScalesOf(call, own);
     const Part& part = piece.part;
     if (part.window != nullptr) continue;
     move(
-        recordIn(call, exchange.region(call.pushes ? self : home, home), token, part) + piece.offset, hw::Use::kAgain,
+        recordIn(call, exchange.region(call.pushes ? self : home, home), token, part) + piece.offset, recordUse,
         piece.bytes, part.outputAligned, copies,
         [&](int copy) { return part.output + static_cast<uint64_t>(rows[copy]) * part.rowBytes + piece.offset; },
         hw::Use::kOnce);

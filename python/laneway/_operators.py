@@ -15,6 +15,8 @@ from laneway._library import Error
 Context = Any  # autograd's has no type
 Dispatched = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]  # rows, weights, counts, offsets, total, routing
 
+NO_BACKWARD = "a low-latency group has no backward pass. Train with low_latency=False."
+
 _connections: dict[str, Connection] = {}
 _numbers = itertools.count()
 
@@ -59,23 +61,15 @@ def blocks(received: Tensor, connection: Connection) -> Tensor:
 @torch.library.custom_op("laneway::dispatch", mutates_args=())
 def dispatch(tokens: Tensor, ids: Tensor, weights: Tensor, group: str) -> Dispatched:
     connection = connection_of(group)
-    shape = connection.shape
+    capacity = connection.shape.capacity
     tokens, ids, weights = dense(tokens), dense(ids), dense(weights)
     counts, offsets, total, routing = new_counters(ids, connection)
     with connection.handle(routing) as handle:
-        if shape.low_latency:
-            block = shape.ranks * shape.max_tokens
-            received = tokens.new_empty(shape.local_experts * block, tokens.shape[1])
-            connection.queue("ncclEpUpdateHandle", handle, describe(ids), None)
-            info = layout_info(expert_counters=describe(counts))
-            connection.queue("ncclEpDispatch", handle, rows(tokens), rows(blocks(received, connection)), info, None)
-            torch.arange(0, len(received), block, out=offsets)
-            return received, weights.clone(), counts, offsets, counts.sum(0, keepdim=True, dtype=torch.int32), routing
         info = layout_info(
             expert_counters=describe(counts), expert_offsets=describe(offsets), recv_total_counter=describe(total)
         )
         connection.queue("ncclEpUpdateHandle", handle, describe(ids), info)
-        count = int(total) if shape.capacity is None else shape.capacity
+        count = int(total) if capacity is None else capacity
         received, row_weights = tokens.new_empty(count, tokens.shape[1]), weights.new_empty(count)
         connection.queue("ncclEpDispatch", handle, rows(tokens, weights), rows(received, row_weights), None, None)
     return received, row_weights, counts, offsets, total, routing
@@ -86,8 +80,29 @@ def _(tokens: Tensor, ids: Tensor, weights: Tensor, group: str) -> Dispatched:
     connection = connection_of(group)
     capacity = connection.shape.capacity
     count = torch.library.get_ctx().new_dynamic_size() if capacity is None else capacity
-    row_weights = weights.new_empty(weights.shape if connection.shape.low_latency else (count,))
-    return tokens.new_empty(count, tokens.shape[1]), row_weights, *new_counters(ids, connection)
+    return tokens.new_empty(count, tokens.shape[1]), weights.new_empty(count), *new_counters(ids, connection)
+
+
+@torch.library.custom_op("laneway::dispatch_low_latency", mutates_args=())
+def dispatch_low_latency(tokens: Tensor, ids: Tensor, group: str) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the rows, the counts and the routing. It is one kernel."""
+    connection = connection_of(group)
+    tokens, ids = dense(tokens), dense(ids)
+    received, counts, routing = low_latency_outputs(tokens, ids, group)
+    with connection.handle(routing) as handle:
+        connection.queue("ncclEpUpdateHandle", handle, describe(ids), None)
+        info = layout_info(expert_counters=describe(counts))
+        connection.queue("ncclEpDispatch", handle, rows(tokens), rows(blocks(received, connection)), info, None)
+    return received, counts, routing
+
+
+def low_latency_outputs(tokens: Tensor, ids: Tensor, group: str) -> tuple[Tensor, Tensor, Tensor]:
+    connection = connection_of(group)
+    counts, _, _, routing = new_counters(ids, connection)
+    return tokens.new_empty(connection.shape.capacity or 0, tokens.shape[1]), counts, routing
+
+
+dispatch_low_latency.register_fake(low_latency_outputs)
 
 
 @torch.library.custom_op("laneway::combine", mutates_args=())
@@ -113,7 +128,7 @@ def _(results: Tensor, weights: Tensor, ids: Tensor, routing: Tensor, group: str
 def training_connection(group: str) -> Connection:
     connection = connection_of(group)
     if connection.shape.low_latency:
-        raise Error("a low-latency group has no backward pass. Train with low_latency=False.")
+        raise Error(NO_BACKWARD)
     return connection
 
 
@@ -180,5 +195,10 @@ def differentiate_combine(ctx: Context, sum_grads: Tensor) -> tuple[Tensor, Tens
     return result_grads, weight_grads, None, None, None
 
 
+def refuse_gradients(ctx: Context, *grads: Tensor) -> None:
+    raise Error(NO_BACKWARD)
+
+
+dispatch_low_latency.register_autograd(refuse_gradients)
 dispatch.register_autograd(differentiate_dispatch, setup_context=keep_for_dispatch)
 combine.register_autograd(differentiate_combine, setup_context=keep_for_combine)

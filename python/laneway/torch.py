@@ -26,8 +26,8 @@ class Received(NamedTuple):
     """[local experts], int32. They include the rows of zeros that `alignment` adds."""
     offsets: Tensor
     """[local experts], int32."""
-    total: Tensor
-    """[1], int32: the rows that were sent here. If that is more than N, the rest were dropped."""
+    total: Tensor | None
+    """[1], int32: the rows that were sent here, of which those beyond N were dropped. None in low latency."""
     weights: Tensor
     """What `combine` multiplies by, in float32: [N], or in low latency this rank's own [tokens, topk]."""
     ids: Tensor
@@ -95,8 +95,9 @@ class Group:
 
         ranks = dist.get_world_size(members)
         local = max(experts // ranks, 1)
+        block = ranks * max_tokens
         if capacity is None:
-            capacity = ranks * max_tokens * (local if low_latency else min(topk, local)) + local * (alignment - 1)
+            capacity = block * (local if low_latency else min(topk, local)) + local * (alignment - 1)
         rows = None if capacity == "exact" else capacity
         if rows is not None:
             _require_count("capacity", rows)
@@ -108,6 +109,9 @@ class Group:
         first = dist.get_rank(members) * local
         self.local_experts: range = range(first, first + local)
         """The experts that this rank holds."""
+        self._block_offsets: Tensor | None = None
+        if low_latency:
+            self._block_offsets = torch.tensor(range(0, local * block, block), dtype=torch.int32, device=self.device)
         self._name = _operators.register(connection)
 
     def dispatch(self, tokens: Tensor, ids: Tensor, weights: Tensor) -> Received:
@@ -121,6 +125,9 @@ class Group:
         if ids.shape[0] != tokens.shape[0] or weights.shape != ids.shape:
             shapes = f"{list(tokens.shape)}, {list(ids.shape)} and {list(weights.shape)}"
             raise Error(f"tokens, ids and weights are {shapes}, but must be [B, hidden], [B, topk] and [B, topk].")
+        if self._block_offsets is not None:
+            rows, counts, routing = _operators.dispatch_low_latency(tokens, ids, self._name)
+            return Received(rows, counts, self._block_offsets, None, weights.float(), ids, routing)
         rows, row_weights, counts, offsets, total, routing = _operators.dispatch(
             tokens, ids, weights.float(), self._name
         )

@@ -105,11 +105,12 @@ def low_latency():
     with make_group(low_latency=True) as group:
         cases = [Case(group), Case(group, (0, 3), torch.bfloat16, seed=50)]
         received = [group.dispatch(*case.inputs[:3]) for case in cases]
-        assert received[0].total == received[0].counts.sum()
         for case, rows in zip(cases, received, strict=True):
             case.compare([group.combine(run_experts(rows, case.matrices), rows)])
         with pytest.raises(Error, match="no backward pass"):
             cases[0].step(split_layer(group))
+        with pytest.raises(Error, match="no backward pass"):
+            received[0].tokens.sum().backward()
 
 
 def overflow_is_dropped_and_shown():
