@@ -107,11 +107,12 @@ void sendCopied(const DispatchCall& call, const Exchange& exchange, int token, c
       [&](int copy) { return targets[copy] + piece.offset; }, hw::Use::kAgain);
 }
 
-// Starts the loads that would otherwise follow each other: the first ids, and this lane's first weights and tokens.
+// Starts the loads that would otherwise follow each other: the ids, and this lane's first weights and tokens.
 void prefetchInputs(const DispatchCall& call, Chunk chunk) {
   const int column = threadInBlock();
-  if (column < call.tokens * call.map.topk)
-    hw::prefetchLine(static_cast<const char*>(call.ids) + column * (call.wideIds ? 8 : 4));
+  constexpr int kSectorBytes = 32;
+  blockFor(kWarps, divideUp(call.tokens * call.map.topk * (call.wideIds ? 8 : 4), kSectorBytes),
+           [&](int sector) { hw::prefetchLine(static_cast<const char*>(call.ids) + sector * kSectorBytes); });
   if (column < chunk.tokens * call.map.topk && !call.map.expertMajor) {
     const int index = chunk.first * call.map.topk + column;
     hw::prefetchLine(static_cast<const char*>(call.inputWeights.data) + index * (call.inputWeights.narrow ? 2 : 4));

@@ -56,12 +56,14 @@ class BatchOrder {
 
   // Collective over the block.
   void count() const {
-    blockFor(kWarps, call_.tokens * call_.map.topk, [&](int index) {
-      const int key = keyOf(pickAt(index, !call_.map.expertMajor));
-      if (key < 0) return;
+    const int end = call_.tokens * call_.map.topk;
+    LANEWAY_ROLLED
+    for (int first = hw::warp() * stride(); first < end; first += kWarps * stride()) {
+      const int key = keyOf(pickAt(first, lesser(first + stride(), end), !call_.map.expertMajor));
+      if (key < 0) continue;
       hw::add(&totals_[key], 1);
-      if (index < chunk_.first * call_.map.topk) hw::add(&places_[key], 1);
-    });
+      if (first + hw::thread() < chunk_.first * call_.map.topk) hw::add(&places_[key], 1);
+    }
     hw::syncBlock();
   }
 
@@ -69,15 +71,15 @@ class BatchOrder {
   void sendPicks() const {
     const int end = (chunk_.first + chunk_.tokens) * call_.map.topk;
     LANEWAY_ROLLED
-    for (int first = chunk_.first * call_.map.topk; first < end; first += hw::kWarpWidth) {
-      const int index = first + hw::thread();
-      const Pick pick = index < end ? pickAt(index, true) : Pick{kNoExpert, 0, 0, 0};
+    for (int first = chunk_.first * call_.map.topk; first < end; first += stride()) {
+      const int stop = lesser(first + stride(), end);
+      const Pick pick = pickAt(first, stop, /*findLead=*/true);
       const int key = keyOf(pick);
       const uint32_t alike = hw::match(key);
       const int32_t place = key < 0 ? 0 : places_[key] + placeAmong(alike);
       hw::syncWarp();
       if (key >= 0 && placeAmong(alike) == 0) places_[key] = place + hw::countBits(alike);
-      if (index < end) sendPick(index, pick, place);
+      if (first + hw::thread() < stop) sendPick(first + hw::thread(), pick, place);
     }
   }
 
@@ -121,30 +123,29 @@ class BatchOrder {
                          : static_cast<const int32_t*>(call_.ids)[index];
   }
 
-  // Whether no id from `first` up to `index` is on the rank whose experts begin at `rankStart`.
-  template <class Id>
-  bool leads(const Id* ids, int first, int index, int rankStart) const {
-    constexpr int kAtOnce = 8;
-    bool found = false;
-    LANEWAY_ROLLED
-    for (; first < index; first += kAtOnce) {
-      LANEWAY_UNROLL
-      for (int next = 0; next < kAtOnce; ++next) {
-        const Id id = ids[lesser(first + next, index - 1)];
-        found |= id >= rankStart && id < rankStart + call_.localExperts;
-      }
-    }
-    return !found;
+  // The picks that a warp takes at a time: whole tokens if they fit, so that one vote finds the leads.
+  int stride() const {
+    const int tokens = static_cast<int>(call_.byTopk.divide(hw::kWarpWidth));
+    return tokens == 0 ? hw::kWarpWidth : tokens * call_.map.topk;
   }
 
-  Pick pickAt(int index, bool findLead) const {
-    const int64_t id = idAt(index);
-    if (id < 0 || id >= experts_) return {kNoExpert, 0, 0, 0};
-    const int rankStart = call_.byLocalExperts.divide(static_cast<uint32_t>(id)) * call_.localExperts;
-    const int first = findLead ? call_.byTopk.divide(index) * call_.map.topk : index;
-    const bool alone = call_.wideIds ? leads(static_cast<const int64_t*>(call_.ids), first, index, rankStart)
-                                     : leads(static_cast<const int32_t*>(call_.ids), first, index, rankStart);
-    return {static_cast<uint64_t>(id), alone ? 1U : 0U, 0, 0};
+  // Collective over the warp. This thread's pick of those from `first` up to `end`, or one of no expert.
+  Pick pickAt(int first, int end, bool findLead) const {
+    const int index = first + hw::thread();
+    const int64_t id = index < end ? idAt(index) : -1;
+    const bool valid = id >= 0 && id < experts_;
+    bool leads = valid;
+    if (findLead) {
+      const int token = call_.byTopk.divide(index);
+      const int rank = call_.byLocalExperts.divide(valid ? static_cast<uint32_t>(id) : 0);
+      leads &= placeAmong(hw::match(valid ? token * spec::kRanks + rank : -1)) == 0;
+      LANEWAY_ROLLED
+      for (int earlier = token * call_.map.topk; leads && earlier < first; ++earlier) {
+        const int64_t other = idAt(earlier);
+        leads = other < rank * call_.localExperts || other >= (rank + 1) * call_.localExperts;
+      }
+    }
+    return {static_cast<uint64_t>(valid ? id : kNoExpert), leads ? 1U : 0U, 0, 0};
   }
 
   int keyOf(const Pick& pick) const {
