@@ -177,6 +177,10 @@ CUresult cuMemsetD32Async(CUdeviceptr to, unsigned word, size_t count, CUstream 
   return submit(stream, [=] { std::fill_n(reinterpret_cast<unsigned*>(addressOf(to)), count, word); });
 }
 
+CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
+  return submit(stream, [=] { function(argument); });
+}
+
 CUresult cuStreamCreate(CUstream* stream, unsigned /*flags*/) {
   return inContext([&](Context& context) {
     *stream = reinterpret_cast<CUstream>(context.createStream());

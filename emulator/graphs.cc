@@ -35,16 +35,20 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
   return *graph == nullptr ? CUDA_ERROR_ILLEGAL_STATE : CUDA_SUCCESS;
 }
 
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+  *status = streamOf(stream).capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  return CUDA_SUCCESS;
+}
+
 CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
                                 const CUgraphNode** /*dependencies*/, const CUgraphEdgeData** /*edges*/,
                                 size_t* /*dependencyCount*/) {
   Graph* capture = streamOf(stream).capture.get();
-  *status = capture == nullptr ? CU_STREAM_CAPTURE_STATUS_NONE : CU_STREAM_CAPTURE_STATUS_ACTIVE;
   if (capture != nullptr) {
     *id = capture->id;
     *graph = reinterpret_cast<CUgraph>(capture);
   }
-  return CUDA_SUCCESS;
+  return cuStreamIsCapturing(stream, status);
 }
 
 CUresult cuUserObjectCreate(CUuserObject* object, void* pointer, CUhostFn destroy, unsigned references,
