@@ -128,6 +128,7 @@ subdir(wheel ? 'python' : 'packaging')
 if get_option('tools')
   subdir('emulator')
   subdir('tools')
+  subdir('examples/moe_server')
 endif
 catch2 = dependency('catch2', required: get_option('tests').require(get_option('tools')))
 if catch2.found()

@@ -65,7 +65,7 @@ def main() -> None:
                 "--python-executable",
                 args.pytorch,
                 "python/laneway",
-                *(ROOT / "examples").glob("*.py"),
+                *(ROOT / "examples").rglob("*.py"),
             ],
         ]
         commands += [["clang-tidy", "--quiet", path, "--", *flags] for path in sources(".cu")]

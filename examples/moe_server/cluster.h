@@ -1,0 +1,53 @@
+// The front's side of the ranks: it starts them, deals batches over them, and drops those that die or stall.
+#pragma once
+
+#include <sys/types.h>
+
+#include <span>
+#include <vector>
+
+#include "board.h"
+
+namespace moe {
+
+// How often a waiting front looks for dead ranks and for Ctrl-C.
+constexpr std::chrono::milliseconds kWatchInterval(50);
+
+// For one thread, but for the const members.
+class Cluster {
+ public:
+  // Make it before any other thread. Once `stopping` is set, its calls throw.
+  Cluster(const Options& options, const std::atomic<bool>& stopping);
+
+  void awaitStart();
+  // Thread ranks end only with the process.
+  void endRanks();
+  // Drops the ranks that have died, and throws if none is left.
+  void watch();
+  // Replaces any number of tokens with their results. A batch during which a rank is lost runs again.
+  void forward(std::span<float> tokens);
+
+  const Board& board() const { return board_; }
+  std::vector<int> ranksThatAre(bool lost) const;
+  int64_t batches(bool lowLatency) const { return batches_[lowLatency ? 1 : 0]; }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void start(int rank);
+  void drop(int rank, const char* reason);
+  // Returns as soon as a rank is lost, unless `outlastLosses`.
+  void awaitReports(Clock::time_point deadline, bool outlastLosses);
+  // Runs some of the tokens, and returns those that are left.
+  std::span<float> runBatch(std::span<float> tokens);
+
+  const Options& options_;
+  const std::atomic<bool>& stopping_;
+  Board& board_;
+  std::array<pid_t, kMostRanks> processes_{};  // 0 for a thread, and once it has ended
+  std::array<std::atomic<bool>, kMostRanks> lost_{};
+  std::array<std::atomic<int64_t>, 2> batches_{};
+  bool highThroughputFailed_ = false;
+};
+
+}  // namespace moe
