@@ -1,0 +1,122 @@
+"""The routes: OpenAI's /v1/completions and /v1/models, and /health."""
+
+import asyncio
+import json
+import random
+import time
+import uuid
+from collections.abc import AsyncIterator
+from typing import Any
+
+from aiohttp import web
+from request import Completion, Refusal, read_completion
+from scheduler import Scheduler, Sequence
+from tokenizers.decoders import DecodeStream
+
+MOST_BODY_BYTES = 1 << 20
+BODY_SECONDS = 10
+
+
+class Api:
+    def __init__(self, scheduler: Scheduler, tokenizer: Any, name: str, vocabulary: int, context: int) -> None:  # noqa: ANN401
+        self.scheduler, self.tokenizer, self.name = scheduler, tokenizer, name
+        self.vocabulary, self.context = vocabulary, context
+        self.app = web.Application(client_max_size=MOST_BODY_BYTES)
+        self.app.router.add_post("/v1/completions", self.complete)
+        self.app.router.add_get("/v1/models", self.models)
+        self.app.router.add_get("/health", self.health)
+
+    async def models(self, _: web.Request) -> web.Response:
+        model = {"id": self.name, "object": "model", "created": 0, "owned_by": "local"}
+        return web.json_response({"object": "list", "data": [model]})
+
+    async def health(self, _: web.Request) -> web.Response:
+        return web.json_response({"status": "ok", "requests": len(self.scheduler.unfinished())})
+
+    async def complete(self, request: web.Request) -> web.StreamResponse:
+        """aiohttp cancels this when the client goes, and the sequence then leaves its rank at the next step."""
+        sequence = None
+        try:
+            wanted = await asyncio.wait_for(read_completion(request), BODY_SECONDS)
+            prompt = await asyncio.to_thread(self.prompt_of, wanted)
+            sequence = Sequence(prompt, wanted.max_tokens, wanted.temperature, wanted.top_p, random.Random(wanted.seed))
+            if not self.scheduler.submit(sequence):
+                raise Refusal(429, "the queue is full; try again soon.")
+            return await self.answer(request, wanted, sequence, len(prompt))
+        except asyncio.TimeoutError:
+            return Refusal(408, f"the body did not arrive in {BODY_SECONDS} s.").response()
+        except Refusal as refusal:
+            return refusal.response()
+        finally:
+            if sequence is not None:
+                sequence.ended = True
+
+    def prompt_of(self, wanted: Completion) -> list[int]:
+        given: Any = [wanted.prompt] if isinstance(wanted.prompt, str) else wanted.prompt
+        tokens: list[int] = (
+            self.tokenizer.encode(given[0], verbose=False) if given and isinstance(given[0], str) else given
+        )
+        if not tokens:
+            raise Refusal(400, "prompt: it is empty.")
+        if not all(0 <= token < self.vocabulary for token in tokens):
+            raise Refusal(400, f"prompt: each token must be from 0 to {self.vocabulary - 1}.")
+        if len(tokens) + wanted.max_tokens > self.context:
+            raise Refusal(
+                400, f"the prompt's {len(tokens)} tokens and max_tokens exceed the context of {self.context}."
+            )
+        return tokens
+
+    async def texts(
+        self, wanted: Completion, sequence: Sequence, usage: dict[str, int]
+    ) -> AsyncIterator[tuple[str, str | None]]:
+        """Yield the text in parts, the last with the reason for the end. What may begin a stop text is held back."""
+        stops = [wanted.stop] if isinstance(wanted.stop, str) else wanted.stop
+        decoder, held, reason = DecodeStream(list(sequence.unseen[-4:]), skip_special_tokens=True), "", None
+        while reason is None:
+            if (token := await sequence.made.get()) is None:
+                raise Refusal(503, "the server is stopping.")
+            usage["completion_tokens"] += 1
+            usage["total_tokens"] += 1
+            held += decoder.step(self.tokenizer.backend_tokenizer, token) or ""
+            found = [held.index(stop) for stop in stops if stop in held]
+            if found or token in self.scheduler.end_tokens:
+                cut, reason = min(found, default=len(held)), "stop"
+            elif usage["completion_tokens"] == wanted.max_tokens:
+                cut, reason = len(held), "length"
+            else:
+                starts = (at for at in range(len(held)) if any(stop.startswith(held[at:]) for stop in stops))
+                cut = next(starts, len(held))
+            yield held[:cut], reason
+            held = held[cut:]
+
+    async def answer(
+        self, request: web.Request, wanted: Completion, sequence: Sequence, prompt_tokens: int
+    ) -> web.StreamResponse:
+        head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": "text_completion", "created": int(time.time())}
+        usage = {"prompt_tokens": prompt_tokens, "completion_tokens": 0, "total_tokens": prompt_tokens}
+
+        def body(text: str, reason: str | None) -> dict[str, object]:
+            choice = {"index": 0, "text": text, "logprobs": None, "finish_reason": reason}
+            return head | {"model": self.name, "choices": [choice]}
+
+        texts = self.texts(wanted, sequence, usage)
+        if not wanted.stream:
+            parts = [part async for part in texts]
+            return web.json_response(body("".join(text for text, _ in parts), parts[-1][1]) | {"usage": usage})
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
+
+        async def send(data: str) -> None:
+            await response.write(f"data: {data}\n\n".encode())
+
+        try:
+            await response.prepare(request)
+            async for text, reason in texts:
+                await send(json.dumps(body(text, reason)))
+            if wanted.stream_options.include_usage:
+                await send(json.dumps(body("", None) | {"choices": [], "usage": usage}))
+            await send("[DONE]")
+        except Refusal as refusal:
+            await send(refusal.body)
+        except ConnectionError:
+            pass
+        return response

@@ -1,0 +1,67 @@
+"""The body of a request for a completion, and the error that refuses it."""
+
+import json
+from typing import Annotated, Literal
+
+from aiohttp import web
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        self.body = json.dumps({"error": {"message": message, "type": kind, "param": None, "code": None}})
+
+    def response(self) -> web.Response:
+        headers = {"Retry-After": "1"} if self.status == 429 else None
+        return web.Response(status=self.status, text=self.body, content_type="application/json", headers=headers)
+
+
+Stop = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool = False
+
+
+class Completion(BaseModel):
+    """OpenAI's fields. Those that this server cannot honour must have their defaults, and unknown ones are refused."""
+
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+    prompt: str | Annotated[list[str], Field(min_length=1, max_length=1)] | list[int]
+    max_tokens: int = Field(16, ge=1)
+    temperature: float = Field(1, ge=0, le=2)
+    top_p: float = Field(1, ge=0, le=1)
+    seed: int | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=16)] = []
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    model: str = ""
+    user: str = ""
+    n: Literal[1] = 1
+    best_of: Literal[1] = 1
+    echo: Literal[False] = False
+    frequency_penalty: float = Field(0, ge=0, le=0)
+    presence_penalty: float = Field(0, ge=0, le=0)
+    logit_bias: dict[str, float] = Field({}, max_length=0)
+
+
+async def read_completion(request: web.Request) -> Completion:
+    try:
+        fields = json.loads(await request.read())
+        # This finds lone surrogates, which JSON allows and tokenizers do not.
+        json.dumps(fields, ensure_ascii=False).encode()
+    except web.HTTPRequestEntityTooLarge:
+        raise Refusal(413, f"the body is above the limit of {request.client_max_size} bytes.") from None
+    except (ValueError, RecursionError, web.RequestPayloadError) as error:
+        raise Refusal(400, f"the body is not JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise Refusal(400, "the body must be a JSON object.")
+    try:
+        return Completion.model_validate({name: value for name, value in fields.items() if value is not None})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise Refusal(400, f"{str(first['loc'][0])[:100]}: {first['msg']}.") from None

@@ -1,0 +1,198 @@
+"""examples/llm_server, through OpenAI's client, against plain transformers."""
+
+import json
+import os
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+import tokenizers
+import torch
+import transformers
+from programs import LANEWAY, ROOT, laneway_run, run
+from servers import Server, wait_until
+
+SERVER = ROOT / "examples/llm_server/server.py"
+COMPLETIONS = "/v1/completions"
+PROMPTS = [
+    "The capital of France is",
+    "def fibonacci(n):",
+    "A mixture-of-experts layer sends each token",
+    "Übersetze ins Englische: Der frühe Vogel fängt den Wurm.\n",
+    "1, 1, 2, 3, 5, 8,",
+]
+FULL = pytest.mark.skipif("LANEWAY_FULL_TESTS" not in os.environ, reason="it needs ./dev packages --full")
+
+
+def make_model(folder, family="granitemoe", **options):
+    """A tiny random model, with a token for each byte."""
+    letters = ["<end>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({letter: at for at, letter in enumerate(letters)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": len(letters)}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_experts_per_tok": 3}
+    usual = {"initializer_range": 0.3, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model(family, **sizes | heads | usual | options)
+    torch.manual_seed(1)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("tiny model"), num_local_experts=8, tie_word_embeddings=True)
+
+
+def start(target, model, *options):
+    return Server(*laneway_run(target), sys.executable, SERVER, "--model", model, "--dtype", "float32", *options)
+
+
+@pytest.fixture(scope="module")
+def server(target, tiny):
+    with start(target, tiny, "--ranks", 4, "--batch", 2, "--queue", 12) as started:
+        yield started
+
+
+def complete(server, prompt, **options):
+    client = openai.OpenAI(base_url=f"http://127.0.0.1:{server.port}/v1", api_key="none", max_retries=0)
+    return client.completions.create(
+        model=client.models.list().data[0].id, prompt=prompt, **{"temperature": 0} | options
+    )
+
+
+def text_of(server, prompt, **options):
+    return complete(server, prompt, **options).choices[0].text
+
+
+def check_greedy(server, model, prompts, length):
+    def streamed(prompt):
+        *parts, last = complete(server, prompt, max_tokens=length, stream=True, stream_options={"include_usage": True})
+        return "".join(part.choices[0].text for part in parts), last.usage.completion_tokens
+
+    with ThreadPoolExecutor(len(prompts)) as clients:
+        found = list(clients.map(streamed, prompts))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    for prompt, answer in zip(prompts, found, strict=True):
+        tokens = tokenizer(prompt, return_tensors="pt").input_ids
+        made = plain.generate(tokens, max_new_tokens=length, do_sample=False)[0, tokens.shape[1] :]
+        print(repr(prompt), answer)
+        assert answer == (tokenizer.decode(made, skip_special_tokens=True), len(made))
+
+
+def test_greedy_text_is_that_of_transformers(server, tiny):
+    # Alone, it leaves three ranks without work. Together, they exceed the batch, and one takes two prefills.
+    check_greedy(server, tiny, PROMPTS[:1], 12)
+    check_greedy(server, tiny, [*PROMPTS, *(prompt[:-3] for prompt in PROMPTS), "long " * 130], 12)
+
+
+def test_sampling_stops_and_usage(server):
+    whole = complete(server, PROMPTS[0], max_tokens=24)
+    text = whole.choices[0].text
+    assert (whole.choices[0].finish_reason, whole.usage.prompt_tokens, whole.usage.total_tokens) == ("length", 24, 48)
+    stop = text[6:9]
+    parts = [part.choices[0] for part in complete(server, PROMPTS[0], max_tokens=24, stop=["never", stop], stream=True)]
+    assert ("".join(part.text for part in parts), parts[-1].finish_reason) == (text[: text.index(stop)], "stop")
+    sampled = [text_of(server, PROMPTS[0], max_tokens=8, temperature=1.5, seed=seed) for seed in (1, 1, 2)]
+    assert sampled[0] == sampled[1] != sampled[2]
+    for options in ({"temperature": 2, "top_p": 0}, {"temperature": 1e-320}):
+        assert text_of(server, [PROMPTS[0]], max_tokens=24, **options) == text
+
+
+def test_bad_requests_are_named_and_stall_nobody(server):
+    before = text_of(server, [5, 6, 7], max_tokens=4)
+    server.begin(COMPLETIONS, {"prompt": "abc"}, missing=3).close()
+    for body, status, words in (
+        (b"", 400, "not JSON"),
+        (b'{"prompt": "\xff"}', 400, "not JSON"),
+        (b'{"prompt": "\\ud800"}', 400, "surrogates"),
+        (b"[" * 200_000, 400, "not JSON"),
+        (b"[]", 400, "JSON object"),
+        (b'{"prompt": "a", "temperature": NaN}', 400, "temperature"),
+        ({}, 400, "prompt"),
+        ({"prompt": ""}, 400, "empty"),
+        ({"prompt": []}, 400, "empty"),
+        ({"prompt": ["a", "b"]}, 400, "prompt"),
+        ({"prompt": [1, 257]}, 400, "from 0 to 256"),
+        ({"prompt": "a", "max_tokens": 0}, 400, "max_tokens"),
+        ({"prompt": "a" * 2040}, 400, "context of 2048"),
+        ({"prompt": "a", "n": 2}, 400, "n: "),
+        ({"prompt": "a", "logprobs": 1}, 400, "logprobs"),
+        ({"prompt": "a" * 2**20}, 413, "limit"),
+    ):
+        found, answer = server.ask(COMPLETIONS, body)
+        assert (found, words in answer["error"]["message"]) == (status, True), answer
+    assert text_of(server, [5, 6, 7], max_tokens=4) == before
+
+
+def test_a_full_queue_answers_429_and_abandoned_requests_leave_it(server):
+    def requests():
+        return server.ask("/health")[1]["requests"]
+
+    os.kill(server.ranks()[1], signal.SIGSTOP)
+    clients = [
+        server.begin(COMPLETIONS, {"prompt": "a", "max_tokens": 2000, "stream": at % 2 == 0}) for at in range(12)
+    ]
+    wait_until(lambda: requests() == 12)
+    with pytest.raises(openai.RateLimitError, match="queue is full"):
+        text_of(server, "a")
+    for client in clients:
+        client.close()
+    wait_until(lambda: requests() == 0)
+    os.kill(server.ranks()[1], signal.SIGCONT)
+    assert complete(server, PROMPTS[0], max_tokens=3).usage.completion_tokens == 3
+
+
+def test_ctrl_c_answers_and_ends_every_rank(server):
+    """It is the last to use this server."""
+    os.kill(server.ranks()[1], signal.SIGSTOP)
+    with ThreadPoolExecutor() as clients:
+        waiting = clients.submit(server.ask, COMPLETIONS, {"prompt": "a"})
+        wait_until(lambda: server.ask("/health")[1]["requests"] == 1)
+        server.press_ctrl_c()
+        assert waiting.result()[0] == 503
+    assert server.exit_status() == 0
+    assert "Traceback" not in server.printed()
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("mixtral", {"num_local_experts": 4, "sliding_window": 8}),
+        pytest.param("qwen3_moe", {"num_experts": 4, "moe_intermediate_size": 16, "mlp_only_layers": [0]}, marks=FULL),
+        pytest.param("olmoe", {"num_experts": 4}, marks=FULL),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_families_and_the_death_of_a_rank(tmp_path, family, options):
+    model = make_model(tmp_path, family, **options)
+    with Server(ROOT / "dev", "llm-server", "--emulate", "--model", model, "--ranks", 2) as server:
+        check_greedy(server, model, PROMPTS, 6)
+        os.kill(server.ranks()[1], signal.SIGKILL)
+        assert server.exit_status() == 1
+        assert server.printed().endswith("llm_server: rank 1 has ended.\n")
+
+
+def test_a_model_that_cannot_be_split_says_why(tiny, tmp_path):
+    assert "3 ranks cannot share 8" in run(sys.executable, SERVER, "--model", tiny, "--ranks", "3", succeeds=False)
+    transformers.GPT2Config().save_pretrained(tmp_path)
+    assert "must be one of granitemoe" in run(sys.executable, SERVER, "--model", tmp_path, succeeds=False)
+
+
+def test_a_recorded_trace_and_the_shipped_one_run_in_the_benchmark(tiny, tmp_path):
+    record = f'"$0" "$1" "$2" "$3" --layer 1 --tokens 64 --context 16 >{tmp_path}/trace.csv'
+    run("sh", "-c", record, sys.executable, SERVER.with_name("record_routing.py"), tiny, ROOT / "LICENSE")
+    for trace, shape in ((tmp_path / "trace.csv", (3, 8)), (ROOT / "traces/granite3-1b.csv", (8, 32))):
+        options = ["--emulate", "--json", "--ranks", "2", "--tokens", "32", "--hidden", "64"]
+        result = json.loads(run(*LANEWAY, "bench", "--routing", trace, *options).splitlines()[-1])
+        assert (result["topk"], result["experts"], result["verified"]) == (*shape, True)
+
+
+@FULL
+def test_the_default_model_on_four_ranks():
+    with Server(ROOT / "dev", "llm-server", "--emulate") as server:
+        check_greedy(server, "ibm-granite/granite-3.1-1b-a400m-instruct", PROMPTS, 32)
