@@ -11,14 +11,15 @@ from typing import Any
 from aiohttp import web
 from request import Completion, Refusal, read_completion
 from scheduler import Scheduler, Sequence
-from tokenizers.decoders import DecodeStream
+from text import TextStream
+from tokenizers import Tokenizer
 
 MOST_BODY_BYTES = 1 << 20
 BODY_SECONDS = 10
 
 
 class Api:
-    def __init__(self, scheduler: Scheduler, tokenizer: Any, name: str, vocabulary: int, context: int) -> None:  # noqa: ANN401
+    def __init__(self, scheduler: Scheduler, tokenizer: Tokenizer, name: str, vocabulary: int, context: int) -> None:
         self.scheduler, self.tokenizer, self.name = scheduler, tokenizer, name
         self.vocabulary, self.context = vocabulary, context
         self.app = web.Application(client_max_size=MOST_BODY_BYTES)
@@ -42,7 +43,7 @@ class Api:
             sequence = Sequence(prompt, wanted.max_tokens, wanted.temperature, wanted.top_p, random.Random(wanted.seed))
             if not self.scheduler.submit(sequence):
                 raise Refusal(429, "the queue is full; try again soon.")
-            return await self.answer(request, wanted, sequence, len(prompt))
+            return await self.answer(request, wanted, sequence, prompt)
         except asyncio.TimeoutError:
             return Refusal(408, f"the body did not arrive in {BODY_SECONDS} s.").response()
         except Refusal as refusal:
@@ -53,9 +54,7 @@ class Api:
 
     def prompt_of(self, wanted: Completion) -> list[int]:
         given: Any = [wanted.prompt] if isinstance(wanted.prompt, str) else wanted.prompt
-        tokens: list[int] = (
-            self.tokenizer.encode(given[0], verbose=False) if given and isinstance(given[0], str) else given
-        )
+        tokens: list[int] = self.tokenizer.encode(given[0]).ids if given and isinstance(given[0], str) else given
         if not tokens:
             raise Refusal(400, "prompt: it is empty.")
         if not all(0 <= token < self.vocabulary for token in tokens):
@@ -67,39 +66,32 @@ class Api:
         return tokens
 
     async def texts(
-        self, wanted: Completion, sequence: Sequence, usage: dict[str, int]
+        self, wanted: Completion, sequence: Sequence, prompt: list[int], usage: dict[str, int]
     ) -> AsyncIterator[tuple[str, str | None]]:
-        """Yield the text in parts, the last with the reason for the end. What may begin a stop text is held back."""
-        stops = [wanted.stop] if isinstance(wanted.stop, str) else wanted.stop
-        decoder, held, reason = DecodeStream(list(sequence.unseen[-4:]), skip_special_tokens=True), "", None
+        """Yield the text in parts, the last with the reason for the end."""
+        stream = TextStream(self.tokenizer, prompt, [wanted.stop] if isinstance(wanted.stop, str) else wanted.stop)
+        reason = None
         while reason is None:
             if (token := await sequence.made.get()) is None:
                 raise Refusal(503, "the server is stopping.")
             usage["completion_tokens"] += 1
             usage["total_tokens"] += 1
-            held += decoder.step(self.tokenizer.backend_tokenizer, token) or ""
-            found = [held.index(stop) for stop in stops if stop in held]
-            if found or token in self.scheduler.end_tokens:
-                cut, reason = min(found, default=len(held)), "stop"
-            elif usage["completion_tokens"] == wanted.max_tokens:
-                cut, reason = len(held), "length"
-            else:
-                starts = (at for at in range(len(held)) if any(stop.startswith(held[at:]) for stop in stops))
-                cut = next(starts, len(held))
-            yield held[:cut], reason
-            held = held[cut:]
+            ends, full = token in self.scheduler.end_tokens, usage["completion_tokens"] == wanted.max_tokens
+            text = stream.add(token, last=ends or full)
+            reason = "stop" if ends or stream.stopped else "length" if full else None
+            yield text, reason
 
     async def answer(
-        self, request: web.Request, wanted: Completion, sequence: Sequence, prompt_tokens: int
+        self, request: web.Request, wanted: Completion, sequence: Sequence, prompt: list[int]
     ) -> web.StreamResponse:
         head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": "text_completion", "created": int(time.time())}
-        usage = {"prompt_tokens": prompt_tokens, "completion_tokens": 0, "total_tokens": prompt_tokens}
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": 0, "total_tokens": len(prompt)}
 
         def body(text: str, reason: str | None) -> dict[str, object]:
             choice = {"index": 0, "text": text, "logprobs": None, "finish_reason": reason}
             return head | {"model": self.name, "choices": [choice]}
 
-        texts = self.texts(wanted, sequence, usage)
+        texts = self.texts(wanted, sequence, prompt, usage)
         if not wanted.stream:
             parts = [part async for part in texts]
             return web.json_response(body("".join(text for text, _ in parts), parts[-1][1]) | {"usage": usage})

@@ -1,6 +1,7 @@
 """A Hugging Face MoE model in which each rank holds only its own experts, and Laneway brings it their tokens."""
 
 import contextlib
+import importlib
 import re
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,6 @@ from steps import FAMILIES
 from torch import Tensor
 from torch.nn.functional import linear, silu
 from transformers import AutoModelForCausalLM
-from transformers.monkey_patching import register_patch_mapping
 
 
 class SplitExperts(torch.nn.Module):
@@ -20,6 +20,7 @@ class SplitExperts(torch.nn.Module):
 
     group: Group
     """Set before each step: one of high throughput for prefill, and one of low latency for decoding."""
+    _is_hf_initialized = True
 
     def __init__(self, _config: object) -> None:
         super().__init__()
@@ -61,7 +62,9 @@ class Checkpoint:
 
 def load_split_model(folder: Path, group: Group, dtype: torch.dtype, attention: str) -> tuple[Any, list[SplitExperts]]:
     """Return the model on the group's device, and its layers of experts."""
-    register_patch_mapping(dict.fromkeys(FAMILIES.values(), SplitExperts))
+    # transformers' own `register_patch_mapping` imports parts of other models, which need torchvision.
+    for family, name in FAMILIES.items():
+        setattr(importlib.import_module(f"transformers.models.{family}.modeling_{family}"), name, SplitExperts)
     model: Any
     model, report = AutoModelForCausalLM.from_pretrained(
         folder, dtype=dtype, attn_implementation=attention, output_loading_info=True

@@ -56,6 +56,8 @@ async def read_completion(request: web.Request) -> Completion:
         json.dumps(fields, ensure_ascii=False).encode()
     except web.HTTPRequestEntityTooLarge:
         raise Refusal(413, f"the body is above the limit of {request.client_max_size} bytes.") from None
+    except ConnectionError:
+        raise Refusal(400, "the body did not arrive whole.") from None
     except (ValueError, RecursionError, web.RequestPayloadError) as error:
         raise Refusal(400, f"the body is not JSON: {error}") from None
     if not isinstance(fields, dict):

@@ -13,6 +13,7 @@ from api import Api
 from cluster import Cluster, ClusterError
 from scheduler import Scheduler
 from steps import FAMILIES, Setup
+from tokenizers import Tokenizer
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -36,7 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def find_model(name: str, ranks: int) -> tuple[Path, Any, Any, set[int]]:
+def find_model(name: str, ranks: int) -> tuple[Path, Any, Tokenizer, set[int]]:
     """Return the model's folder, config, tokenizer and end tokens. Weights are fetched only if they can be used."""
     # The ranks import this file too, and must be able to end with the front before they spend seconds on these.
     from huggingface_hub import snapshot_download
@@ -53,7 +54,10 @@ def find_model(name: str, ranks: int) -> tuple[Path, Any, Any, set[int]]:
     folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=wanted))
     has_own = (folder / "generation_config.json").exists()
     ends = (GenerationConfig.from_pretrained(folder) if has_own else config).eos_token_id
-    return folder, config, AutoTokenizer.from_pretrained(folder), set(ends if isinstance(ends, list) else [ends])
+    tokenizer = AutoTokenizer.from_pretrained(folder).backend_tokenizer
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return folder, config, tokenizer, set(ends if isinstance(ends, list) else [ends])
 
 
 async def serve(args: argparse.Namespace, cluster: Cluster, api: Api) -> None:
