@@ -6,6 +6,7 @@ import re
 from programs import LANEWAY, ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SOURCES = ("*.c", "*.cc", "*.py", "CMakeLists.txt")
 
 
 def blocks(page, *languages):
@@ -18,12 +19,15 @@ def squeezed(text):
 
 
 @functools.cache
-def help_of(command):
-    return run(*LANEWAY, command, "--help")
+def help_of(program, command):
+    if program == "laneway" or command in ("bench", "plan", "demo"):
+        return run(*LANEWAY, command, "--help")
+    own = run(ROOT / "dev", "help")
+    return own + run(ROOT / "dev", command, "--emulate", "--help") if command.endswith("-server") else own
 
 
 def test_code_comes_from_the_examples():
-    examples = [squeezed(path.read_text()) for path in (ROOT / "examples").iterdir() if path.is_file()]
+    examples = [squeezed(path.read_text()) for pattern in SOURCES for path in (ROOT / "examples").rglob(pattern)]
     code = [block for page in PAGES for block in blocks(page, "c", "cpp", "python", "cmake")]
     assert code
     assert [block for block in code if not any(squeezed(block) in example for example in examples)] == []
@@ -31,11 +35,10 @@ def test_code_comes_from_the_examples():
 
 def test_commands_have_their_options():
     lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
-    commands = [call for line in lines for call in re.findall(r"(\./dev|\blaneway) (\w+)(.*?)(?= -- | #|$)", line)]
+    commands = [call for line in lines for call in re.findall(r"(\./dev|\blaneway) ([\w-]+)(.*?)(?= -- | #|$)", line)]
     assert commands
-    own = run(ROOT / "dev", "help")
     for program, command, options in commands:
-        known = own if program == "./dev" and command not in ("bench", "plan", "demo") else help_of(command)
+        known = help_of(program, command)
         assert [word for word in (command, *re.findall(r" (--[\w-]+)", options)) if word not in known] == []
 
 
