@@ -65,10 +65,10 @@ def load_split_model(folder: Path, group: Group, dtype: torch.dtype, attention: 
     # transformers' own `register_patch_mapping` imports parts of other models, which need torchvision.
     for family, name in FAMILIES.items():
         setattr(importlib.import_module(f"transformers.models.{family}.modeling_{family}"), name, SplitExperts)
-    model: Any
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         folder, dtype=dtype, attn_implementation=attention, output_loading_info=True
     )
+    model, report = loaded
     if report["missing_keys"]:
         raise ValueError(f"the safetensors files lack {min(report['missing_keys'])}.")
     layers = {name: module for name, module in model.named_modules() if isinstance(module, SplitExperts)}

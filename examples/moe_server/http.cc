@@ -15,9 +15,9 @@ constexpr size_t kMostRequestTokens = 4096;
 // The norm sums the squares in FP32.
 constexpr float kLargestValue = 1e15F;
 
-struct Refusal {
+struct Refusal : std::runtime_error {
+  Refusal(int code, const std::string& cause) : std::runtime_error(cause), status(code) {}
   int status;
-  std::string cause;
 };
 
 void reply(httplib::Response& response, int status, const Json& body) {
@@ -31,18 +31,19 @@ std::string readBody(const httplib::Request& request, const httplib::ContentRead
   std::string body;
   size_t bytes = 0;
   const auto keep = [&](const char* data, size_t more) {
-    if ((bytes += more) <= kMostBodyBytes) body.append(data, more);
+    bytes += more;
+    if (bytes <= kMostBodyBytes) body.append(data, more);
     return true;
   };
   if (request.is_multipart_form_data()) {
     read([](const auto& /*header*/) { return true; }, keep);
-    throw Refusal{400, "the body is a form, but must be JSON"};
+    throw Refusal(400, "the body is a form, but must be JSON");
   }
   const bool whole = read(keep);
   if (std::max<size_t>(bytes, std::strtoull(request.get_header_value("Content-Length").c_str(), nullptr, 10)) >
       kMostBodyBytes)
-    throw Refusal{413, "the body is above the limit of 32 MiB"};
-  if (!whole) throw Refusal{400, "the body did not arrive whole"};
+    throw Refusal(413, "the body is above the limit of 32 MiB");
+  if (!whole) throw Refusal(400, "the body did not arrive whole");
   return body;
 }
 
@@ -52,19 +53,19 @@ std::vector<float> parseTokens(const std::string& body, size_t hidden) {
   try {
     request = Json::parse(body);
   } catch (const Json::exception& error) {
-    throw Refusal{400, "the body is not JSON: " + std::string(error.what()).substr(0, 200)};
+    throw Refusal(400, "the body is not JSON: " + std::string(error.what()).substr(0, 200));
   }
   if (!request.contains("tokens") || !request["tokens"].is_array() || request["tokens"].empty())
-    throw Refusal{400, "the body must be " + form};
-  if (request["tokens"].size() > kMostRequestTokens) throw Refusal{413, "a request may have at most 4096 tokens"};
+    throw Refusal(400, "the body must be " + form);
+  if (request["tokens"].size() > kMostRequestTokens) throw Refusal(413, "a request may have at most 4096 tokens");
   std::vector<float> values;
   for (const Json& token : request["tokens"]) {
     const auto fits = [](const Json& value) {
       return value.is_number() && std::abs(value.get<float>()) <= kLargestValue;
     };
     if (!token.is_array() || token.size() != hidden || !std::ranges::all_of(token, fits)) {
-      throw Refusal{400, "token " + std::to_string(values.size() / hidden) + " is not a list of " +
-                             std::to_string(hidden) + " numbers within +-1e15"};
+      throw Refusal(400, "token " + std::to_string(values.size() / hidden) + " is not a list of " +
+                             std::to_string(hidden) + " numbers within +-1e15");
     }
     for (const Json& value : token) values.push_back(value.get<float>());
   }
@@ -73,7 +74,7 @@ std::vector<float> parseTokens(const std::string& body, size_t hidden) {
 
 Json forward(std::vector<float> tokens, Batcher& batcher, size_t hidden) {
   auto promised = batcher.submit(std::move(tokens));
-  if (!promised) throw Refusal{429, "the queue is full; try again soon"};
+  if (!promised) throw Refusal(429, "the queue is full; try again soon");
   try {
     const Answer answer = promised->get();
     Json outputs = Json::array();
@@ -81,7 +82,7 @@ Json forward(std::vector<float> tokens, Batcher& batcher, size_t hidden) {
       outputs.push_back(std::vector(row, row + hidden));
     return {{"outputs", std::move(outputs)}, {"degraded", !answer.lostRanks.empty()}, {"lost_ranks", answer.lostRanks}};
   } catch (const std::future_error&) {
-    throw Refusal{503, "the server is stopping"};
+    throw Refusal(503, "the server is stopping");
   }
 }
 
@@ -136,7 +137,7 @@ int setUp(httplib::Server& server, const Options& options, Batcher& batcher, con
       reply(response, 200, forward(parseTokens(readBody(request, read), options.hidden), batcher, options.hidden));
     } catch (const Refusal& refusal) {
       if (refusal.status == 429) response.set_header("Retry-After", "1");
-      reply(response, refusal.status, {{"error", refusal.cause}});
+      reply(response, refusal.status, {{"error", refusal.what()}});
     }
   });
   server.Get("/health", [&](Request /*request*/, Response response) {
