@@ -16,7 +16,8 @@ from torch import Tensor
 
 
 def choose(logits: Tensor, piece: Piece) -> int:
-    if piece.temperature == 0:
+    # A GPU multiplies by the reciprocal, which is infinite for the smallest temperatures.
+    if piece.temperature < 1e-30:
         return int(logits.argmax())
     chances, tokens = ((logits.double() - logits.max()) / piece.temperature).softmax(0).sort(descending=True)
     sums = chances.cumsum(0)
