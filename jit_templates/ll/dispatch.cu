@@ -148,9 +148,9 @@ void putRecords(const DispatchCall& call, const Exchange& exchange, const Chunk&
 template <bool kQuantizes>
 void send(const DispatchCall& call, const Exchange& exchange, const BatchOrder& order) {
   order.count();
-  // The first warps take the first pieces, so the last ones do this.
-  if (hw::warp() == kWarps - 1) order.sendPicks();
-  if (hw::warp() == kWarps - 2) order.sendCounts();
+  order.sendPicks();
+  // The first warps have pieces to send, and the last ones picks.
+  if (hw::warp() == kWarps / 2) order.sendCounts();
   if (needsReceivers(call, call.tokenPart) || needsReceivers(call, call.scalePart)) hw::syncBlock();
   const Chunk chunk = chunkOf(call.tokens);
   const int pieces = pieceCount(call);

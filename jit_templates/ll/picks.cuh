@@ -67,18 +67,22 @@ class BatchOrder {
     hw::syncBlock();
   }
 
-  // Collective over one warp.
+  // Collective over the block. The warps load and store side by side, and take turns only to number their picks. The
+  // last warp goes first, since the first ones have pieces to send.
   void sendPicks() const {
-    const int end = (chunk_.first + chunk_.tokens) * call_.map.topk;
+    const int begin = chunk_.first * call_.map.topk;
+    const int end = begin + chunk_.tokens * call_.map.topk;
     LANEWAY_ROLLED
-    for (int first = chunk_.first * call_.map.topk; first < end; first += stride()) {
+    for (int round = begin; round < end; round += kWarps * stride()) {
+      const int first = round + (kWarps - 1 - hw::warp()) * stride();
       const int stop = lesser(first + stride(), end);
-      const Pick pick = pickAt(first, stop, /*findLead=*/true);
-      const int key = keyOf(pick);
-      const uint32_t alike = hw::match(key);
-      const int32_t place = key < 0 ? 0 : places_[key] + placeAmong(alike);
-      hw::syncWarp();
-      if (key >= 0 && placeAmong(alike) == 0) places_[key] = place + hw::countBits(alike);
+      const Pick pick = first < end ? pickAt(first, stop, /*findLead=*/true) : Pick{};
+      int32_t place = 0;
+      LANEWAY_ROLLED
+      for (int turn = round; turn < lesser(round + kWarps * stride(), end); turn += stride()) {
+        if (turn != begin) hw::syncBlock();
+        if (turn == first) place = takePlace(keyOf(pick));
+      }
       if (first + hw::thread() < stop) sendPick(first + hw::thread(), pick, place);
     }
   }
@@ -125,7 +129,7 @@ class BatchOrder {
 
   // The picks that a warp takes at a time: whole tokens if they fit, so that one vote finds the leads.
   int stride() const {
-    const int tokens = static_cast<int>(call_.byTopk.divide(hw::kWarpWidth));
+    const int tokens = call_.byTopk.divide(hw::kWarpWidth);
     return tokens == 0 ? hw::kWarpWidth : tokens * call_.map.topk;
   }
 
@@ -152,6 +156,15 @@ class BatchOrder {
     if (pick.expert == kNoExpert) return -1;
     if (call_.map.expertMajor) return pick.expert;
     return pick.leads != 0 ? rankOf(call_, pick.expert) : -1;
+  }
+
+  // Collective over the warp. Returns how many earlier picks of the batch have this key.
+  int32_t takePlace(int key) const {
+    const uint32_t alike = hw::match(key);
+    const int32_t place = key < 0 ? 0 : places_[key] + placeAmong(alike);
+    hw::syncWarp();
+    if (key >= 0 && placeAmong(alike) == 0) places_[key] = place + hw::countBits(alike);
+    return place;
   }
 
   void sendPick(int index, Pick pick, int32_t place) const {
