@@ -23,16 +23,19 @@ void move(const char* from, hw::Use fromUse, uint32_t bytes, bool aligned, int c
   LANEWAY_ROLLED
   for (uint32_t at = hw::thread() * kVectorBytes; at < bytes; at += kVectors * kStride) {
     hw::Vector held[kVectors];
+    // With a condition on each access in place of these breaks, a short piece costs as many instructions as a long one.
     LANEWAY_UNROLL
     for (int vector = 0; vector < kVectors; ++vector) {
-      if (at + vector * kStride < bytes) held[vector] = hw::loadVector(from + at + vector * kStride, fromUse);
+      if (at + vector * kStride >= bytes) break;
+      held[vector] = hw::loadVector(from + at + vector * kStride, fromUse);
     }
     LANEWAY_ROLLED
     for (int copy = 0; copy < copies; ++copy) {
       char* target = to(copy) + at;
       LANEWAY_UNROLL
       for (int vector = 0; vector < kVectors; ++vector) {
-        if (at + vector * kStride < bytes) hw::storeVector(target + vector * kStride, held[vector], toUse);
+        if (at + vector * kStride >= bytes) break;
+        hw::storeVector(target + vector * kStride, held[vector], toUse);
       }
     }
   }
