@@ -40,11 +40,6 @@ std::array<Crew, kPlainFormats> combineCrewsFor(const GroupConfig& config) {
   return {crew, crew, crew};
 }
 
-std::string crewLine(const char* name, Crew crew) {
-  return formatted("constexpr ht::Crew {}{{.producers = {}, .consumers = {}, .gateways = {}}};\n", name, crew.producers,
-                   crew.consumers, crew.gateways);
-}
-
 // Only the backend in use is compiled.
 std::string ginLines(ncclGinType_t gin) {
   if (gin == NCCL_GIN_TYPE_NONE) return "";
@@ -69,11 +64,14 @@ std::string header(const KernelSpec& spec, int blocks, const std::string& lines)
 std::string rowKernelLines(const KernelSpec& spec) {
   const std::string clip = formatted("constexpr bool kClip = {};\n", spec.clip);
   if (spec.lowLatency) return clip + formatted("constexpr bool kMasks = {};\n", spec.masks);
-  return clip +
-         formatted("constexpr int kDispatchWarps = {};\nconstexpr int kTailSession = {};\n", spec.dispatchWarps(),
-                   spec.tailSession) +
-         crewLine("kBf16Crew", spec.combineCrews[0]) + crewLine("kFp16Crew", spec.combineCrews[1]) +
-         crewLine("kFp32Crew", spec.combineCrews[2]);
+  std::string lines = clip + formatted("constexpr int kTailSession = {};\n", spec.tailSession);
+  for (const auto& [entry, warps] : {std::pair("Dispatch", spec.dispatchWarps()),
+                                     {"Bf16", spec.combineCrews[0].warps()},
+                                     {"Fp16", spec.combineCrews[1].warps()},
+                                     {"Fp32", spec.combineCrews[2].warps()}}) {
+    lines += formatted("constexpr int k{}Warps = {};\n", entry, warps);
+  }
+  return lines;
 }
 
 }  // namespace

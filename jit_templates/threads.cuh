@@ -33,11 +33,26 @@ inline float partnersValue(float value, int bit) {
 // How many threads before this one are in `threads`.
 inline int placeAmong(uint32_t threads) { return hw::countBits(threads & ((1U << hw::thread()) - 1)); }
 
+// The first of `threads`, which must not be empty.
+inline int firstAmong(uint32_t threads) { return hw::countBits((threads - 1) & ~threads); }
+
 // Deals the indices 0 to `count` - 1 over the threads of the warp.
 template <class Visit>
 void warpFor(int count, Visit visit) {
   LANEWAY_ROLLED
   for (int index = hw::thread(); index < count; index += hw::kWarpWidth) visit(index);
+}
+
+// Collective over the warp. All threads visit, in order, the indices that pass the test. The others cost almost
+// nothing.
+template <class Test, class Visit>
+void forEachWhere(int count, Test test, Visit visit) {
+  LANEWAY_ROLLED
+  for (int first = 0; first < count; first += hw::kWarpWidth) {
+    uint32_t passed = hw::ballot(first + hw::thread() < count && test(first + hw::thread()));
+    LANEWAY_ROLLED
+    for (; passed != 0; passed &= passed - 1) visit(first + firstAmong(passed));
+  }
 }
 
 // Collective over the warp. Lists, in order, the items that `find(index, item)` finds, and returns their number.

@@ -1,6 +1,7 @@
 #include "engine/ht/buffer_plan.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "engine/digest.h"
 #include "engine/offsets.h"
@@ -27,7 +28,7 @@ struct RingRule {
 RingRule networkRule(const GroupConfig& config) { return {(uint64_t{8} << 20) / config.teams(), kChunks}; }
 RingRule dispatchRule(const GroupConfig& config) {
   if (config.acrossTeams()) return networkRule(config);
-  return {.rankBytes = uint64_t{config.ranks <= 2 ? 3U : 2U} << 20, .shallowest = 4};
+  return {.rankBytes = uint64_t{config.ranks <= 2 ? 4U : 2U} << 20, .shallowest = 4};
 }
 RingRule combineRule(const GroupConfig& config) {
   return {.rankBytes = (uint64_t{14} << 20) / std::max(config.teams(), 2), .shallowest = 2};
@@ -197,12 +198,33 @@ Ring combineRing(const GroupConfig& config, const Tiling& tiling, const PipeLayo
   return fitRing(tiling.spareOffset, termsFor(config, topk), layout.rings, combineRule(config), lanes);
 }
 
+// A pusher's round takes about 3 us whatever it moves, so with narrow rows a few pushers that take bundles beat many
+// that do not, and the warps that this frees can reduce. Longer bundles take too long to issue.
+void bundleRows(const GroupConfig& config, CombineCall& call) {
+  constexpr uint32_t kWidestRow = 4 << 10;
+  constexpr uint32_t kLongestBundle = 8;
+  constexpr int kPushers = 8;
+  // A bundle spans up to this many more steps than its first, and waits for room for all. That room must not depend on
+  // the bundle itself, not even through the flag that the first steps share.
+  const auto span = static_cast<uint32_t>(divideUp(kThreadsPerWarp, config.ranks));
+  if (call.tiling.rowBytes > kWidestRow || call.tiling.tiles != 1 || span > call.ring.depth / 2) return;
+  const uint32_t listBytes = listBytesFor<Push>(kLongestBundle);
+  const uint32_t fitting = (sharedRoom(config) / kPushers - listBytes) / call.ring.recordBytes;
+  const uint32_t rows = std::bit_floor(std::min(fitting, kLongestBundle));
+  if (rows < 2) return;
+  call.bundleBits = std::countr_zero(rows);
+  call.crew = {kPushers, call.crew.workers() - kPushers, call.crew.gateways};
+  call.firstSteps = std::clamp(kPushers * rows / call.ring.recordsPerStep, 1U, call.ring.depth / 2);
+  call.tiling.spareOffset = call.tiling.listOffset = rows * call.ring.recordBytes;
+  call.tiling.slotBytes = call.tiling.listOffset + listBytes;
+}
+
 // A slice costs its reducer a wait and a look at the row map, so few long ones are fastest. But the steps that reducers
 // hold cannot be filled, so they share each tile until those are under half of the ring. A small batch is shared too.
-Slicing combineSlicing(const GroupConfig& config, const CombineCall& call, Crew crew, int lanes) {
+Slicing combineSlicing(const GroupConfig& config, const CombineCall& call, int lanes) {
   const uint32_t laneSteps = divideUp<uint32_t>(call.tokens, lanes) * call.tiling.tiles;
   const uint32_t heldSums = std::max(std::min(call.ring.depth / 2, laneSteps + 1), 2U) - 1;
-  const uint32_t sharers = divideUp<uint32_t>(crew.consumers, heldSums * config.teams());
+  const uint32_t sharers = divideUp<uint32_t>(call.crew.consumers, heldSums * config.teams());
   const uint32_t bytes = roundUp(divideUp(call.tiling.tileBytes, sharers), kPassBytes);
   return {bytes, divideUp(call.tiling.tileBytes, bytes)};
 }

@@ -37,7 +37,10 @@ Tiling dispatchTiling(const GroupConfig& config, const KernelSpec& spec, RowShap
 Tiling combineTiling(const GroupConfig& config, Crew crew, RowShape rows);
 Ring dispatchRing(const GroupConfig& config, const Tiling& tiling, const PipeLayout& layout, int lanes);
 Ring combineRing(const GroupConfig& config, const Tiling& tiling, const PipeLayout& layout, int lanes, int topk);
-Slicing combineSlicing(const GroupConfig& config, const CombineCall& call, Crew crew, int lanes);
+// Lets the pushers of a planned call take several rows at once, if that pays. Each term must be one plain row. The
+// tiles and the ring stay as they are.
+void bundleRows(const GroupConfig& config, CombineCall& call);
+Slicing combineSlicing(const GroupConfig& config, const CombineCall& call, int lanes);
 // Of the sums that cross between teams.
 Ring sumRing(const GroupConfig& config, const Tiling& tiling, const PipeLayout& layout, int lanes, int topk);
 // For a dispatch whose tiles go straight to their rows.

@@ -72,19 +72,21 @@ void launchCombine(Handle& handle, const CombineArguments& arguments, bool weigh
   addSignal(call, arguments, input, space);
 
   const FormatId format = formatOf(input.dtype());
-  const Crew crew = plan.spec.combineCrews[static_cast<int>(format)];
+  call.crew = plan.spec.combineCrews[static_cast<int>(format)];
+  call.firstSteps = 1;
   call.layout = plan.window.combine[pass];
   call.returns = plan.window.returns;
   call.picksPerBatch = plan.window.route.picksPerBatch;
-  call.tiling = combineTiling(plan.config, crew, rows);
+  call.tiling = combineTiling(plan.config, call.crew, rows);
   call.ring = combineRing(plan.config, call.tiling, call.layout, plan.spec.combineBlocks[pass], rows.topk);
-  call.slices = combineSlicing(plan.config, call, crew, plan.spec.combineBlocks[pass]);
+  if (!call.map.expertMajor && !call.quantizes) bundleRows(plan.config, call);
+  call.slices = combineSlicing(plan.config, call, plan.spec.combineBlocks[pass]);
   if (plan.config.acrossTeams())
     call.networkRing = sumRing(plan.config, call.tiling, call.layout, plan.spec.combineBlocks[pass], rows.topk);
   call.signature = digestOf(rows.bytes, format, call.weighing, call.quantizes, call.map.expertMajor);
-  size_t sharedBytes = pipeSharedBytes(plan.config, call.tiling, crew.producers);
+  size_t sharedBytes = pipeSharedBytes(plan.config, call.tiling, call.crew.producers);
   if (call.window != nullptr) {
-    const DirectPlan direct = planDirectCombine(plan.config, crew, rows);
+    const DirectPlan direct = planDirectCombine(plan.config, call.crew, rows);
     call.directTiling = direct.tiling;
     call.directWorkers = direct.workers;
     sharedBytes = std::max(sharedBytes, pipeSharedBytes(plan.config, direct.tiling, direct.workers));

@@ -90,6 +90,7 @@ class DispatchBuilder {
         dispatchRing(plan_.config, call_.tiling, call_.layout, plan_.spec.dispatchBlocks[pass_]);
     call_.directRing = directRing(call_.tiling, call_.layout);
     call_.crew = dispatchCrewFor(plan_.spec, call_.window != nullptr, rows.quantized);
+    call_.firstSteps = std::min<uint32_t>(call_.crew.producers, call_.ring.depth / 2);
     call_.alignedScales =
         (reinterpret_cast<uintptr_t>(call_.outputScales) | call_.tiling.scaleRowBytes | call_.tiling.scaleTileBytes) %
             kVectorBytes ==

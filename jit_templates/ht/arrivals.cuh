@@ -1,7 +1,7 @@
 // The walk over the tiles that come to this rank, which dispatch pulls and combine pushes back.
 #pragma once
 
-#include "jit_templates/ht/tiles.cuh"
+#include "jit_templates/ht/lane.cuh"
 
 namespace laneway::ht {
 
@@ -21,8 +21,9 @@ struct Share {
   int worker;
   int workers;
   Own own;
-  bool wholeRows;    // all tiles of a row go to the same warp, though that spreads the work less evenly
-  uint32_t lag = 0;  // tokens of this team come this many steps later than the others
+  bool wholeRows;      // all tiles of a row go to the same warp, though that spreads the work less evenly
+  uint32_t lag = 0;    // tokens of this team come this many steps later than the others
+  int bundleBits = 0;  // a warp takes up to 2 to this power jobs at once
 };
 
 // Yields a share of the jobs, in the order of steps. Within a step each rank starts at the home after its own, so that
@@ -39,24 +40,29 @@ class Arrivals {
         turn_(share.wholeRows ? 0 : share.worker),
         ahead_(fetch(hw::thread())) {}
 
-  // Collective over the warp. Returns false after the last job.
-  bool next(Job& job) {
-    while (turn_ >= hw::countBits(found_)) {
-      turn_ -= hw::countBits(found_);
+  // Collective over the warp. Returns the threads that each hold a job of the next bundle, or none after the last.
+  uint32_t nextBundle() {
+    const auto bundles = [&] { return (hw::countBits(found_) + (1 << share_.bundleBits) - 1) >> share_.bundleBits; };
+    while (turn_ >= bundles()) {
+      turn_ -= bundles();
       first_ += hw::kWarpWidth;
-      if (stepOf(first_) >= steps_ + share_.lag) return false;
+      if (stepOf(first_) >= steps_ + share_.lag) return 0;
       held_ = ahead_;
       ahead_ = fetch(first_ + hw::kWarpWidth + hw::thread());
       found_ = hw::ballot(isJob(first_ + hw::thread(), held_));
     }
-    // The job is with the last thread that has no more than `turn_` jobs before it.
-    const int holder = hw::countBits(hw::ballot(placeAmong(found_) <= turn_)) - 1;
+    const uint32_t holders = found_ & hw::ballot(placeAmong(found_) >> share_.bundleBits == turn_);
     turn_ += share_.wholeRows ? 1 : share_.workers;
-    job.step = stepOf(first_ + holder);
-    job.home = homeOf(first_ + holder);
-    job.tile = tileAt(tiling_, tileStepOf(first_ + holder));
-    job.arrival = hw::bitCast<Arrival>(hw::shuffle(held_.arrival, holder));
-    return true;
+    return holders;
+  }
+  Job held() const { return jobAt(first_ + hw::thread(), held_.arrival); }
+
+  // Collective over the warp, for a share without bundles. After the last job comes one whose step is kFinished.
+  Job next() {
+    const uint32_t holders = nextBundle();
+    if (holders == 0) return {kFinished, 0, {}, kNoArrival};
+    const int holder = firstAmong(holders);
+    return jobAt(first_ + holder, hw::shuffle(held_.arrival, holder));
   }
 
  private:
@@ -73,6 +79,10 @@ class Arrivals {
     return stepOf(index) - (teamOf(homeOf(index)) == teamOf(self_) ? share_.lag : 0);
   }
   int tokenOf(int64_t index) const { return tileAt(tiling_, tileStepOf(index)).token; }
+
+  Job jobAt(int64_t index, uint64_t arrival) const {
+    return {stepOf(index), homeOf(index), tileAt(tiling_, tileStepOf(index)), hw::bitCast<Arrival>(arrival)};
+  }
 
   Candidate fetch(int64_t index) const {
     if (tileStepOf(index) >= steps_) return {};
@@ -95,7 +105,7 @@ class Arrivals {
   int self_;
   Share share_;
   uint32_t steps_;
-  int turn_;  // jobs in `found_` and after it that come before this warp's next
+  int turn_;  // bundles in `found_` and after it that come before this warp's next
   Candidate ahead_;
   Candidate held_{};
   int64_t first_ = -hw::kWarpWidth;  // the candidate that thread 0 holds

@@ -17,26 +17,35 @@ inline void fetchColumns(const DispatchCall& call, const Slot& slot, int home, c
   warpFor(map.topk, [&](int column) { slot.columns()[column] = columnsOf(map, home, tile.token)[column]; });
 }
 
-// The weight of a column, with those of its repeats.
-inline float mergedWeight(const Slot& slot, int topk, int column) {
-  float weight = slot.weights()[column];
-  LANEWAY_ROLLED
-  for (int later = column + 1; later < topk; ++later) {
-    if (slot.columns()[later] == repeatOf(column)) weight += slot.weights()[later];
-  }
-  return weight;
+// Collective over the warp. Adds the weight of each repeat to that of the column that it repeats.
+inline void mergeRepeats(const Slot& slot, int topk) {
+  const auto repeated = [&](int column) { return repeatOf(slot.columns()[column]); };
+  forEachWhere(
+      topk, [&](int column) { return within(repeated(column), column); },
+      [&](int column) {
+        if (leadsWarp()) slot.weights()[repeated(column)] += slot.weights()[column];
+      });
+  hw::syncWarp();
 }
 
-// Lists the row's local experts from the left in ascending order, with their weights. The other columns fill the places
-// after them, so that one store writes whole sectors.
+// Collective over the warp. Lists the row's local experts from the left in ascending order, with their weights. The
+// other columns fill the places after them, so that one store writes whole sectors.
 inline void listExperts(const DispatchCall& call, const Slot& slot, int row) {
   const int topk = call.map.topk;
-  warpFor(topk, [&](int column) {
-    const int32_t expert = slot.columns()[column];
-    const int64_t at = int64_t{row} * topk + placeInRow(slot.columns(), topk, column);
+  const int32_t* columns = slot.columns();
+  LANEWAY_ROLLED
+  for (int first = 0; first < topk; first += hw::kWarpWidth) {
+    const int column = first + hw::thread();
+    const int32_t expert = column < topk ? columns[column] : kNowhere;
+    int place = expert < 0 ? column : 0;
+    forEachWhere(
+        topk, [&](int other) { return columns[other] >= 0; },
+        [&](int other) { place += (expert < 0 ? other > column : columns[other] < expert) ? 1 : 0; });
+    if (column >= topk) continue;
+    const int64_t at = int64_t{row} * topk + place;
     hw::storeOnce(call.outputIds + at, expert < 0 ? -1 : call.firstExpertId + expert);
-    hw::storeOnce(call.outputWeights + at, expert < 0 ? 0 : mergedWeight(slot, topk, column));
-  });
+    hw::storeOnce(call.outputWeights + at, expert < 0 ? 0 : slot.weights()[column]);
+  }
 }
 
 // Stores the slot's scales, and its tile unless that is `there` already, to one row.
@@ -49,14 +58,13 @@ inline void storeRow(const DispatchCall& call, const Slot& slot, int32_t row, co
   warpFor(static_cast<int>(bytes), [&](int at) { hw::storePeer(scales + at, slot.scales()[at]); });
 }
 
-// Calls `use(row)` for each row of the token that the output has.
+// Collective over the warp. Calls `use(row)` for each row of the token that the output has.
 template <class Use>
 void forEachRow(const DispatchCall& call, const Slot& slot, Arrival arrival, Use use) {
-  LANEWAY_ROLLED
-  for (int column = 0; column < (arrival.several ? call.map.topk : 1); ++column) {
-    const int32_t row = arrival.several ? slot.columns()[column] : arrival.row;
-    if (within(row, call.rows)) use(row);
-  }
+  const auto rowOf = [&](int column) { return arrival.several ? slot.columns()[column] : arrival.row; };
+  forEachWhere(
+      arrival.several ? call.map.topk : 1, [&](int column) { return within(rowOf(column), call.rows); },
+      [&](int column) { use(rowOf(column)); });
 }
 
 // Stores the record in the slot to each of the token's final rows.
@@ -66,13 +74,14 @@ inline void deliver(const DispatchCall& call, const Slot& slot, const Tile& tile
   if (arrival.dropped && map.expertMajor) slot.clear();
   forEachRow(call, slot, arrival, [&](int32_t row) { storeRow(call, slot, row, tile, lane().direct); });
   if (!carriesWeights(call.tiling, tile)) return;
+  mergeRepeats(slot, map.topk);
   if (!map.expertMajor) {
     if (within(arrival.row, call.rows)) listExperts(call, slot, arrival.row);
     return;
   }
   warpFor(map.topk, [&](int column) {
     const int32_t row = slot.columns()[column];
-    if (within(row, call.rows)) call.outputWeights[row] = mergedWeight(slot, map.topk, column);
+    if (within(row, call.rows)) call.outputWeights[row] = slot.weights()[column];
   });
 }
 

@@ -101,28 +101,33 @@ void stageTokens(const DispatchCall& call, const Pipe& pipe, Slot& slot, int sta
     if (staged.bytes != 0 && !pipe.awaitOwnRoom(staged.ring, step)) return;
     Slot::store(pipe.record(staged.ring, self, step), staged.inSlot, staged.bytes, hw::Use::kAgain);
     Slot::drain();
-    pipe.reach(step + call.crew.producers);
+    // Finishing now saves the herald a release.
+    pipe.reach(step + call.crew.producers < steps ? step + call.crew.producers : kFinished);
     if (arrival.row >= 0 && call.forwardRows == nullptr) deliver(call, slot, tile, arrival);
   }
   pipe.finish();
 }
 
-// Copies each token that this rank needs from the ring at its home to its final rows.
+// Copies each token that this rank needs from the ring at its home to its final rows. The next job is found during the
+// load, so that the credit goes out as soon as the ring has been read.
 template <bool kComputes>
 void pullRows(const DispatchCall& call, const Pipe& pipe, Slot& slot, int puller) {
   const bool weighs = kComputes && call.forwardRows != nullptr;
   Arrivals arrivals(call,
                     {puller, call.crew.consumers, weighs ? Own::kAll : Own::kNone, weighs && call.tiling.tiles > 1});
-  for (Job job{}; arrivals.next(job);) {
-    pipe.reach(job.step);
+  Job next = arrivals.next();
+  pipe.reach(next.step);
+  while (next.step != kFinished) {
+    const Job job = next;
     if (!pipe.awaitProduced(job.home, job.step)) return;
     const Staged staged = stagedPart(call, slot, job.tile);
     Slot::beginLoad(staged.inSlot, pipe.record(staged.ring, job.home, job.step), staged.bytes, hw::Use::kAgain);
     fetchColumns(call, slot, job.home, job.tile);
+    next = arrivals.next();
     slot.endLoad();
+    pipe.reach(next.step);
     weighs ? deliverGradients(call, slot, job.tile, job.arrival) : deliver(call, slot, job.tile, job.arrival);
   }
-  pipe.finish();
 }
 
 template <bool kComputes>
@@ -144,7 +149,7 @@ void moveRows(const DispatchCall& call, const Pipe& pipe) {
 
 template <bool kComputes>
 void runDispatch(const DispatchCall& call) {
-  const Pipe pipe(call, call.crew, Operation::kDispatch);
+  const Pipe pipe(call, Operation::kDispatch);
   const bool healthy = lane().failedAtEntry == 0;
   if (healthy) moveRows<kComputes>(call, pipe);
   if (hw::block() == NBLOCKS - 1) {

@@ -158,7 +158,7 @@ struct Tiling {
   uint32_t tiles;
   uint32_t weightsOffset;
   uint32_t weightBytes;
-  uint32_t spareOffset;  // the end of the record; then comes room for the other rows of a sum
+  uint32_t spareOffset;  // the end of the record, or of a bundle of them; then comes room for the other rows of a sum
   uint32_t listOffset;
   uint32_t slotBytes;
 };
@@ -167,6 +167,12 @@ struct Tiling {
 struct Term {
   int32_t row;
   float weight;
+};
+
+// One row of a bundle, as a slot lists it.
+struct Push {
+  const char* row;  // null if it was dropped
+  char* record;
 };
 
 // Flags that a kernel of the caller's polls or sets.
@@ -181,6 +187,9 @@ struct PipeCall {
   Peers peers;
   DevCommBytes devComm;
   PipeLayout layout;
+  Crew crew;
+  // The producers' first round, which ends at about one time. A flag for less would only hold up the one for the rest.
+  uint32_t firstSteps;  // from 1 to half of the ring
   Tiling tiling;
   Ring ring;
   Ring networkRing;  // of the records that cross to other teams
@@ -198,7 +207,6 @@ struct PipeCall {
 };
 
 struct DispatchCall : PipeCall {
-  Crew crew;
   Ring directRing;  // of records without their tiles
   Counters counters;
   const char* inputScales;
@@ -225,6 +233,7 @@ struct Slicing {
 
 struct CombineCall : PipeCall {
   Slicing slices;
+  int32_t bundleBits;   // a pusher moves up to 2 to this power rows at once
   Tiling directTiling;  // for summing straight from the peers' windows
   int32_t directWorkers;
   uint64_t returns;  // offset in the window of float[team][picksPerBatch]; see returns.cuh

@@ -8,7 +8,7 @@
 // Across teams a rank has a ring for each home on its rail, and a gateway warp sends to the other teams.
 //
 // This cannot deadlock: whoever holds the oldest unfinished step of a lane depends only on older steps, or on the
-// producers of the same step.
+// producers of the same step. The first steps, which share a flag, depend on no consumer.
 #pragma once
 
 #include "jit_templates/ht/gateway.cuh"
@@ -31,8 +31,8 @@ class Pipe {
   enum class Role : uint8_t { kProducer, kConsumer, kProducersHerald, kConsumersHerald, kListener, kGateway };
 
   // Collective over the block. If `lane().failedAtEntry` after it, nothing may trust the row map.
-  Pipe(const PipeCall& call, Crew crew, Operation operation) : call_(call), crew_(crew) {
-    blockFor(crew.warps(), spec::kRanks, [&](int seat) {
+  Pipe(const PipeCall& call, Operation operation) : call_(call), crew_(call.crew) {
+    blockFor(crew_.warps(), spec::kRanks, [&](int seat) {
       if (seat < spec::kTeamSize) lane().windows[seat] = hw::peerWindow(call.peers, seat);
       lane().heard[kProduced][seat] = lane().heard[kConsumed][seat] = 0;
       if constexpr (kAcrossTeams) {
@@ -74,18 +74,21 @@ class Pipe {
   }
 
   // Waits until `seat`, or every teammate, has produced `step`. The greetings have been heard then.
-  bool awaitProduced(int seat, uint32_t step) const { return awaitOne(kProduced, seat, step + 1); }
+  bool awaitProduced(int seat, uint32_t step) const {
+    return warpAll(awaitWord(call_, &lane().heard[kProduced][seat], step + 1));
+  }
   bool awaitProduced(uint32_t step) const { return awaitAll(kProduced, step + 1); }
 
   // These wait until the step whose place in a ring `step` takes is done with. In a ring that many ranks fill, its one
-  // reader consumes no step before all have produced it.
+  // reader consumes no step before all have produced it. Here each thread may name another home and step.
   bool awaitRoomOn(int home, const Ring& ring, uint32_t step) const {
-    if (step < ring.depth) return awaitEntry();
-    return awaitOne(kConsumed, relayOf(call_.peers, home), step - ring.depth + 1);
+    const uint32_t* consumed = &lane().heard[kConsumed][relayOf(call_.peers, home)];
+    const bool first = step < ring.depth;
+    return warpAll(awaitWord(call_, first ? &lane().entered : consumed, first ? 1 : step - ring.depth + 1));
   }
   // Readers of this rank's own ring pass over the steps that they do not need, even those that are still being written.
   bool awaitOwnRoom(const Ring& ring, uint32_t step) const {
-    if (step < ring.depth) return awaitEntry();
+    if (step < ring.depth) return warpAll(awaitWord(call_, &lane().entered, 1));
     bool credited = true;
     forOtherTeams(call_.peers, [&](int team) { credited = credited && awaitCredit(call_, team, step); });
     return (!kAcrossTeams || warpAll(credited)) && awaitAll(kConsumed, step - ring.depth + 1) &&
@@ -149,11 +152,7 @@ class Pipe {
     enterIf(warpAll(credited()));
     return enterIf(meet(call_, hw::block()));
   }
-  bool awaitEntry() const { return warpAll(awaitWord(call_, &lane().entered, 1)); }
 
-  bool awaitOne(Side side, int seat, uint32_t steps) const {
-    return warpAll(awaitWord(call_, &lane().heard[side][seat], steps));
-  }
   bool awaitAll(Side side, uint32_t steps) const {
     bool came = true;
     warpFor(spec::kTeamSize, [&](int place) { came = came && awaitWord(call_, heardOf(side, place), steps); });
@@ -185,7 +184,7 @@ class Pipe {
         position != 0 && side == kProduced ? hw::postFlag(flag, value) : hw::postCredit(flag, value);
       });
       if (position == kFinished) return;
-      position = awaitWorkers(side, position + 1);
+      position = awaitWorkers(side, position == 0 && side == kProduced ? call_.firstSteps : position + 1);
       if (position == 0) return;
       if (position == kFinished) finish();
     }
@@ -246,7 +245,7 @@ class Pipe {
   }
 
   const PipeCall& call_;
-  Crew crew_;
+  const Crew& crew_;
 };
 
 }  // namespace laneway::ht

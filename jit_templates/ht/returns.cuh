@@ -27,6 +27,14 @@ inline void sendWeight(const CombineCall& call, int home, int token, Arrival arr
   hw::storePeer(returnsOf(call, home, token) + lesser<int>(arrival.term, call.map.topk - 1), weight);
 }
 
+// Where a local expert stands in a flat row, which lists them in ascending order.
+inline int placeInRow(const int32_t* columns, int topk, int32_t expert) {
+  int place = 0;
+  LANEWAY_ROLLED
+  for (int column = 0; column < topk; ++column) place += within(columns[column], expert) ? 1 : 0;
+  return place;
+}
+
 // Every column that names an expert here gets that expert's number, or 0 if its row was dropped.
 inline void sendGradients(const CombineCall& call, int home, int token, Arrival arrival) {
   const int topk = call.map.topk;
@@ -36,7 +44,7 @@ inline void sendGradients(const CombineCall& call, int home, int token, Arrival 
     const int first = within(repeatOf(columns[column]), topk) ? repeatOf(columns[column]) : column;
     if (columns[first] < 0) continue;
     const int32_t row = call.map.expertMajor ? columns[first] : arrival.row;
-    const int64_t index = call.map.expertMajor ? row : int64_t{row} * topk + placeInRow(columns, topk, first);
+    const int64_t index = call.map.expertMajor ? row : int64_t{row} * topk + placeInRow(columns, topk, columns[first]);
     hw::storePeer(returnsOf(call, home, token) + column,
                   within(row, call.rows) && !arrival.dropped ? call.inputWeights[index] : 0);
   }

@@ -59,16 +59,6 @@ class Trips {
   int count_;
 };
 
-// Where a column stands in a flat row: those with a local expert come first, in the order of the experts.
-inline int placeInRow(const int32_t* columns, int topk, int column) {
-  const auto keyOf = [&](int index) { return columns[index] < 0 ? kMaxExperts + index : columns[index]; };
-  const int32_t key = keyOf(column);
-  int place = 0;
-  LANEWAY_ROLLED
-  for (int other = 0; other < topk; ++other) place += keyOf(other) < key ? 1 : 0;
-  return place;
-}
-
 inline int32_t paddedRows(const RowMap& map, int32_t rows) { return (rows + map.alignment - 1) & -map.alignment; }
 
 }  // namespace laneway::ht

@@ -24,6 +24,7 @@ class Slot {
   uint32_t spareBytes() const { return tiling_.listOffset - tiling_.spareOffset; }
   int32_t* columns() const { return reinterpret_cast<int32_t*>(tile_ + tiling_.listOffset); }
   Term* terms() const { return reinterpret_cast<Term*>(tile_ + tiling_.listOffset); }
+  Push* pushes() const { return reinterpret_cast<Push*>(tile_ + tiling_.listOffset); }
 
   // Waits until earlier stores and all threads have read the slot, so that it can be written.
   static void reclaim() {
@@ -54,7 +55,7 @@ class Slot {
   }
   void endLoad() { hw::awaitLoads(loadCounter(), rounds_++); }
 
-  // Fills the record with zeros.
+  // Fills the record, or the bundle, with zeros.
   void clear() const {
     reclaim();
     warpFor(static_cast<int>(tiling_.spareOffset / kVectorBytes),

@@ -180,18 +180,18 @@ class Slice {
 };
 
 // The reducers take the slices of all tiles in turn.
-template <class Format, Crew kCrew>
+template <class Format, int kWarps>
 void reduceTokens(const CombineCall& call, const Pipe& pipe, uint32_t reducer, bool quantizes) {
   // As many as the registers hold: 80 a thread up to 24 warps, and 64 beyond.
-  constexpr int kTerms = kCrew.warps() <= 24 ? 3 : 2;
+  constexpr int kTerms = kWarps <= 24 ? 3 : 2;
   const uint32_t steps = stepsFor(call.tiling, kAcrossTeams ? longestBatch(call.map) : call.tokens) + lagOf(call);
   const uint32_t slices = call.slices.count;
   Sources ahead = sourcesOf(call, Sum(call, reducer / slices));
-  for (uint32_t index = reducer; index / slices / kTeams < steps; index += kCrew.consumers) {
+  for (uint32_t index = reducer; index / slices / kTeams < steps; index += call.crew.consumers) {
     const uint32_t step = index / slices / kTeams;
     const Sources sources = ahead;
     pipe.reach(step);
-    ahead = sourcesOf(call, Sum(call, (index + kCrew.consumers) / slices));
+    ahead = sourcesOf(call, Sum(call, (index + call.crew.consumers) / slices));
     const uint32_t begin = index % slices * call.slices.bytes;
     if constexpr (spec::kRanks <= 2 && !kAcrossTeams) prefetchOwnRow(call, sources, tileAt(call.tiling, step), begin);
     if (!pipe.awaitProduced(step)) return;

@@ -43,10 +43,22 @@ void checkSums(const Tiling& tiling, int slots, int terms, const GroupConfig& co
   CHECK(tiling.slotBytes - tiling.listOffset >= terms * sizeof(Term));
 }
 
+// No run on the emulator could show that a bundle waits for itself, since its warps are narrow.
+void checkBundles(CombineCall call, const GroupConfig& config) {
+  bundleRows(config, call);
+  if (call.bundleBits == 0) return;
+  checkSlots(call.tiling, call.crew.producers, config);
+  CHECK(call.tiling.listOffset >= call.ring.recordBytes << call.bundleBits);
+  CHECK(call.tiling.slotBytes - call.tiling.listOffset >= sizeof(Push) << call.bundleBits);
+  CHECK(call.crew.consumers >= 1);
+  CHECK(call.firstSteps >= 1);
+  CHECK(call.firstSteps + divideUp(kThreadsPerWarp, config.ranks) <= call.ring.depth);
+}
+
 void checkCalls(const GroupPlan& plan, Pass pass) {
   const GroupConfig& config = plan.config;
   const Crew crew = plan.spec.combineCrews[0];
-  for (const uint32_t bytes : {16U, 2112U, 14336U, 16384U, 16448U, config.maxRowBytes}) {
+  for (const uint32_t bytes : {16U, 2112U, 4096U, 14336U, 16384U, 16448U, config.maxRowBytes}) {
     for (const int topk : {1, 9, config.maxTopk}) {
       if (bytes > config.maxRowBytes) continue;
       CAPTURE(bytes, topk);
@@ -60,7 +72,12 @@ void checkCalls(const GroupPlan& plan, Pass pass) {
       checkSums(staged, crew.producers, topk, config);
       const PipeLayout& layout = plan.window.combine[pass];
       const int lanes = plan.spec.combineBlocks[pass];
-      checkRing(combineRing(config, staged, layout, lanes, topk), layout.rings);
+      CombineCall call{};
+      call.crew = crew;
+      call.tiling = staged;
+      call.ring = combineRing(config, staged, layout, lanes, topk);
+      checkRing(call.ring, layout.rings);
+      checkBundles(call, config);
       if (config.acrossTeams()) checkRing(sumRing(config, staged, layout, lanes, topk), layout.inboxes);
       const DirectPlan direct = planDirectCombine(config, crew, {bytes, topk});
       checkSums(direct.tiling, direct.workers, std::min(topk, config.teamSize), config);
