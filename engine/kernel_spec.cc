@@ -22,14 +22,12 @@ int dispatchWorkersFor(const GroupConfig& config) {
   return std::clamp(slots, kFewestWorkers, kMaxWarps - ht::kFlagWarps - gatewaysFor(config));
 }
 
-// Chosen for each format from 512, 768 and 1024 threads; docs/performance.md has the measurements. With wide rows 1024
-// threads have too few registers, and 512 are no faster. Narrow rows need more warps for the same bytes in flight, and
-// a pusher takes as long over the narrowest as over any. With two ranks, half of the terms need no pusher.
+// Chosen for each format from 512, 768 and 1024 threads; docs/performance.md has the measurements. 1024 threads have
+// too few registers, and 512 are no faster. Narrow rows need more pushers, since each takes as long over the narrowest
+// as over any. With two ranks, half of the terms need no pusher.
 Crew combineCrewFor(const GroupConfig& config) {
-  constexpr int kMostTermsInSmallSlots = 64;
-  if (config.maxRowBytes <= 2 << 10 && config.maxTopk <= kMostTermsInSmallSlots)
-    return {.producers = 20, .consumers = 9};
-  if (config.maxRowBytes <= 4 << 10) return {.producers = 14, .consumers = 15};
+  if (config.maxRowBytes <= 2 << 10) return {.producers = 15, .consumers = 6};
+  if (config.maxRowBytes <= 4 << 10) return {.producers = 12, .consumers = 9};
   return config.ranks <= 2 ? Crew{.producers = 5, .consumers = 16} : Crew{.producers = 7, .consumers = 14};
 }
 

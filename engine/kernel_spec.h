@@ -32,6 +32,9 @@ struct KernelSpec {
   std::array<ht::Crew, kPlainFormats> combineCrews{};  // they set the launch bounds of each format's entry
 
   bool acrossTeams() const { return teamSize < ranks; }
+  ht::Crew combineCrew(FormatId format) const {
+    return combineCrews[static_cast<int>(format == FormatId::kQuantized ? FormatId::kBf16 : format)];
+  }
   int dispatchWarps() const { return dispatchWorkers + ht::kFlagWarps + gateways; }
 };
 

@@ -23,10 +23,11 @@ Kernels::Kernels(const KernelSpec& spec, const DeviceLimits& device, const std::
     dispatch_[pass] = {load(dispatch, "dispatch", spec.dispatchBlocks[pass], warps),
                        load(dispatch, "dispatch_computing", spec.dispatchBlocks[pass], warps)};
     const Module combine(cubins.await(Operation::kCombine, pass));
-    constexpr std::array kEntries{"combine_bf16", "combine_fp16", "combine_fp32", "combine_nvfp4"};
-    for (size_t format = 0; format < (spec.lowLatency ? kEntries.size() : kPlainFormats); ++format) {
-      combine_[pass][format] = load(combine, kEntries[format], spec.combineBlocks[pass],
-                                    spec.lowLatency ? ll::kWarps : spec.combineCrews[format].warps());
+    constexpr std::array kEntries{"combine_bf16", "combine_fp16", "combine_fp32", "combine_quantized"};
+    for (size_t format = 0; format < kEntries.size(); ++format) {
+      combine_[pass][format] =
+          load(combine, kEntries[format], spec.combineBlocks[pass],
+               spec.lowLatency ? ll::kWarps : spec.combineCrew(static_cast<FormatId>(format)).warps());
     }
   }
   if (spec.acrossTeams()) drain_ = load(Module(cubins.await(Operation::kDispatch)), "drain_messages", 1, 1);

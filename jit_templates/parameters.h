@@ -10,6 +10,18 @@ constexpr Number divideUp(Number a, Number b) {
   return (a + b - 1) / b;
 }
 
+// Divides by a number from 1 to 2^31, with two multiplications. A few divisions in a row are a good part of a warp's
+// round.
+struct Divisor {
+  uint64_t reciprocal;
+  static constexpr Divisor of(uint32_t value) { return {divideUp<uint64_t>(uint64_t{1} << 63, value)}; }
+  template <class Number>
+  constexpr Number divide(Number dividend) const {
+    const uint64_t wide = static_cast<uint32_t>(dividend);
+    return static_cast<Number>((wide * (reciprocal >> 32) + (wide * static_cast<uint32_t>(reciprocal) >> 32)) >> 31);
+  }
+};
+
 constexpr int kThreadsPerWarp = 32;
 constexpr int kMaxWarps = 32;
 constexpr int kMaxRanks = 1024;
@@ -30,8 +42,8 @@ constexpr uint32_t kPassBytes = kVectorsPerThread * kThreadsPerWarp * kVectorByt
 // that cannot cope with the wrap fails in every test instead of after weeks of training.
 constexpr uint32_t kCallBeforeFirst = 0xFFFFFFFD;
 
-// What the kernels can sum. The last is BF16 that crosses the links as NVFP4, in low latency only.
-enum class FormatId : uint8_t { kBf16, kFp16, kFp32, kNvfp4 };
+// What the kernels can sum. The last is BF16 that crosses the links as MXFP8 or, in low latency, as NVFP4.
+enum class FormatId : uint8_t { kBf16, kFp16, kFp32, kQuantized };
 constexpr int kPlainFormats = 3;
 
 // The ways to quantize a row to E4M3. Each has one byte of scales for this many elements.

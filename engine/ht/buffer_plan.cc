@@ -65,6 +65,7 @@ Tiling cutRows(RowShape rows, uint32_t room) {
   // Rounding up both parts of a cut row takes room.
   const uint32_t largest = rows.scaleBytes == 0 || bytes <= fitting ? fitting : fitting - 2 * kLineBytes;
   tiling.tiles = divideUp(bytes, largest);
+  tiling.byTiles = Divisor::of(tiling.tiles);
   const auto share = [&](uint32_t all, uint32_t unit) {
     return std::min(all, roundUp(divideUp(all, tiling.tiles), unit));
   };
@@ -91,16 +92,18 @@ Tiling cutForSums(const GroupConfig& config, RowShape rows, int slots, uint32_t 
   return tiling;
 }
 
+Ring ringOf(uint32_t recordBytes, uint32_t recordsPerStep, uint64_t steps) {
+  const auto depth = static_cast<uint32_t>(steps);
+  return {recordBytes, recordsPerStep, depth, Divisor::of(depth)};
+}
+
 Ring fitRing(uint32_t recordBytes, uint32_t recordsPerStep, const Rings& rings, RingRule rule, int lanes) {
   const uint64_t stepBytes = uint64_t{recordBytes} * recordsPerStep;
   const uint64_t wanted = std::clamp(rule.rankBytes / lanes / stepBytes, rule.shallowest, kDeepestRing);
-  return {recordBytes, recordsPerStep, static_cast<uint32_t>(std::min(wanted, rings.laneBytes / stepBytes))};
+  return ringOf(recordBytes, recordsPerStep, std::min(wanted, rings.laneBytes / stepBytes));
 }
 
-Ring inWholeChunks(Ring ring) {
-  ring.depth = roundDown(ring.depth, kChunks);
-  return ring;
-}
+Ring inWholeChunks(Ring ring) { return ringOf(ring.recordBytes, ring.recordsPerStep, roundDown(ring.depth, kChunks)); }
 
 struct RowMapOffsets {
   uint64_t header, batches, firstRows, zones, terms, visits, trips, arrivals, columns, end;
@@ -199,11 +202,11 @@ Ring combineRing(const GroupConfig& config, const Tiling& tiling, const PipeLayo
 }
 
 // A pusher's round takes about 3 us whatever it moves, so with narrow rows a few pushers that take bundles beat many
-// that do not, and the warps that this frees can reduce. Longer bundles take too long to issue.
+// that do not, and the warps that this frees can reduce.
 void bundleRows(const GroupConfig& config, CombineCall& call) {
   constexpr uint32_t kWidestRow = 4 << 10;
-  constexpr uint32_t kLongestBundle = 8;
-  constexpr int kPushers = 8;
+  constexpr uint32_t kLongestBundle = 16;
+  constexpr int kPushers = 4;
   // A bundle spans up to this many more steps than its first, and waits for room for all. That room must not depend on
   // the bundle itself, not even through the flag that the first steps share.
   const auto span = static_cast<uint32_t>(divideUp(kThreadsPerWarp, config.ranks));
@@ -226,7 +229,8 @@ Slicing combineSlicing(const GroupConfig& config, const CombineCall& call, int l
   const uint32_t heldSums = std::max(std::min(call.ring.depth / 2, laneSteps + 1), 2U) - 1;
   const uint32_t sharers = divideUp<uint32_t>(call.crew.consumers, heldSums * config.teams());
   const uint32_t bytes = roundUp(divideUp(call.tiling.tileBytes, sharers), kPassBytes);
-  return {bytes, divideUp(call.tiling.tileBytes, bytes)};
+  const uint32_t count = divideUp(call.tiling.tileBytes, bytes);
+  return {bytes, count, Divisor::of(count)};
 }
 
 Ring sumRing(const GroupConfig& config, const Tiling& tiling, const PipeLayout& layout, int lanes, int topk) {
@@ -237,7 +241,7 @@ Ring sumRing(const GroupConfig& config, const Tiling& tiling, const PipeLayout& 
 // These records are small, so the ring may as well be deep, and no rank then waits for a slower one.
 Ring directRing(const Tiling& tiling, const PipeLayout& layout) {
   const uint32_t recordBytes = std::max(tiling.weightsOffset + tiling.weightBytes - tiling.tileBytes, kVectorBytes);
-  return {recordBytes, 1, static_cast<uint32_t>(layout.rings.laneBytes / recordBytes)};
+  return ringOf(recordBytes, 1, layout.rings.laneBytes / recordBytes);
 }
 
 // Most of a slot is for the terms, which are all in flight at once.

@@ -29,12 +29,13 @@ void addWeights(CombineCall& call, const CombineArguments& arguments, const Tens
 }
 
 // The kernel could take any signal. These are the interface's rules.
-void addSignal(CombineCall& call, const CombineArguments& arguments, const Tensor& input, const AddressSpace& space) {
+void addSignal(CombineCall& call, const CombineArguments& arguments, const Tensor& input, const AddressSpace& space,
+               bool quantizes) {
   const auto check = [&](uint32_t columns) {
     const size_t unit =
         std::min<size_t>(roundUp(input.columns() * input.elementBytes(), 512), 2048) / input.elementBytes();
     require(columns % unit == 0, "combine_signal.granularity is {}, but it must be a multiple of {}.", columns, unit);
-    require(!call.quantizes && arguments.options.send_only == 0,
+    require(!quantizes && arguments.options.send_only == 0,
             "combine_signal allows neither a quant_recipe nor send_only.");
   };
   call.signal = signalOf("combine_signal", arguments.inputs.combine_signal, call.map, space,
@@ -53,13 +54,13 @@ void launchCombine(Handle& handle, const CombineArguments& arguments, bool weigh
   const AddressSpace space = launch.addresses();
   const GroupPlan& plan = handle.group().plan();
   CombineCall call{};
-  call.quantizes = recipe == NCCL_EP_COMB_QUANT_MXFP8;
+  const bool quantizes = recipe == NCCL_EP_COMB_QUANT_MXFP8;
   call.weighing = weighted ? Weighing::kApply : Weighing::kNone;
   if (pass == kBackward) call.weighing = Weighing::kReturn;
   const Tensor input = summableTokens("inputs.tokens", arguments.inputs.tokens, 2);
-  require(!call.quantizes || input.dtype() == ncclBfloat16, "NCCL_EP_COMB_QUANT_MXFP8 needs bf16 tokens.");
+  require(!quantizes || input.dtype() == ncclBfloat16, "NCCL_EP_COMB_QUANT_MXFP8 needs bf16 tokens.");
   const RowShape rows{
-      .bytes = input.rowBytes(plan.config.maxRowBytes, call.quantizes ? 2 * blockOf(Fp8::kMx) : kVectorBytes),
+      .bytes = input.rowBytes(plan.config.maxRowBytes, quantizes ? 2 * blockOf(Fp8::kMx) : kVectorBytes),
       .topk = handle.shape().topk};
   const Tensor output = tokensLike("outputs.tokens", arguments.outputs.tokens, input);
   startCall(call, handle, launch, output);
@@ -68,22 +69,22 @@ void launchCombine(Handle& handle, const CombineArguments& arguments, bool weigh
   call.rows = plan.config.capacity;
   limitRows(call, input);
   addWeights(call, arguments, input, space);
-  offerWindow(call, input, space, /*mayBeDirect=*/!call.quantizes);
-  addSignal(call, arguments, input, space);
+  offerWindow(call, input, space, /*mayBeDirect=*/!quantizes);
+  addSignal(call, arguments, input, space, quantizes);
 
-  const FormatId format = formatOf(input.dtype());
-  call.crew = plan.spec.combineCrews[static_cast<int>(format)];
+  const FormatId format = quantizes ? FormatId::kQuantized : formatOf(input.dtype());
+  call.crew = plan.spec.combineCrew(format);
   call.firstSteps = 1;
   call.layout = plan.window.combine[pass];
   call.returns = plan.window.returns;
   call.picksPerBatch = plan.window.route.picksPerBatch;
   call.tiling = combineTiling(plan.config, call.crew, rows);
   call.ring = combineRing(plan.config, call.tiling, call.layout, plan.spec.combineBlocks[pass], rows.topk);
-  if (!call.map.expertMajor && !call.quantizes) bundleRows(plan.config, call);
+  if (!call.map.expertMajor && !quantizes) bundleRows(plan.config, call);
   call.slices = combineSlicing(plan.config, call, plan.spec.combineBlocks[pass]);
   if (plan.config.acrossTeams())
     call.networkRing = sumRing(plan.config, call.tiling, call.layout, plan.spec.combineBlocks[pass], rows.topk);
-  call.signature = digestOf(rows.bytes, format, call.weighing, call.quantizes, call.map.expertMajor);
+  call.signature = digestOf(rows.bytes, format, call.weighing, call.map.expertMajor);
   size_t sharedBytes = pipeSharedBytes(plan.config, call.tiling, call.crew.producers);
   if (call.window != nullptr) {
     const DirectPlan direct = planDirectCombine(plan.config, call.crew, rows);

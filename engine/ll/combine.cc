@@ -52,7 +52,7 @@ void combine(Handle& handle, const CombineArguments& arguments, CUstream stream)
   }
   call.inputAligned = alignedRows(call.input, call.rowBytes);
   call.outputAligned = alignedRows(call.output, call.rowBytes);
-  const FormatId format = fp4 ? FormatId::kNvfp4 : formatOf(output.dtype());
+  const FormatId format = fp4 ? FormatId::kQuantized : formatOf(output.dtype());
   call.common.signature = signatureOf(handle, call.rowBytes, format);
   planCombine(call, group.config(), fp4);
   start(handle, launch, group.kernels().combine(format), call, listsEnd(group.config().ranks, call.map.topk),

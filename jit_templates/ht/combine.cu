@@ -26,48 +26,50 @@ void pullSums(const CombineCall& call, int worker) {
   }
 }
 
-template <class Format, int kWarps>
-void moveRows(const CombineCall& call, const Pipe& pipe, bool quantizes) {
+template <class Format, bool kQuantizes>
+void moveRows(const CombineCall& call, const Pipe& pipe) {
   const int warp = hw::warp();
-  if (call.weighing != Weighing::kNone) sendReturns(call, kWarps);
+  if (call.weighing != Weighing::kNone) sendReturns(call);
   if (warp >= call.crew.workers()) {
     return pipe.passFlags(/*publishes=*/call.weighing != Weighing::kNone,
                           [&](int team, uint32_t step) { return summedParcel(call, team, step); });
   }
-  const bool offers = !kAcrossTeams && call.window != nullptr;
+  const bool offers = !kAcrossTeams && !kQuantizes && call.window != nullptr;
   if (offers && !awaitGreetings(call)) return;
   if (offers && lane().direct) {
     pullSums<Format>(call, warp);
     pipe.finish();
-  } else if (pipe.role() == Pipe::Role::kProducer) {
-    call.bundleBits != 0 ? pushBundles(call, pipe, warp) : pushTerms<Format>(call, pipe, warp, quantizes);
+  } else if (pipe.role() == Pipe::Role::kConsumer) {
+    reduceTokens<Format, kQuantizes>(call, pipe, warp - call.crew.producers);
+  } else if (!kQuantizes && call.bundleBits != 0) {
+    pushBundles(call, pipe, warp);
   } else {
-    reduceTokens<Format, kWarps>(call, pipe, warp - call.crew.producers, quantizes);
+    pushTerms<Format, kQuantizes>(call, pipe, warp);
   }
 }
 
 // Collective over the block. Fills this lane's tokens with NaN, so that nobody trains on a failed call unawares.
-LANEWAY_APART void poisonOutput(const CombineCall& call, int warps) {
+LANEWAY_APART void poisonOutput(const CombineCall& call) {
   LANEWAY_ROLLED
   for (int token = hw::block(); token < call.tokens; token += NBLOCKS) {
     char* row = tileIn(call.output, call.tiling, token, Tile{});
-    blockFor(warps, static_cast<int>(call.tiling.rowBytes / kVectorBytes),
+    blockFor(call.crew.warps(), static_cast<int>(call.tiling.rowBytes / kVectorBytes),
              [&](int index) { hw::storeVector(row + index * kVectorBytes, kNotANumber, hw::Use::kOnce); });
   }
 }
 
-template <class Format, int kWarps>
-void combine(const CombineCall& call, bool quantizes) {
+template <class Format, bool kQuantizes>
+void combine(const CombineCall& call) {
   const Pipe pipe(call, Operation::kCombine);
-  if (call.signal.flags != nullptr && lane().failedAtEntry == 0) awaitSignal(call, kWarps);
-  if (lane().failedAtEntry == 0) moveRows<Format, kWarps>(call, pipe, quantizes);
+  if (call.signal.flags != nullptr && lane().failedAtEntry == 0) awaitSignal(call);
+  if (lane().failedAtEntry == 0) moveRows<Format, kQuantizes>(call, pipe);
   hw::syncBlock();
   const bool completed = pipe.completed();
   if (call.weighing == Weighing::kReturn) {
-    writeWeightGradients(call, kWarps, !completed);
+    writeWeightGradients(call, !completed);
     hw::syncBlock();
   }
-  if (!completed) return poisonOutput(call, kWarps);
+  if (!completed) return poisonOutput(call);
   // The last lane to finish meets its teammates. After that no peer reads this rank's input, and all tables of returns
   // are free. Other calls need neither, and save the barrier's 3 us.
   const bool meets = lane().direct || call.weighing != Weighing::kNone;
@@ -76,8 +78,9 @@ void combine(const CombineCall& call, bool quantizes) {
 
 }  // namespace
 
-LANEWAY_KERNEL(combine_bf16, spec::kBf16Warps, CombineCall) { combine<Bf16, spec::kBf16Warps>(call, call.quantizes); }
-LANEWAY_KERNEL(combine_fp16, spec::kFp16Warps, CombineCall) { combine<Fp16, spec::kFp16Warps>(call, false); }
-LANEWAY_KERNEL(combine_fp32, spec::kFp32Warps, CombineCall) { combine<Fp32, spec::kFp32Warps>(call, false); }
+LANEWAY_KERNEL(combine_bf16, spec::kBf16Warps, CombineCall) { combine<Bf16, false>(call); }
+LANEWAY_KERNEL(combine_fp16, spec::kFp16Warps, CombineCall) { combine<Fp16, false>(call); }
+LANEWAY_KERNEL(combine_fp32, spec::kFp32Warps, CombineCall) { combine<Fp32, false>(call); }
+LANEWAY_KERNEL(combine_quantized, spec::kBf16Warps, CombineCall) { combine<Bf16, true>(call); }
 
 }  // namespace laneway::ht

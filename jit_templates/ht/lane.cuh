@@ -65,7 +65,7 @@ inline Greeting* greetingIn(char* window, const PipeCall& call, int sender, int 
 
 // The offset in a window of a record of `step` in this lane's ring for a team.
 inline uint64_t recordAt(const Rings& rings, const Ring& ring, int team, uint32_t step, uint32_t term = 0) {
-  const uint32_t index = step % ring.depth * ring.recordsPerStep + term;
+  const uint32_t index = (step - ring.byDepth.divide(step) * ring.depth) * ring.recordsPerStep + term;
   return rings.offset + (team * NBLOCKS + hw::block()) * rings.laneBytes + index * ring.recordBytes;
 }
 

@@ -146,6 +146,7 @@ struct Ring {
   uint32_t recordBytes;     // the distance between them
   uint32_t recordsPerStep;  // dispatch: 1; combine: the most terms that a sum can have
   uint32_t depth;           // steps that the ring holds
+  Divisor byDepth;
 };
 
 // How one call cuts rows into tiles and lays them out. A lane moves one tile in each step. A record in the ring is a
@@ -156,6 +157,7 @@ struct Tiling {
   uint32_t scaleRowBytes;
   uint32_t scaleTileBytes;
   uint32_t tiles;
+  Divisor byTiles;
   uint32_t weightsOffset;
   uint32_t weightBytes;
   uint32_t spareOffset;  // the end of the record, or of a bundle of them; then comes room for the other rows of a sum
@@ -229,6 +231,7 @@ enum class Weighing : uint8_t { kNone, kApply, kReturn };
 struct Slicing {
   uint32_t bytes;
   uint32_t count;
+  Divisor byCount;
 };
 
 struct CombineCall : PipeCall {
@@ -239,7 +242,6 @@ struct CombineCall : PipeCall {
   uint64_t returns;  // offset in the window of float[team][picksPerBatch]; see returns.cuh
   uint64_t picksPerBatch;
   Weighing weighing;
-  bool quantizes;  // terms cross the links as MXFP8
 };
 
 }  // namespace laneway::ht

@@ -41,20 +41,20 @@ inline uint32_t quantizeTerm(const Slot& slot, const Tile& tile) {
 
 // Sends each token's term home. The term is loaded while the last one crosses its link, and before the wait for room,
 // which keeps DRAM out of the ring's cycle.
-template <class Format>
-void pushTerms(const CombineCall& call, const Pipe& pipe, int pusher, bool quantizes) {
+template <class Format, bool kQuantizes>
+void pushTerms(const CombineCall& call, const Pipe& pipe, int pusher) {
   Slot slot(call.tiling);
-  Arrivals arrivals(call, {pusher, call.crew.producers, quantizes ? Own::kAll : Own::kThoseWithSeveralRows,
+  Arrivals arrivals(call, {pusher, call.crew.producers, kQuantizes ? Own::kAll : Own::kThoseWithSeveralRows,
                            /*wholeRows=*/false, lagOf(call)});
   for (Job job = arrivals.next(); job.step != kFinished; job = arrivals.next()) {
     loadTerm<Format>(call, slot, job, [&] {
       Slot::drain();
       pipe.reach(job.step);
     });
-    const uint32_t bytes = quantizes ? quantizeTerm(slot, job.tile) : job.tile.bytes;
+    const uint32_t bytes = kQuantizes ? quantizeTerm(slot, job.tile) : job.tile.bytes;
     if (!pipe.awaitRoomOn(job.home, call.ring, job.step)) return;
-    Slot::store(recordFor(call, pipe, job), quantizes ? slot.spare() : slot.tile(), bytes,
-                quantizes ? hw::Use::kAgain : hw::Use::kKept);
+    Slot::store(recordFor(call, pipe, job), kQuantizes ? slot.spare() : slot.tile(), bytes,
+                kQuantizes ? hw::Use::kAgain : hw::Use::kKept);
   }
   Slot::drain();
   pipe.finish();

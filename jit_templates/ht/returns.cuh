@@ -51,8 +51,8 @@ inline void sendGradients(const CombineCall& call, int home, int token, Arrival 
 }
 
 // Collective over the block.
-inline LANEWAY_APART void sendReturns(const CombineCall& call, int warps) {
-  blockFor(warps, laneTokens(longestBatch(call.map)) * spec::kRanks, [&](int index) {
+inline LANEWAY_APART void sendReturns(const CombineCall& call) {
+  blockFor(call.crew.warps(), laneTokens(longestBatch(call.map)) * spec::kRanks, [&](int index) {
     const int home = index % spec::kRanks;
     const int token = index / spec::kRanks * NBLOCKS + hw::block();
     const Arrival arrival = arrivalOf(call.map, home, token);
@@ -64,9 +64,9 @@ inline LANEWAY_APART void sendReturns(const CombineCall& call, int warps) {
 }
 
 // Collective over the block, after the greetings. A failed call gives NaN.
-inline LANEWAY_APART void writeWeightGradients(const CombineCall& call, int warps, bool failed) {
+inline LANEWAY_APART void writeWeightGradients(const CombineCall& call, bool failed) {
   const int topk = call.map.topk;
-  blockFor(warps, laneTokens(call.tokens) * topk, [&](int index) {
+  blockFor(call.crew.warps(), laneTokens(call.tokens) * topk, [&](int index) {
     const int token = index / topk * NBLOCKS + hw::block();
     const int column = index % topk;
     float gradient = hw::bitCast<float>(0x7FFFFFFF);

@@ -17,9 +17,9 @@ inline LANEWAY_APART void raiseSignal(const PipeCall& call) {
 }
 
 // Collective over the block. The wait is this rank's own fault, so its peers are not told that it is stalled.
-inline LANEWAY_APART void awaitSignal(const PipeCall& call, int warps) {
+inline LANEWAY_APART void awaitSignal(const PipeCall& call) {
   hw::syncBlock();
-  blockFor(warps, call.signal.parts, [&](int part) {
+  blockFor(call.crew.warps(), call.signal.parts, [&](int part) {
     if (pollFor(call.peers, call.peers.timeoutNs, [&] { return hw::loadSignal(call.signal.flags + part) == part; }))
       return;
     if (!hasFailed(call.peers)) reportOn(call, IncidentKind::kNoSignal, -1, part);

@@ -12,6 +12,9 @@
 
 namespace laneway::ht {
 
+// The rows that a reducer has in flight: as many as 80 registers a thread hold.
+constexpr int kTerms = 3;
+
 // An MXFP8 record has a byte for each element of the tile, and then the scales.
 inline uint32_t mxScalesOffset(const Tile& tile) { return tile.bytes / 2; }
 
@@ -92,7 +95,7 @@ class Slice {
   }
 
   // A single row of this rank's own is read where it lies.
-  template <class Format, int kTerms>
+  template <class Format>
   void reducePlain() const {
     const int ownTerm = own_.row >= 0 && !own_.several ? own_.term : -1;
     const bool ownKept = within(own_.row, call_.rows) && !own_.dropped;
@@ -111,7 +114,6 @@ class Slice {
   }
 
   // For MXFP8 records, which this rank's own terms have too. The other teams' sums are BF16.
-  template <int kTerms>
   void reduceQuantized() const {
     struct Factor {
       float weight;
@@ -180,23 +182,21 @@ class Slice {
 };
 
 // The reducers take the slices of all tiles in turn.
-template <class Format, int kWarps>
-void reduceTokens(const CombineCall& call, const Pipe& pipe, uint32_t reducer, bool quantizes) {
-  // As many as the registers hold: 80 a thread up to 24 warps, and 64 beyond.
-  constexpr int kTerms = kWarps <= 24 ? 3 : 2;
+template <class Format, bool kQuantizes>
+void reduceTokens(const CombineCall& call, const Pipe& pipe, uint32_t reducer) {
   const uint32_t steps = stepsFor(call.tiling, kAcrossTeams ? longestBatch(call.map) : call.tokens) + lagOf(call);
-  const uint32_t slices = call.slices.count;
-  Sources ahead = sourcesOf(call, Sum(call, reducer / slices));
-  for (uint32_t index = reducer; index / slices / kTeams < steps; index += call.crew.consumers) {
-    const uint32_t step = index / slices / kTeams;
+  const auto sumOf = [&](uint32_t index) { return call.slices.byCount.divide(index); };
+  Sources ahead = sourcesOf(call, Sum(call, sumOf(reducer)));
+  for (uint32_t index = reducer; sumOf(index) / kTeams < steps; index += call.crew.consumers) {
+    const uint32_t step = sumOf(index) / kTeams;
     const Sources sources = ahead;
     pipe.reach(step);
-    ahead = sourcesOf(call, Sum(call, (index + call.crew.consumers) / slices));
-    const uint32_t begin = index % slices * call.slices.bytes;
+    ahead = sourcesOf(call, Sum(call, sumOf(index + call.crew.consumers)));
+    const uint32_t begin = (index - sumOf(index) * call.slices.count) * call.slices.bytes;
     if constexpr (spec::kRanks <= 2 && !kAcrossTeams) prefetchOwnRow(call, sources, tileAt(call.tiling, step), begin);
     if (!pipe.awaitProduced(step)) return;
     if (kAcrossTeams && !sources.exist) continue;
-    const Sum sum(call, index / slices);
+    const Sum sum(call, sumOf(index));
     const Slice slice(call, sum, sources, pipe.record(call.ring, railSeat(call.peers, sum.team), step), begin);
     if constexpr (kAcrossTeams) {
       // Even a step without a record needs its credit, since it adds to its chunk's signal.
@@ -204,7 +204,7 @@ void reduceTokens(const CombineCall& call, const Pipe& pipe, uint32_t reducer, b
       if (!slice.needed()) continue;
       slice.passGradients();
     }
-    quantizes ? slice.reduceQuantized<kTerms>() : slice.reducePlain<Format, kTerms>();
+    kQuantizes ? slice.reduceQuantized() : slice.reducePlain<Format>();
   }
   pipe.finish();
 }

@@ -20,8 +20,9 @@ inline Tile cut(int token, uint32_t index, uint32_t tileBytes, uint32_t rowBytes
 
 // Token t belongs to lane t mod NBLOCKS.
 inline Tile tileAt(const Tiling& tiling, uint32_t step) {
-  const int token = static_cast<int>(step / tiling.tiles) * NBLOCKS + hw::block();
-  return cut(token, step % tiling.tiles, tiling.tileBytes, tiling.rowBytes);
+  const uint32_t row = tiling.byTiles.divide(step);
+  return cut(static_cast<int>(row * NBLOCKS + hw::block()), step - row * tiling.tiles, tiling.tileBytes,
+             tiling.rowBytes);
 }
 inline Tile scalesOf(const Tiling& tiling, const Tile& tile) {
   return cut(tile.token, tile.index, tiling.scaleTileBytes, tiling.scaleRowBytes);

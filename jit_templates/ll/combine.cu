@@ -218,6 +218,6 @@ void combine(const CombineCall& call) {
 LANEWAY_KERNEL(combine_bf16, kWarps, CombineCall) { combine<Bf16, false>(call); }
 LANEWAY_KERNEL(combine_fp16, kWarps, CombineCall) { combine<Fp16, false>(call); }
 LANEWAY_KERNEL(combine_fp32, kWarps, CombineCall) { combine<Fp32, false>(call); }
-LANEWAY_KERNEL(combine_nvfp4, kWarps, CombineCall) { combine<Bf16, true>(call); }
+LANEWAY_KERNEL(combine_quantized, kWarps, CombineCall) { combine<Bf16, true>(call); }
 
 }  // namespace laneway::ll

@@ -85,13 +85,6 @@ struct Weights {
   bool narrow;  // BF16 in place of FP32
 };
 
-// Divides a number below 2^24 by a multiplication. A few divisions in a row would be a good part of a small call.
-struct Divisor {
-  uint64_t reciprocal;
-  static constexpr Divisor of(uint32_t value) { return {((uint64_t{1} << 39) + value - 1) / value}; }
-  constexpr int divide(uint32_t number) const { return static_cast<int>(number * reciprocal >> 39); }
-};
-
 struct DispatchCall {
   Common common;
   RowMap map;

@@ -141,7 +141,7 @@ class BatchOrder {
     bool leads = valid;
     if (findLead) {
       const int token = call_.byTopk.divide(index);
-      const int rank = call_.byLocalExperts.divide(valid ? static_cast<uint32_t>(id) : 0);
+      const int rank = call_.byLocalExperts.divide(valid ? static_cast<int>(id) : 0);
       leads &= placeAmong(hw::match(valid ? token * spec::kRanks + rank : -1)) == 0;
       LANEWAY_ROLLED
       for (int earlier = token * call_.map.topk; leads && earlier < first; ++earlier) {

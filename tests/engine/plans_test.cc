@@ -119,6 +119,14 @@ TEST_CASE("every call's tiling fits the window and shared memory") {
   }
 }
 
+TEST_CASE("a divisor divides exactly over its whole range") {
+  for (const uint32_t value : {1U, 2U, 3U, 7U, 22U, 641U, 16383U, (1U << 31) - 1, 1U << 31}) {
+    const uint32_t lastMultiple = ~0U / value * value;
+    for (const uint32_t dividend : {0U, value - 1, value, lastMultiple - 1, lastMultiple, ~0U})
+      CHECK(Divisor::of(value).divide(dividend) == dividend / value);
+  }
+}
+
 TEST_CASE("a handle for 8 ranks of 4096 tokens at top-8 takes less than 2 MiB") {
   CHECK(handleBytes(resolvedFor(kDeepSeekV3), 8) < size_t{2} << 20);
 }
