@@ -26,7 +26,9 @@ int dispatchWorkersFor(const GroupConfig& config) {
 // too few registers, and 512 are no faster. Narrow rows need more pushers, since each takes as long over the narrowest
 // as over any. With two ranks, half of the terms need no pusher.
 Crew combineCrewFor(const GroupConfig& config) {
-  if (config.maxRowBytes <= 2 << 10) return {.producers = 15, .consumers = 6};
+  constexpr int kMostTermsInSmallSlots = 64;
+  if (config.maxRowBytes <= 2 << 10 && config.maxTopk <= kMostTermsInSmallSlots)
+    return {.producers = 15, .consumers = 6};
   if (config.maxRowBytes <= 4 << 10) return {.producers = 12, .consumers = 9};
   return config.ranks <= 2 ? Crew{.producers = 5, .consumers = 16} : Crew{.producers = 7, .consumers = 14};
 }
