@@ -87,7 +87,7 @@ embedded_sources = custom_target(
   'embedded_sources',
   input: [
     'jit_templates/ht/route.cu', 'jit_templates/ht/dispatch.cu', 'jit_templates/ht/combine.cu',
-    'jit_templates/ll/dispatch.cu', 'jit_templates/ll/combine.cu', 'jit_templates/ll/masks.cu', 'jit_templates/drain.cu',
+    'jit_templates/ll/dispatch.cu', 'jit_templates/ll/combine.cu', 'jit_templates/ll/masks.cu', 'jit_templates/leave.cu',
     'jit_templates/baselines/baselines.cu',
   ],
   output: 'embedded_sources.cc',
@@ -95,12 +95,22 @@ embedded_sources = custom_target(
   command: embed_command + nccl_arguments + ['--cccl', toolkit_dir / 'include/cccl'],
 )
 
+host_digest = custom_target(
+  'host_digest',
+  output: 'host_digest.cc',
+  depfile: 'host_digest.d',
+  command: [
+    python, files('scripts/digest_sources.py'), '--project', meson.project_source_root(),
+    '--output', '@OUTPUT@', '--depfile', '@DEPFILE@', 'engine', 'runtime',
+  ],
+)
+
 subdir('runtime')
 subdir('engine')
 
 nccl_ep_static = static_library(
   'nccl_ep',
-  runtime_sources, engine_sources, embedded_sources,
+  runtime_sources, engine_sources, embedded_sources, host_digest,
   cpp_args: '-DLANEWAY_CLIP_BY_DEFAULT=@0@'.format(get_option('clip')),
   cpp_pch: precompiled,
   dependencies: common,

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <numeric>
 #include <random>
+#include <stdexcept>
 #include <string_view>
 
 #include "emulator/variables.h"
@@ -57,7 +58,10 @@ void Communicator::meet() {
   ++arrivals;
   ++meetings_;
   const std::chrono::microseconds pause(200 + 20 * ranks_);
-  while (arrivals < meetings_ * ranks_) std::this_thread::sleep_for(pause);
+  while (arrivals < meetings_ * ranks_) {
+    if (*aborted_) throw std::runtime_error("a call was aborted while it waited for the other ranks");
+    std::this_thread::sleep_for(pause);
+  }
 }
 
 // The ranks must meet again before the next swap, and keep what their cards name until then.

@@ -2,6 +2,7 @@
 // ranks with one NCCL_HOSTID, no larger than NCCL_LSA_TEAM_SIZE.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <span>
 #include <vector>
@@ -10,7 +11,8 @@
 
 namespace laneway::emulator {
 
-// The calls that are not const are collective. Like NCCL's own bootstrap they have no deadline.
+// The calls that are not const are collective. Like NCCL's own bootstrap they have no deadline, and throw once
+// another thread aborts them.
 class Communicator {
  public:
   // Where the ranks meet. A unique id names it.
@@ -23,6 +25,8 @@ class Communicator {
   int ranks() const { return ranks_; }
   int teamSize() const { return teamSize_; }
   uint64_t hash() const;
+
+  void abort() const { *aborted_ = true; }
 
   Window share(const SharedMemory& own, size_t bytes);
   // Gives each rank's bytes, one after the other.
@@ -43,6 +47,7 @@ class Communicator {
   int teamSize_ = 0;
   std::vector<int> origins_;
   uint64_t meetings_ = 0;
+  std::unique_ptr<std::atomic<bool>> aborted_ = std::make_unique<std::atomic<bool>>();
 };
 
 }  // namespace laneway::emulator

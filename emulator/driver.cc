@@ -3,7 +3,9 @@
 #include <cuda.h>
 #pragma GCC visibility pop
 
+#include <algorithm>
 #include <cstring>
+#include <span>
 
 #include "emulator/module.h"
 #include "emulator/stream.h"
@@ -14,7 +16,6 @@ using namespace laneway::emulator;  // NOLINT(google-build-using-namespace): the
 
 namespace {
 
-constexpr int kSms = 132;
 constexpr int kSharedBytes = 232448;
 constexpr size_t kMemoryBytes = size_t{80} << 30;
 
@@ -132,6 +133,13 @@ CUresult cuCtxGetId(CUcontext /*current*/, unsigned long long* id) {
   });
 }
 
+CUresult cuCtxGetDevice(CUdevice* device) {
+  return inContext([&](Context& context) {
+    *device = context.device();
+    return CUDA_SUCCESS;
+  });
+}
+
 CUresult cuCtxSynchronize() {
   return inContext([](Context& context) {
     context.synchronize();
@@ -152,6 +160,29 @@ CUresult cuMemHostAlloc(void** memory, size_t bytes, unsigned /*flags*/) {
     *memory = allocate(bytes, MemoryKind::kPinned);
     return CUDA_SUCCESS;
   });
+}
+
+// Takes only host memory that is mapped whole, once. Reserving the addresses makes it.
+CUresult cuMemCreate(CUmemGenericAllocationHandle* /*handle*/, size_t /*bytes*/, const CUmemAllocationProp* properties,
+                     unsigned long long /*flags*/) {
+  return properties->location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA ? CUDA_SUCCESS : CUDA_ERROR_NOT_SUPPORTED;
+}
+
+CUresult cuMemAddressReserve(CUdeviceptr* memory, size_t bytes, size_t /*alignment*/, CUdeviceptr /*wanted*/,
+                             unsigned long long /*flags*/) {
+  return inContext([&](Context& /*context*/) {
+    *memory = reinterpret_cast<CUdeviceptr>(allocate(bytes, MemoryKind::kShareableOnHost));
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuMemMap(CUdeviceptr memory, size_t /*bytes*/, size_t /*offset*/, CUmemGenericAllocationHandle /*handle*/,
+                  unsigned long long /*flags*/) {
+  return isAllocated(addressOf(memory)) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuMemSetAccess(CUdeviceptr memory, size_t /*bytes*/, const CUmemAccessDesc* /*accesses*/, size_t /*count*/) {
+  return isAllocated(addressOf(memory)) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuMemFree(CUdeviceptr memory) { return freeAfterDevice(addressOf(memory)); }
@@ -203,6 +234,11 @@ CUresult cuStreamSynchronize(CUstream stream) {
   });
 }
 
+CUresult cuStreamQuery(CUstream stream) {
+  return inContext(
+      [&](Context& context) { return context.stream(stream).idle() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY; });
+}
+
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   return inContext([&](Context& context) {
     context.synchronize();
@@ -224,7 +260,7 @@ CUresult cuFuncSetAttribute(CUfunction /*function*/, CUfunction_attribute attrib
              : CUDA_ERROR_INVALID_VALUE;
 }
 
-// Takes one-dimensional launches whose argument comes as one buffer. Attributes only change timing, and are ignored.
+// Takes one-dimensional launches whose argument comes as one buffer. Of the attributes only the domain counts.
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments, void** extra) {
   const auto [blocks, gridY, gridZ, threads, blockY, blockZ, sharedBytes, stream, attributes, attributeCount] = *config;
   if (gridY * gridZ * blockY * blockZ != 1 || arguments != nullptr || extra[0] != CU_LAUNCH_PARAM_BUFFER_POINTER ||
@@ -236,7 +272,17 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     return CUDA_ERROR_INVALID_VALUE;
   }
   const char* argument = static_cast<const char*>(extra[1]);
-  const Launch launch{reinterpret_cast<const Function*>(function), static_cast<int>(blocks), warps, sharedBytes,
-                      std::vector(argument, argument + *static_cast<size_t*>(extra[3]))};
+  const bool remote = std::ranges::any_of(std::span(attributes, attributeCount), [](const CUlaunchAttribute& given) {
+    return given.id == CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN &&
+           given.value.memSyncDomain == CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE;
+  });
+  const int* greenSms = Context::current() == nullptr ? nullptr : Context::current()->stream(stream).greenSms;
+  const Launch launch{reinterpret_cast<const Function*>(function),
+                      static_cast<int>(blocks),
+                      warps,
+                      sharedBytes,
+                      std::vector(argument, argument + *static_cast<size_t*>(extra[3])),
+                      greenSms == nullptr ? kSms : *greenSms,
+                      remote};
   return submit(stream, [launch, context = Context::current()] { context->run(launch); });
 }

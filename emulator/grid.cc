@@ -59,7 +59,8 @@ Grid::Grid(const Launch& launch, uint64_t seed)
       allocations_(allocatedRanges()),
       sharedMemory_(launch.blocks, std::vector<char>(launch.sharedBytes, 0x5A)),
       blockMeetings_(launch.blocks),
-      warpMeetings_(static_cast<size_t>(launch.blocks) * launch.warps) {
+      warpMeetings_(static_cast<size_t>(launch.blocks) * launch.warps),
+      finishedInBlock_(launch.blocks) {
   thread_local Stacks stacks;
   const size_t count = warpMeetings_.size() * kWarpWidth;
   char* stack = stacks.reserve(count);
@@ -71,8 +72,16 @@ Grid::Grid(const Launch& launch, uint64_t seed)
   for (int index = 0; index < static_cast<int>(count); ++index, stack += Fiber::kStackBytes) {
     const int block = index / kWarpWidth / launch.warps;
     const ThreadPlace place{block, index / kWarpWidth % launch.warps, index % kWarpWidth, sharedMemory_[block].data()};
-    paused_.push_back(&threads_.emplace_back(place, stack, &Grid::threadMain));
+    threads_.emplace_back(place, stack, &Grid::threadMain);
   }
+  for (int sm = 0; sm < launch.sms; ++sm) startNextBlock();
+}
+
+void Grid::startNextBlock() {
+  if (startedBlocks_ == launch_.blocks) return;
+  const size_t size = threads_.size() / launch_.blocks;
+  for (size_t index = 0; index < size; ++index) paused_.push_back(&threads_[startedBlocks_ * size + index]);
+  ++startedBlocks_;
 }
 
 std::optional<std::string> Grid::run(const Launch& launch, uint64_t seed) {
@@ -98,6 +107,7 @@ void Grid::threadMain() {
   grid.launch_.function->entry(grid.launch_.argument.data());
   if (!thread.loads.empty() || !thread.stores.empty()) grid.refuse("a thread ended with bulk copies in flight");
   ++grid.finished_;
+  if (++grid.finishedInBlock_[thread.place.block] * grid.launch_.blocks == grid.threads_.size()) grid.startNextBlock();
   grid.progressed_ = true;
   signalOrder(&grid.finished_);
   thread.fiber.leave();

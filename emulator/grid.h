@@ -29,6 +29,8 @@ struct Launch {
   int warps;
   size_t sharedBytes;
   std::vector<char> argument;
+  int sms;  // each holds one block, and the other blocks wait for their turn
+  bool remoteDomain;
 };
 
 // A bulk copy that has not taken effect yet.
@@ -84,6 +86,7 @@ class Grid {
   Grid(const Launch& launch, uint64_t seed);
   static void threadMain();
   void schedule();
+  void startNextBlock();
   void meet(Meeting& meeting, size_t size);
 
   const Launch& launch_;
@@ -97,6 +100,8 @@ class Grid {
   std::vector<Thread*> ready_;   // run in this round, last first
   std::vector<Thread*> paused_;  // run in the next
   Thread* running_ = nullptr;
+  std::vector<size_t> finishedInBlock_;
+  int startedBlocks_ = 0;
   size_t finished_ = 0;
   bool progressed_ = false;
   std::array<char, 256> refusal_{};

@@ -22,6 +22,9 @@ using emulator::syncBlock;
 inline int thread() { return emulator::place().thread; }
 inline int warp() { return emulator::place().warp; }
 inline int block() { return emulator::place().block; }
+using emulator::launch;
+// A poll takes up to 10 ms here.
+constexpr uint32_t kPollsPerCheck = 2;
 inline void syncWarp() { emulator::exchangeInWarp(0); }
 inline uint32_t ballot(bool vote) {
   const uint64_t* votes = emulator::exchangeInWarp(vote ? 1 : 0);
@@ -55,18 +58,25 @@ inline void announce(uint32_t* word, uint32_t value) {
 inline void announceCredit(uint32_t* word, uint32_t value) { announce(word, value); }
 inline uint32_t observe(const uint32_t* word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
 inline uint32_t peek(const uint32_t* word) { return __atomic_load_n(word, __ATOMIC_RELAXED); }
+inline uint64_t peek(const uint64_t* word) { return __atomic_load_n(word, __ATOMIC_RELAXED); }
 inline uint32_t exchange(uint32_t* word, uint32_t value) { return __atomic_exchange_n(word, value, __ATOMIC_RELAXED); }
 inline void setBits(uint32_t* word, uint32_t bits) { __atomic_fetch_or(word, bits, __ATOMIC_RELAXED); }
 inline int32_t add(int32_t* word, int32_t amount) { return __atomic_fetch_add(word, amount, __ATOMIC_RELAXED); }
+inline uint64_t add(uint64_t* word, uint64_t amount) { return __atomic_fetch_add(word, amount, __ATOMIC_RELAXED); }
+inline void tallyInOrder(uint64_t* word, uint64_t amount) { __atomic_fetch_add(word, amount, __ATOMIC_RELEASE); }
+inline uint32_t exchangeInOrder(uint32_t* word, uint32_t value) {
+  return __atomic_exchange_n(word, value, __ATOMIC_ACQ_REL);
+}
 inline void tally(uint64_t* word, uint64_t amount) { __atomic_fetch_add(word, amount, __ATOMIC_RELAXED); }
 inline void postSignal(int32_t* flag, int32_t value) {
-  emulator::checkAccess(flag, sizeof(*flag), sizeof(*flag), Access::kFlag);
+  emulator::checkSignal(flag);
   __atomic_store_n(flag, value, __ATOMIC_RELEASE);
 }
 inline int32_t loadSignal(const int32_t* flag) {
-  emulator::checkAccess(flag, sizeof(*flag), sizeof(*flag), Access::kPoll);
+  emulator::checkSignal(flag);
   return __atomic_load_n(flag, __ATOMIC_ACQUIRE);
 }
+inline uint32_t loadFinished(const uint32_t* word) { return observe(word); }
 inline uint64_t compareExchange(uint64_t* word, uint64_t expected, uint64_t value) {
   __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
   return expected;
@@ -77,6 +87,8 @@ inline char* peerWindow(const Peers& peers, int place) {
   emulator::useWindow(peers.window, place);
   return peers.state->windows[place];
 }
+
+inline void fenceSystem() { __sync_synchronize(); }
 
 template <class Word>
 Word loadPeer(const Word* at) {

@@ -68,6 +68,7 @@ void finish(std::vector<PendingCopy>& copies) {
 }  // namespace
 
 const ThreadPlace& place() { return Grid::current().self().place; }
+uint32_t launch() { return static_cast<uint32_t>(Grid::current().id()); }
 void syncBlock() { Grid::current().syncBlock(); }
 const uint64_t* exchangeInWarp(uint64_t value) { return Grid::current().exchangeInWarp(value); }
 void pause() { Grid::current().pause(); }
@@ -85,6 +86,12 @@ void checkAccess(const void* at, size_t bytes, size_t alignment, Access access) 
   if (after != allocations.begin() && std::prev(after)->holds(range)) return;
   if (reachesHostMemory()) return;
   Grid::current().refuse(formatted("an access of {} bytes is outside every window and allocation", bytes));
+}
+
+void checkSignal(const int32_t* flag) {
+  if (Grid::current().launch().remoteDomain)
+    refuse("a signal crosses memory synchronization domains at the GPU's scope");
+  checkAccess(flag, sizeof(*flag), sizeof(*flag), Access::kFlag);
 }
 
 char* useWindow(const void* window, int place) {

@@ -17,6 +17,7 @@ struct ThreadPlace {
   char* sharedMemory;
 };
 const ThreadPlace& place();
+uint32_t launch();
 
 void syncBlock();
 // Waits for the warp, and returns each thread's value. They are valid until the thread's next collective.
@@ -36,6 +37,8 @@ enum class Access : uint8_t { kLoad, kStore, kFlag, kPoll };
 // Refuses an access that is misaligned, or outside the windows and this process's device memory. Counts one that
 // crosses a link.
 void checkAccess(const void* at, size_t bytes, size_t alignment, Access access);
+// Refuses a flag that is shared with a kernel of the caller's from outside the default memory synchronization domain.
+void checkSignal(const int32_t* flag);
 // Lets the kernel access a window, and returns a teammate's part.
 char* useWindow(const void* window, int place);
 // Which of its communicator's windows this is.

@@ -83,8 +83,10 @@ std::shared_ptr<SharedMemory> SharedMemory::open(SharedName name) {
 }
 
 void* allocate(size_t bytes, MemoryKind kind) {
-  if (kind != MemoryKind::kPinned && bytes > allocationLimit) throw std::bad_alloc();
-  Allocation allocation{bytes, kind == MemoryKind::kShareable ? SharedMemory::create(bytes) : nullptr};
+  const bool shareable = kind == MemoryKind::kShareable || kind == MemoryKind::kShareableOnHost;
+  if ((kind == MemoryKind::kDevice || kind == MemoryKind::kShareable) && bytes > allocationLimit)
+    throw std::bad_alloc();
+  Allocation allocation{bytes, shareable ? SharedMemory::create(bytes) : nullptr};
   void* at = allocation.shared ? allocation.shared->data() : nullptr;
   if (at == nullptr && posix_memalign(&at, kAlignment, bytes) != 0) throw std::bad_alloc();
   std::memset(at, 0x5A, std::min(bytes, allocation.shared ? kMostGarbageBytes / 32 : kMostGarbageBytes));

@@ -46,7 +46,7 @@ class SharedMemory {
   char* data_ = nullptr;
 };
 
-enum class MemoryKind : uint8_t { kDevice, kPinned, kShareable };
+enum class MemoryKind : uint8_t { kDevice, kPinned, kShareable, kShareableOnHost };
 
 // New device memory holds garbage. Throws std::bad_alloc.
 void* allocate(size_t bytes, MemoryKind kind);

@@ -30,7 +30,7 @@ emulator_core = static_library(
 emulator = shared_library(
   'laneway_emulator',
   'driver.cc', 'events.cc', 'graphs.cc', 'memory.cc', 'module.cc', 'nccl.cc', 'nic.cc', 'nvrtc.cc', 'stream.cc',
-  'communicator.cc', 'rendezvous.cc', emulator_sources,
+  'communicator.cc', 'green_contexts.cc', 'progress.cc', 'rendezvous.cc', emulator_sources,
   cpp_args: [
     '-DLANEWAY_HOST_COMPILER="@0@"'.format(cpp.cmd_array()[-1]),
     '-DLANEWAY_KERNEL_FLAGS="@0@"'.format(' '.join(kernel_flags)),
@@ -43,6 +43,12 @@ emulator = shared_library(
   install: true,
   install_dir: lib_dir / 'laneway',
 )
+
+# See homeOf in tools/run.cc.
+custom_target('lib', output: 'lib', command: [find_program('ln'), '-sfn', '..', '@OUTPUT@'], build_by_default: true)
+if not wheel and fs.name(lib_dir) != 'lib'
+  install_symlink('lib', install_dir: lib_dir / 'laneway', pointing_to: '..')
+endif
 
 # With this folder on LD_LIBRARY_PATH, any program finds the emulator in place of the real libraries.
 foreach name : ['libcuda.so.1', 'libnccl.so.2', 'libnvrtc.so.13']

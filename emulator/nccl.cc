@@ -10,11 +10,11 @@
 #include <utility>
 
 #include "emulator/communicator.h"
+#include "emulator/progress.h"
 #include "emulator/rendezvous.h"
 #include "emulator/stream.h"
 #include "emulator/variables.h"
 #include "jit_templates/parameters.h"
-#include "runtime/format.h"
 
 using namespace laneway::emulator;  // NOLINT(google-build-using-namespace): the entry points must be global
 
@@ -22,18 +22,6 @@ namespace {
 
 // Just below the wrap of NCCL's 32-bit barrier counts.
 constexpr uint32_t kFirstEpoch = 0xFFFFFFFD;
-
-template <class Body>
-ncclResult_t guarded(Body body) {
-  try {
-    return body();
-  } catch (const std::bad_alloc&) {
-    return ncclUnhandledCudaError;
-  } catch (const std::exception& error) {
-    laneway::printTo(stderr, "laneway emulator: {}\n", error.what());
-    return ncclSystemError;
-  }
-}
 
 int claimedVersion() { return numberIn("LANEWAY_EMULATOR_NCCL", NCCL_VERSION_CODE); }
 
@@ -63,6 +51,19 @@ Exchange& exchange() {
 struct ncclComm : Communicator {
   int device = Context::current()->device();
   std::list<Window> windows{};
+  Progress progress{};
+
+  // Queues a collective.
+  ncclResult_t submit(cudaStream_t stream, const std::function<void()>& collective) {
+    if (progress.state() != ncclSuccess) return ncclInvalidArgument;
+    Context::of(device).stream(stream).submit([collective, held = progress.hold()] {
+      guarded([&] {
+        collective();
+        return ncclSuccess;
+      });
+    });
+    return ncclSuccess;
+  }
 
   // As in NCCL, two variables take GIN away: all of it, or that between the rails.
   ncclGinType_t gin(bool railsOnly) const {
@@ -106,7 +107,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int 
     const char* address = std::getenv("NCCL_COMM_ID");
     *comm = new ncclComm{
         {address != nullptr ? findLobby(address, rank, ranks) : SharedMemory::open(name), rank, ranks, rank}};
-    return ncclSuccess;
+    return (*comm)->progress.blocking() ? ncclSuccess : ncclInProgress;
   });
 }
 
@@ -119,20 +120,16 @@ ncclResult_t ncclCommInitRankScalable(ncclComm_t* comm, int ranks, int rank, int
 // Takes only splits that keep every rank.
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* split, ncclConfig_t* /*config*/) {
   if (color != 0 || key < 0) return ncclInvalidArgument;
-  return guarded([&] {
-    *split = new ncclComm{comm->reordered(key)};
-    return ncclSuccess;
-  });
+  return comm->progress.run([=] { *split = new ncclComm{comm->reordered(key), comm->device}; });
 }
 
 // Takes only bytes, and no other call on the communicator may overlap it.
 ncclResult_t ncclAllGather(const void* own, void* all, size_t bytes, ncclDataType_t dtype, ncclComm_t comm,
                            cudaStream_t stream) {
   if (dtype != ncclUint8 || bytes == 0) return ncclInvalidArgument;
-  Context::of(comm->device).stream(stream).submit([=] {
+  return comm->submit(stream, [=] {
     std::ranges::copy(comm->gather({static_cast<const char*>(own), bytes}), static_cast<char*>(all));
   });
-  return ncclSuccess;
 }
 
 // Takes only groups in which every rank sends bytes to each, once, and receives from each.
@@ -161,21 +158,26 @@ ncclResult_t ncclGroupEnd() {
   const Exchange all = exchange();
   if (all.comm == nullptr || std::ssize(all.sends) != all.comm->ranks() || all.receives.size() != all.sends.size())
     return ncclInvalidUsage;
-  Context::of(all.comm->device).stream(all.stream).submit([all] { all.comm->allToAll(all.sends, all.receives); });
-  return ncclSuccess;
+  return all.comm->submit(all.stream, [all] { all.comm->allToAll(all.sends, all.receives); });
 }
 
-ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  if (comm == nullptr) return ncclSuccess;
+  comm->abort();
+  comm->progress.awaitHolders();
   delete comm;
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommGetAsyncError(ncclComm_t /*comm*/, ncclResult_t* error) {
-  *error = ncclSuccess;
+ncclResult_t ncclCommDestroy(ncclComm_t comm) { return ncclCommAbort(comm); }
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error) {
+  *error = comm->progress.state();
   return ncclSuccess;
 }
 
 ncclResult_t ncclCommQueryProperties(ncclComm_t comm, ncclCommProperties_t* properties) {
+  if (comm->progress.state() != ncclSuccess) return ncclInvalidArgument;
   if (!serves(*properties)) return ncclInvalidUsage;
   properties->rank = comm->rank();
   properties->nRanks = comm->ranks();
@@ -201,10 +203,9 @@ ncclResult_t ncclMemFree(void* memory) { return release(memory) ? ncclSuccess : 
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* memory, size_t bytes, ncclWindow_t* window, int /*flags*/) {
   const auto own = shareableAt(memory);
   if (!own || bytes > own->bytes()) return ncclInvalidArgument;
-  return guarded([&] {
-    *window = reinterpret_cast<ncclWindow_t>(&comm->windows.emplace_back(comm->share(*own, bytes)));
-    return ncclSuccess;
-  });
+  *window = nullptr;
+  return comm->progress.run(
+      [=] { *window = reinterpret_cast<ncclWindow_t>(&comm->windows.emplace_back(comm->share(*own, bytes))); });
 }
 
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window) {
@@ -236,21 +237,20 @@ ncclResult_t ncclDevCommCreate(ncclComm_t comm, const ncclDevCommRequirements_t*
                   requirements->ginVaSignalsRequired)) {
     return ncclInvalidArgument;
   }
-  return guarded([&] {
-    const int contexts = crosses ? numberIn("LANEWAY_EMULATOR_CONTEXTS", requirements->ginContextCount) : 0;
-    const size_t barrierWords = static_cast<size_t>(requirements->lsaBarrierCount) * (1 + comm->teamSize());
-    const size_t signalWords = static_cast<size_t>(contexts) * requirements->ginSignalCount;
+  return comm->progress.run([=, asked = *requirements] {
+    const int contexts = crosses ? numberIn("LANEWAY_EMULATOR_CONTEXTS", asked.ginContextCount) : 0;
+    const size_t barrierWords = static_cast<size_t>(asked.lsaBarrierCount) * (1 + comm->teamSize());
+    const size_t signalWords = static_cast<size_t>(contexts) * asked.ginSignalCount;
     const auto own = SharedMemory::create((barrierWords + signalWords + 1) * sizeof(uint32_t));
     std::fill_n(reinterpret_cast<uint32_t*>(own->data()), barrierWords, kFirstEpoch);
     auto* made = new DevComm{.window = comm->share(*own, own->bytes()),
-                             .sessions = std::vector<SessionOwner>(requirements->lsaBarrierCount),
+                             .sessions = std::vector<SessionOwner>(asked.lsaBarrierCount),
                              .contexts = contexts,
-                             .signals = requirements->ginSignalCount,
+                             .signals = asked.ginSignalCount,
                              .railsOnly = railsOnly,
                              .nic = crosses ? std::make_unique<Nic>() : nullptr};
     devComm->ginContextCount = contexts;
     std::memcpy(static_cast<void*>(devComm), static_cast<const void*>(&made), sizeof(void*));
-    return ncclSuccess;
   });
 }
 

@@ -49,6 +49,11 @@ void Stream::synchronize() {
   changed_.wait(lock, [&, awaited = submitted_] { return completed_ >= awaited; });
 }
 
+bool Stream::idle() {
+  const std::scoped_lock lock(mutex_);
+  return completed_ == submitted_;
+}
+
 void Stream::serve() {
   std::unique_lock lock(mutex_);
   while (true) {

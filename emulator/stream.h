@@ -17,6 +17,8 @@
 
 namespace laneway::emulator {
 
+constexpr int kSms = 132;
+
 using Work = std::function<void()>;
 
 struct Graph {
@@ -37,8 +39,10 @@ class Stream {
   void submit(Work work);
   // Waits for the work queued so far.
   void synchronize();
+  bool idle();
 
   std::unique_ptr<Graph> capture;
+  const int* greenSms = nullptr;  // a green context is its number of SMs
 
  private:
   void serve();

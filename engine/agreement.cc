@@ -38,17 +38,34 @@ uint64_t agree(Mailbox& mailbox, const GroupConfig& config, const std::function<
     own.result = ownError->code();
     std::string_view(ownError->what()).copy(own.message.data(), own.message.size() - 1);
   }
-  embeddedSources().digest.copy(own.build.data(), own.build.size());
+  const size_t half = own.build.size() / 2;
+  embeddedSources().digest.copy(own.build.data(), half);
+  hostDigest().copy(own.build.data() + half, half);
   std::ranges::transform(agreedValues(config), own.values.begin(), &AgreedValue::value);
   std::random_device random;
   own.groupId = uint64_t{random()} << 32 | random();
 
-  const auto verdicts =
-      mailbox.exchange(own, std::max(Mailbox::kShortestPatience, std::chrono::nanoseconds(config.timeoutNs)));
-  // A rank's own message is not cut to the size of a letter.
+  // A rank's own error says more than any that follows from it, and is not cut to the size of a letter.
+  std::vector<Verdict> verdicts;
+  try {
+    verdicts = mailbox.exchange(own);
+  } catch (const Error&) {
+    if (!ownError) throw;
+  }
   if (ownError) throw Error(*ownError);
   judge(verdicts);
   return verdicts[0].groupId;
+}
+
+void awaitAllReady(Mailbox& mailbox, const std::function<bool(Duration)>& readyWithin) {
+  for (const Deadline deadline(Communicator::kUsualTimeout);;) {
+    const std::vector<uint8_t> ready = mailbox.exchange<uint8_t>(readyWithin(std::chrono::milliseconds(200)) ? 1 : 0);
+    const auto busy = std::ranges::find(ready, 0);
+    if (busy == ready.end()) return;
+    if (deadline.left() == Duration::zero())
+      fail(ncclRemoteError, "rank {} has been compiling for {:g} s.", busy - ready.begin(),
+           secondsIn(Communicator::kUsualTimeout));
+  }
 }
 
 }  // namespace laneway

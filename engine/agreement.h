@@ -2,7 +2,6 @@
 #pragma once
 
 #include <array>
-#include <chrono>
 #include <functional>
 #include <span>
 
@@ -26,5 +25,9 @@ void judge(std::span<const Verdict> verdicts);
 // Collective. Runs `step`, which may fill in `config`, and then judges every rank's verdict. Returns the same random
 // number on all ranks.
 uint64_t agree(Mailbox& mailbox, const GroupConfig& config, const std::function<void()>& step);
+
+// Collective. Returns once `readyWithin(a moment)` has held on every rank. Each round has the timeout to itself, so a
+// rank that is busy is not taken for one that has stopped.
+void awaitAllReady(Mailbox& mailbox, const std::function<bool(Duration)>& readyWithin);
 
 }  // namespace laneway

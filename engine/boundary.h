@@ -29,6 +29,14 @@ ncclResult_t guarded(const char* call, Body body) noexcept {
   }
 }
 
+// The same for a collective call. If it is refused and the rank then leaves, its peers are told why.
+template <class Body>
+ncclResult_t guarded(const char* call, Operation operation, ncclEpHandle_t handle, Body body) noexcept {
+  const ncclResult_t result = guarded(call, body);
+  if (result != ncclSuccess && handle != nullptr) handle->group().departure().noteRefusal(operation);
+  return result;
+}
+
 template <class Object>
 Object& required(Object* given, const char* name) {
   if (given == nullptr) fail(ncclInvalidArgument, "{} is NULL, but it is required.", name);

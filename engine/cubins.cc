@@ -29,6 +29,12 @@ const std::string& Cubins::await(Operation operation, Pass pass) const {
   return byKey_.at(cacheKey(programFor(spec_, operation, architecture_, pass))).get();
 }
 
+bool Cubins::readyWithin(Duration timeout) const {
+  const Deadline deadline(timeout);
+  return std::ranges::all_of(
+      byKey_, [&](const auto& entry) { return entry.second.wait_for(deadline.left()) == std::future_status::ready; });
+}
+
 int Cubins::awaitAll() const {
   for (const auto& [key, cubin] : byKey_) static_cast<void>(cubin.get());
   return compiled_;

@@ -17,6 +17,8 @@ class Cubins {
 
   const std::string& await(Operation operation, Pass pass = kForward) const;
 
+  // Whether every program is ready, or has failed, within that time.
+  bool readyWithin(Duration timeout) const;
   // Returns how many programs were not in the cache.
   int awaitAll() const;
 

@@ -51,7 +51,7 @@ ncclResult_t lanewayDispatchQuantized(ncclEpHandle_t handle, const ncclEpDispatc
                                       const ncclEpDispatchOutputs_t* outputs, const ncclEpLayoutInfo_t* layout_info,
                                       const ncclEpDispatchConfig_t* config, lanewayQuantization_t quantization,
                                       cudaStream_t stream) {
-  return guarded(__func__, [&] {
+  return guarded(__func__, Operation::kDispatch, handle, [&] {
     const bool lowLatency = required(handle, "handle").group().config().lowLatency;
     const DispatchArguments arguments(inputs, outputs, layout_info, config);
     (lowLatency ? ll::dispatch : ht::dispatch)(*handle, arguments, recipeOf(arguments.options, quantization), stream);
@@ -61,18 +61,26 @@ ncclResult_t lanewayDispatchQuantized(ncclEpHandle_t handle, const ncclEpDispatc
 ncclResult_t lanewayCombineWeighted(ncclEpHandle_t handle, const ncclEpCombineInputs_t* inputs,
                                     const ncclEpCombineOutputs_t* outputs, const ncclEpCombineConfig_t* config,
                                     cudaStream_t stream) {
-  return guarded(__func__,
+  return guarded(__func__, Operation::kCombine, handle,
                  [&] { ht::combineWeighted(highThroughputHandle(handle), {inputs, outputs, config}, stream); });
 }
 
 ncclResult_t lanewayCombineWeightedBackward(ncclEpHandle_t handle, const ncclEpCombineInputs_t* forward_inputs,
                                             const ncclEpTensor_t* output_gradient,
                                             const ncclEpDispatchOutputs_t* gradients, cudaStream_t stream) {
-  return guarded(__func__, [&] {
+  return guarded(__func__, Operation::kDispatch, handle, [&] {
     Handle& known = highThroughputHandle(handle);
     const auto forward = readStruct(forward_inputs, "forward_inputs", NCCL_EP_COMBINE_INPUTS_V1_SIZE);
     const auto outputs = readStruct(gradients, "gradients", NCCL_EP_DISPATCH_OUTPUTS_V1_SIZE);
     ht::combineWeightedBackward(known, forward, output_gradient, outputs, stream);
+  });
+}
+
+ncclResult_t lanewayExpectRows(ncclEpHandle_t handle, size_t rows) {
+  return guarded(__func__, [&] {
+    requireUsage(required(handle, "handle").group().config().eager,
+                 "this call needs a high-throughput group whose max_recv_tokens_per_rank is 0.");
+    handle->promisedRows = rows;
   });
 }
 

@@ -15,10 +15,20 @@ namespace laneway {
 namespace {
 
 // All ranks see the same answers here, so they need no exchange to fail together.
-Topology usableTopology(ncclComm_t comm) {
+Topology usableTopology(const Communicator& comm) {
   const Topology topology = topologyOf(comm);
   requireDeviceApi(topology);
   return topology;
+}
+
+// A config that cannot be read is refused later, once the peers can be told. They may never come, so it warns now.
+uint64_t givenTimeoutNs(const std::function<ncclEpGroupConfig_t()>& readConfig) {
+  try {
+    return readConfig().timeout_ns;
+  } catch (const Error& error) {
+    logWarning(formatted("ncclEpCreateGroup waits for the other ranks, to tell them that {}", error.what()));
+    return 0;
+  }
 }
 
 // Spinning CTAs take an SM each, and all of them must run at once.
@@ -31,8 +41,8 @@ void requireRoom(const GroupConfig& config, int roommates) {
 
 }  // namespace
 
-Group::Local::Local(const GroupPlan& plan, int rank, const ncclEpAllocConfig_t& allocator, Settings& settings)
-    : kernels(plan.spec, plan.config.device, cacheFolder(settings)),
+Group::Local::Local(const GroupPlan& plan, int rank, const ncclEpAllocConfig_t& allocator, const Cubins& cubins)
+    : kernels(plan.spec, plan.config.device, cubins),
       window(plan.windowBytes()),
       state(allocateDevice(plan.stateBytes())),
       watcher(rank, plan.config.ranks, plan.config.timeoutNs),
@@ -44,32 +54,47 @@ Group::Local::Local(const GroupPlan& plan, int rank, const ncclEpAllocConfig_t& 
   stream.synchronize();
 }
 
-Group::Group(ncclComm_t comm, const ncclEpGroupConfig_t& given)
-    : comm_(comm),
-      topology_(usableTopology(comm)),
-      device_(topology_.device),
-      mailbox_(std::make_unique<Mailbox>(comm, topology_)),
-      seating_(std::make_unique<Seating>(comm, topology_, *mailbox_)) {
-  Settings settings;
+Group::Group(ncclComm_t comm, const std::function<ncclEpGroupConfig_t()>& readConfig)
+    : comm_(comm, resolveSetUpTimeout(givenTimeoutNs(readConfig), settings_)),
+      topology_(usableTopology(comm_)),
+      device_(topology_.device) {
+  try {
+    create(readConfig);
+  } catch (...) {
+    // A collective may still be spinning on the GPU, and any free would wait for it.
+    if (comm_.stuck()) std::ignore = std::tuple(mailbox_.release(), local_.release(), departure_.release());
+    throw;
+  }
+}
+
+void Group::create(const std::function<ncclEpGroupConfig_t()>& readConfig) {
+  mailbox_ = std::make_unique<Mailbox>(comm_, topology_);
+  seating_ = std::make_unique<Seating>(comm_, topology_, *mailbox_);
   const uint64_t id = agree(*mailbox_, plan_.config, [&] {
-    const GroupConfig config = resolveGroupConfig(given, seating_->topology(), device_.limits(), settings);
-    for (const std::string& warning : settings.warnings()) logWarningOnce(warning);
+    const GroupConfig config = resolveGroupConfig(readConfig(), seating_->topology(), device_.limits(), settings_);
+    for (const std::string& warning : settings_.warnings()) logWarningOnce(warning);
     plan_ = GroupPlan(config);
   });
+  std::optional<Cubins> cubins;
+  agree(*mailbox_, plan_.config,
+        [&] { cubins.emplace(plan_.spec, plan_.config.device.architecture, cacheFolder(settings_)); });
+  awaitAllReady(*mailbox_, [&](Duration moment) { return cubins->readyWithin(moment); });
   agree(*mailbox_, plan_.config, [&] {
     roommates_ = Roommates::join(id, topology_.device, topology_.rank);
-    local_ = std::make_unique<Local>(plan_, topology_.rank, given.alloc, settings);
+    local_ = std::make_unique<Local>(plan_, topology_.rank, readConfig().alloc, *cubins);
   });
   // Each step ends with an exchange. After the last no rank allocates or loads, so any of them may launch.
   agree(*mailbox_, plan_.config, [&] {
-    connect();
+    connect(id);
+    departure_ = std::make_unique<Departure>(*this);
     requireRoom(plan_.config, roommates_->count());
   });
   if (config().lowLatency) inboxes_ = std::make_unique<ll::Inboxes>(config(), seating_->comm(), *mailbox_);
-  logSummary(settings);
+  mailbox_->setLookout([this] { return departure_->peerThatLeft(); });
+  logSummary();
 }
 
-void Group::connect() {
+void Group::connect(uint64_t id) {
   local_->window.share(seating_->comm());
   if (plan_.devComm.needed()) devComm_ = std::make_unique<DevComm>(seating_->comm(), plan_.devComm);
   peers_.window = local_->window.handle();
@@ -77,6 +102,7 @@ void Group::connect() {
   peers_.state = reinterpret_cast<RankState*>(local_->state.get());
   peers_.records = local_->watcher.records();
   peers_.timeoutNs = plan_.config.timeoutNs;
+  peers_.groupId = static_cast<uint32_t>(id);
   peers_.rank = topology_.rank;
   peers_.seat = seating_->topology().rank;
   peers_.contexts = devComm_ ? devComm_->contexts() : 0;
@@ -98,37 +124,26 @@ void Group::connect() {
   stream.synchronize();
 }
 
-void Group::drain() const {
-  try {
-    const Stream stream;
-    Peers argument = peers_;
-    kernels().drain().launch(&argument, sizeof(argument), 0, stream.get());
-    stream.synchronize();
-  } catch (const std::exception& error) {
-    logWarning(formatted("rank {} may not have sent its last messages: {}", topology_.rank, error.what()));
-  }
-}
-
-void Group::logSummary(Settings& settings) const {
-  const bool wanted = wantsSummary(settings);
-  for (const std::string& warning : settings.warnings()) logWarningOnce(warning);
+void Group::logSummary() {
+  const bool wanted = wantsSummary(settings_);
+  for (const std::string& warning : settings_.warnings()) logWarningOnce(warning);
   if (topology_.rank != 0 || !wanted) return;
   logInfo(formatted(
       "{} ranks in teams of {}{}, {} SMs for dispatch and {} for combine, timeout {:g} s, {} bytes of buffers. Set: {}",
       topology_.ranks, config().teamSize, seating_->reordered() ? " after ordering them by host" : "",
       config().sms.dispatch, config().sms.combine, static_cast<double>(config().timeoutNs) * 1e-9, bufferBytes(),
-      fmt::join(settings.found(), " ")));
+      fmt::join(settings_.found(), " ")));
+}
+
+void Group::leave() {
+  const ContextScope scope(device_.context());
+  departure_->leave(comm_, *roommates_);
 }
 
 // Peers keep their own mapping of this rank's window, so they may go on using it after it is freed here.
 Group::~Group() {
   const ContextScope scope(device_.context());
-  roommates_->meet();
-  driver().cuCtxSynchronize();
-  if (config().acrossTeams()) {
-    drain();
-    roommates_->meet();
-  }
+  departure_.reset();
   inboxes_.reset();
   devComm_.reset();
   local_.reset();

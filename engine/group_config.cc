@@ -15,9 +15,9 @@ constexpr int kDefaultMaxTopk = 64;
 constexpr int kDefaultSms = 16;
 constexpr int kOldestArchitecture = 90;
 constexpr uint64_t kNsPerMs = 1'000'000;
-// A peer may be writing a checkpoint.
-constexpr uint64_t kDefaultTimeoutNs = kNsPerMs * 1000 * 60 * 30;
-constexpr uint64_t kLowLatencyTimeoutNs = kNsPerMs * 1000 * 100;
+constexpr uint64_t kDefaultTimeoutNs = Communicator::kUsualTimeout.count();
+// With masks a timeout fails nothing, and the others are waiting to go on.
+constexpr uint64_t kMaskingTimeoutNs = kNsPerMs * 1000 * 100;
 // About a century, which still fits a signed count of nanoseconds.
 constexpr uint64_t kLongestTimeoutNs = uint64_t{1} << 62;
 
@@ -150,10 +150,19 @@ GroupConfig resolveGroupConfig(const ncclEpGroupConfig_t& given, const Wiring& w
     config.sms.dispatchBackward = config.sms.dispatch;
     config.sms.combineBackward = config.sms.combine;
   }
-  config.timeoutNs =
-      resolveTimeout(given.timeout_ns, config.lowLatency ? kLowLatencyTimeoutNs : kDefaultTimeoutNs, settings);
+  config.timeoutNs = resolveTimeout(given.timeout_ns, config.masks ? kMaskingTimeoutNs : kDefaultTimeoutNs, settings);
   config.clip = settings.flag("LANEWAY_CLIP", LANEWAY_CLIP_BY_DEFAULT);
   return config;
+}
+
+// A timeout that suits kernels may be less than NCCL takes over a healthy registration.
+Duration resolveSetUpTimeout(uint64_t givenNs, Settings& settings) {
+  constexpr Duration kShortest = std::chrono::seconds(5);
+  Settings reportedElsewhere;
+  const Duration usual = std::max(kShortest, Duration(resolveTimeout(givenNs, kDefaultTimeoutNs, reportedElsewhere)));
+  const auto milliseconds =
+      settings.count("LANEWAY_SETUP_TIMEOUT_MS", kLongestTimeoutNs / kNsPerMs, formatted("{:g} s", secondsIn(usual)));
+  return milliseconds ? Duration(*milliseconds * kNsPerMs) : usual;
 }
 
 AgreedValues agreedValues(const GroupConfig& config) {

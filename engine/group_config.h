@@ -65,6 +65,9 @@ void requireArchitecture(const DeviceLimits& device);
 GroupConfig resolveGroupConfig(const ncclEpGroupConfig_t& given, const Wiring& wiring, const DeviceLimits& device,
                                Settings& settings);
 
+// The deadline of each wait for peers on the host: in creating a group or a handle, and in destroying a group.
+Duration resolveSetUpTimeout(uint64_t givenNs, Settings& settings);
+
 // A value that must be equal on all ranks, under the name that its user knows.
 struct AgreedValue {
   const char* name;

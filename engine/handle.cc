@@ -41,9 +41,9 @@ const Routing& Handle::routing() const {
   return *routing_;
 }
 
-Launch::Launch(Handle& handle, CUstream stream)
+Launch::Launch(Handle& handle, CUstream stream, Half half)
     : handle_(handle), context_(handle.group().device().context()), stream_(stream), lease_(handle.lease_) {
-  handle.group().watcher().requireHealthy();
+  if (half == Half::kFirst) handle.group().watcher().requireHealthy();
   capture_ = captureOf(stream);
   if (capture_ && lease_ && !handle.launched_) lease_ = handle.group().handlePool().forFirstUseIn(*capture_, lease_);
   require(capture_ || lease_ || handle.group().device().reaches(handleMemory()),

@@ -31,6 +31,7 @@ class Handle {
   void setRouting(const Routing& routing) {
     routing_ = routing;
     receivedRows.reset();
+    promisedRows.reset();
   }
   // That of the latest update. Fails before the first.
   const Routing& routing() const;
@@ -40,8 +41,12 @@ class Handle {
 
   // Eager mode: the rows that the routing was last seen to bring.
   std::optional<int> receivedRows;
+  // Eager mode: the most that the caller says it brings.
+  std::optional<size_t> promisedRows;
   // Low latency: the batch of the latest dispatch.
   std::optional<int> dispatchedTokens;
+  // Low latency: ncclEpMaskClean has dropped the second half of its latest call.
+  bool lostPending = false;
 
  private:
   friend class Launch;
@@ -57,19 +62,22 @@ class Handle {
   std::optional<Routing> routing_;
 };
 
-// One call of a handle on a stream. It fails at once if the group has failed.
+// One call of a handle on a stream.
 class Launch {
  public:
-  Launch(Handle& handle, CUstream stream);
+  // The first half of a call fails at once if the group has failed. The second runs, to clear the outputs.
+  enum class Half : uint8_t { kFirst, kSecond };
+  Launch(Handle& handle, CUstream stream, Half half = Half::kFirst);
 
   AddressSpace addresses() const { return {handle_.group(), capture_.has_value()}; }
   CUstream stream() const { return stream_; }
   char* handleMemory() const { return lease_ ? lease_->memory : handle_.callersMemory_; }
 
   template <class Call>
-  void run(const Kernel& kernel, Call& call, size_t sharedBytes) {
+  void run(const Kernel& kernel, Call& call, size_t sharedBytes, Domain domain = Domain::kRemote) {
     useMemory();
-    kernel.launch(&call, sizeof(call), sharedBytes, stream_);
+    kernel.launch(&call, sizeof(call), sharedBytes, stream_, domain);
+    handle_.group().departure().noteLaunch(kernel, capture_.has_value());
   }
 
  private:

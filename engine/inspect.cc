@@ -6,13 +6,14 @@
 #include <cstring>
 
 #include "engine/boundary.h"
+#include "engine/incident_text.h"
 #include "runtime/compiler.h"
 
 namespace laneway {
 namespace {
 
-static_assert(static_cast<int>(IncidentKind::kOverflow) + 1 == LANEWAY_INCIDENT_OVERFLOW &&
-              kFirstMaskedRecord + 1 == LANEWAY_INCIDENT_MASKED);
+static_assert(static_cast<int>(IncidentKind::kShortTensor) == LANEWAY_INCIDENT_SHORT_TENSOR &&
+              static_cast<int>(IncidentKind::kOverlap) == LANEWAY_INCIDENT_OVERLAP);
 
 // A caller with a newer header has a longer struct, whose tail is left alone.
 template <class Struct>
@@ -37,13 +38,14 @@ lanewayGroupInfo_t infoOf(const Group& group) {
   return info;
 }
 
-lanewayGroupStatus_t statusOf(const Watcher& watcher) {
+lanewayGroupStatus_t statusOf(const Group& group) {
+  const Watcher& watcher = group.watcher();
   lanewayGroupStatus_t status{};
   status.peer = -1;
   if (const auto incident = watcher.gravest()) {
-    status.incident = static_cast<lanewayIncident_t>(static_cast<int>(incident->kind) + 1);
-    status.failed = failsGroup(incident->kind) ? 1 : 0;
-    status.peer = incident->peer;
+    status.incident = static_cast<lanewayIncident_t>(incident->kind);
+    status.failed = incident->kind != IncidentKind::kMasked ? 1 : 0;
+    status.peer = culpritOf(*incident, group.peers().rank);
     watcher.describe(*incident).copy(status.message, sizeof(status.message) - 1);
   }
   return status;
@@ -67,7 +69,7 @@ ncclResult_t lanewayGetGroupInfo(ncclEpGroup_t ep_group, lanewayGroupInfo_t* inf
 }
 
 ncclResult_t lanewayGetGroupStatus(ncclEpGroup_t ep_group, lanewayGroupStatus_t* status) {
-  return guarded(__func__, [&] { handOver(statusOf(required(ep_group, "ep_group").watcher()), status, "status"); });
+  return guarded(__func__, [&] { handOver(statusOf(required(ep_group, "ep_group")), status, "status"); });
 }
 
 ncclResult_t lanewayGetTeam(ncclEpGroup_t ep_group, int rank, int* team) {

@@ -57,14 +57,16 @@ std::string ginLines(ncclGinType_t gin) {
 std::string header(const KernelSpec& spec, int blocks, const std::string& lines) {
   return formatted(
       "#pragma once\n#include \"jit_templates/{}/parameters.h\"\n#define NBLOCKS {}\n{}namespace laneway::spec {{\n"
-      "constexpr int kRanks = {};\nconstexpr int kTeamSize = {};\n{}}}\n",
-      spec.lowLatency ? "ll" : "ht", blocks, ginLines(spec.gin), spec.ranks, spec.teamSize, lines);
+      "constexpr int kRanks = {};\nconstexpr int kTeamSize = {};\nconstexpr bool kLowLatency = {};\n"
+      "constexpr bool kMasks = {};\n{}}}\n",
+      spec.lowLatency ? "ll" : "ht", blocks, ginLines(spec.gin), spec.ranks, spec.teamSize, spec.lowLatency, spec.masks,
+      lines);
 }
 
 std::string rowKernelLines(const KernelSpec& spec) {
-  const std::string clip = formatted("constexpr bool kClip = {};\n", spec.clip);
-  if (spec.lowLatency) return clip + formatted("constexpr bool kMasks = {};\n", spec.masks);
-  std::string lines = clip + formatted("constexpr int kTailSession = {};\n", spec.tailSession);
+  std::string lines = formatted("constexpr bool kClip = {};\n", spec.clip);
+  if (spec.lowLatency) return lines;
+  lines += formatted("constexpr int kTailSession = {};\n", spec.tailSession);
   for (const auto& [entry, warps] : {std::pair("Dispatch", spec.dispatchWarps()),
                                      {"Bf16", spec.combineCrews[0].warps()},
                                      {"Fp16", spec.combineCrews[1].warps()},
@@ -114,8 +116,7 @@ Program programFor(const KernelSpec& spec, Operation operation, int architecture
     if (std::ranges::count(budgets, blocks) == 0) continue;
     program.files.push_back(formatted("jit_templates/{}/{}.cu", spec.lowLatency ? "ll" : "ht", name));
   }
-  if (spec.acrossTeams() && blocks == spec.dispatchBlocks[kForward])
-    program.files.emplace_back("jit_templates/drain.cu");
+  if (blocks == spec.dispatchBlocks[kForward]) program.files.emplace_back("jit_templates/leave.cu");
   return program;
 }
 

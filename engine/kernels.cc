@@ -1,12 +1,10 @@
 #include "engine/kernels.h"
 
-#include "engine/cubins.h"
 #include "jit_templates/ll/parameters.h"
 
 namespace laneway {
 
-Kernels::Kernels(const KernelSpec& spec, const DeviceLimits& device, const std::filesystem::path& cache) {
-  Cubins cubins(spec, device.architecture, cache);
+Kernels::Kernels(const KernelSpec& spec, const DeviceLimits& device, const Cubins& cubins) {
   const auto load = [&](const Module& module, const char* name, int blocks, int warps) {
     return module.load(name, blocks, warps * kThreadsPerWarp, device.sharedBytes);
   };
@@ -30,7 +28,7 @@ Kernels::Kernels(const KernelSpec& spec, const DeviceLimits& device, const std::
                spec.lowLatency ? ll::kWarps : spec.combineCrew(static_cast<FormatId>(format)).warps());
     }
   }
-  if (spec.acrossTeams()) drain_ = load(Module(cubins.await(Operation::kDispatch)), "drain_messages", 1, 1);
+  leave_ = load(Module(cubins.await(Operation::kDispatch)), "leave", 1, 1);
   compiledPrograms_ = cubins.awaitAll();
 }
 

@@ -1,10 +1,9 @@
-// A group's kernels, compiled or taken from the cache, and loaded.
+// A group's kernels, loaded.
 #pragma once
 
 #include <array>
-#include <filesystem>
 
-#include "engine/kernel_spec.h"
+#include "engine/cubins.h"
 #include "runtime/device.h"
 
 namespace laneway {
@@ -12,7 +11,7 @@ namespace laneway {
 // All loading happens in the constructor: later it would use up a peer's timeout, or deadlock on its spinning kernel.
 class Kernels {
  public:
-  Kernels(const KernelSpec& spec, const DeviceLimits& device, const std::filesystem::path& cache);
+  Kernels(const KernelSpec& spec, const DeviceLimits& device, const Cubins& cubins);
 
   const Kernel& route() const { return route_; }
   // A dispatch `computes` if it quantizes or weighs.
@@ -22,7 +21,7 @@ class Kernels {
   }
   const Kernel& maskUpdate() const { return maskUpdate_; }
   const Kernel& maskClean() const { return maskClean_; }
-  const Kernel& drain() const { return drain_; }
+  const Kernel& leave() const { return leave_; }
 
   // The programs that were not in the cache.
   int compiledPrograms() const { return compiledPrograms_; }
@@ -33,7 +32,7 @@ class Kernels {
   PerPass<std::array<Kernel, kPlainFormats + 1>> combine_;
   Kernel maskUpdate_;
   Kernel maskClean_;
-  Kernel drain_;
+  Kernel leave_;
   int compiledPrograms_ = 0;
 };
 

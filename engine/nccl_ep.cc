@@ -51,7 +51,7 @@ Handle& handleFor(ncclEpHandle_t given, Caller caller) {
 ncclResult_t dispatchAs(const char* call, Caller caller, ncclEpHandle_t given, const ncclEpDispatchInputs_t* inputs,
                         const ncclEpDispatchOutputs_t* outputs, const ncclEpLayoutInfo_t* layoutInfo,
                         const ncclEpDispatchConfig_t* config, CUstream stream) {
-  return guarded(call, [&] {
+  return guarded(call, Operation::kDispatch, given, [&] {
     Handle& handle = handleFor(given, caller);
     const bool lowLatency = handle.group().config().lowLatency;
     const DispatchArguments arguments(inputs, outputs, layoutInfo, config);
@@ -61,7 +61,7 @@ ncclResult_t dispatchAs(const char* call, Caller caller, ncclEpHandle_t given, c
 
 ncclResult_t combineAs(const char* call, Caller caller, ncclEpHandle_t given, const ncclEpCombineInputs_t* inputs,
                        const ncclEpCombineOutputs_t* outputs, const ncclEpCombineConfig_t* config, CUstream stream) {
-  return guarded(call, [&] {
+  return guarded(call, Operation::kCombine, given, [&] {
     Handle& handle = handleFor(given, caller);
     (handle.group().config().lowLatency ? ll::combine : ht::combine)(handle, {inputs, outputs, config}, stream);
   });
@@ -97,15 +97,22 @@ ncclResult_t ncclEpTensorDestroy(ncclEpTensor_t* tensor) {
 
 ncclResult_t ncclEpCreateGroup(ncclEpGroup_t* ep_group, ncclComm_t comm, const ncclEpGroupConfig_t* config) {
   return guarded(__func__, [&] {
-    const auto given = readStruct(config, "config", NCCL_EP_GROUP_CONFIG_V1_SIZE);
-    ncclEpGroup_t& made = required(ep_group, "ep_group");
+    const auto readConfig = [&] {
+      required(ep_group, "ep_group");
+      return readStruct(config, "config", NCCL_EP_GROUP_CONFIG_V1_SIZE);
+    };
+    if (comm == nullptr) readConfig();
     require(comm != nullptr, "comm is NULL, but it is required.");
-    made = std::make_unique<ncclEpGroup>(comm, given).release();
+    auto made = std::make_unique<ncclEpGroup>(comm, readConfig);
+    *ep_group = made.release();
   });
 }
 
 ncclResult_t ncclEpGroupDestroy(ncclEpGroup_t ep_group) {
-  return guarded(__func__, [&] { delete ep_group; });
+  return guarded(__func__, [&] {
+    if (ep_group != nullptr) ep_group->leave();
+    delete ep_group;
+  });
 }
 
 ncclResult_t ncclEpHandleMemSize(ncclEpGroup_t ep_group, ncclEpLayout_t layout, const ncclEpHandleConfig_t* config,
@@ -145,7 +152,7 @@ ncclResult_t ncclEpImportHandle(ncclEpHandle_t* handle, ncclEpGroup_t ep_group, 
 
 ncclResult_t ncclEpUpdateHandle(ncclEpHandle_t handle, const ncclEpTensor_t* topk_idx,
                                 const ncclEpLayoutInfo_t* layout_info, cudaStream_t stream) {
-  return guarded(__func__, [&] {
+  return guarded(__func__, Operation::kRoute, handle, [&] {
     const ncclEpLayoutInfo_t info = readLayoutInfo(layout_info);
     updateHandle(required(handle, "handle"), readRouting(topk_idx), info, stream);
   });
@@ -154,7 +161,7 @@ ncclResult_t ncclEpUpdateHandle(ncclEpHandle_t handle, const ncclEpTensor_t* top
 ncclResult_t ncclEpCreateHandle(ncclEpHandle_t* handle, ncclEpGroup_t ep_group, ncclEpLayout_t layout,
                                 const ncclEpTensor_t* topk_idx, const ncclEpLayoutInfo_t* layout_info,
                                 const ncclEpHandleConfig_t* config, cudaStream_t stream) {
-  return guarded(__func__, [&] {
+  const ncclResult_t result = guarded(__func__, [&] {
     const ncclEpLayoutInfo_t info = readLayoutInfo(layout_info);
     ncclEpHandle_t& made = required(handle, "handle");
     Group& group = required(ep_group, "ep_group");
@@ -164,6 +171,8 @@ ncclResult_t ncclEpCreateHandle(ncclEpHandle_t* handle, ncclEpGroup_t ep_group, 
     updateHandle(*owned, ids, info, stream);
     made = owned.release();
   });
+  if (result != ncclSuccess && ep_group != nullptr) ep_group->departure().noteRefusal(Operation::kRoute);
+  return result;
 }
 
 ncclResult_t ncclEpHandleDestroy(ncclEpHandle_t handle) {

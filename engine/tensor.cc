@@ -121,14 +121,14 @@ bool Tensor::liesInWindow(const AddressSpace& space) const {
   if (!isWindow()) return false;
   const char* start = windowData(space);
   if (descriptor_.data != nullptr && descriptor_.data != start) return false;
-  requireInsideWindow();
+  requireInsideWindow(space);
   return true;
 }
 
-void Tensor::requireInsideWindow() const {
+void Tensor::requireInsideWindow(const AddressSpace& space) const {
   void* last = nullptr;
-  require(bytes() == 0 || nccl().ncclGetLsaDevicePointer(descriptor_.win_hdl, descriptor_.win_offset + bytes() - 1, 0,
-                                                         &last) == ncclSuccess,
+  require(bytes() == 0 || nccl().ncclGetLsaDevicePointer(descriptor_.win_hdl, descriptor_.win_offset + bytes() - 1,
+                                                         space.group.placeInCallersTeam(), &last) == ncclSuccess,
           "{} takes {} bytes at offset {}, which is beyond its window.", name_, bytes(), descriptor_.win_offset);
 }
 
@@ -144,7 +144,7 @@ char* Tensor::data(const AddressSpace& space, size_t alignment) const {
   if (address == nullptr) {
     require(isWindow(), "{} has neither data nor a window, but it is not empty.", name_);
     address = windowData(space);
-    requireInsideWindow();
+    requireInsideWindow(space);
   }
   alignment = std::max(alignment, elementBytes());
   require(reinterpret_cast<uintptr_t>(address) % alignment == 0, "{} is at {}, but it must be aligned to {} bytes.",

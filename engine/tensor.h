@@ -53,7 +53,7 @@ class Tensor {
  private:
   size_t bytes() const;
   char* windowData(const AddressSpace& space) const;
-  void requireInsideWindow() const;
+  void requireInsideWindow(const AddressSpace& space) const;
 
   const char* name_;
   ncclEpTensor_t descriptor_{};

@@ -19,9 +19,11 @@ class Watcher {
 
   IncidentRecord* records() const { return reinterpret_cast<IncidentRecord*>(memory_.get()); }
 
+  // The failure, or else the masking of the lowest rank. It has been logged when this returns.
   std::optional<Incident> gravest() const;
   std::string describe(const Incident& incident) const;
 
+  bool failed() const { return posted(kFailureRecord); }
   // Fails if an incident has failed the group.
   void requireHealthy() const;
 
@@ -31,6 +33,7 @@ class Watcher {
 
  private:
   bool posted(int index) const;
+  void logNews() const;
   void watch(const std::stop_token& stop) const;
   void logIfNew(int index) const;
 

@@ -24,8 +24,7 @@ LANEWAY_APART void putWord(const Peers& peers, int context, int seat, uint64_t t
 // The low kSignalBits of one of this rank's signals, which start at 0. It acquires the puts that it counts.
 LANEWAY_APART uint32_t readSignal(const Peers& peers, int context, int signal);
 
-// Waits about a millisecond for the messages so far to leave this rank, and says whether they have. With
-// the headers of NCCL 2.30 it has no deadline.
+// Waits a few milliseconds at most for the messages so far to leave this rank, and says whether they have.
 LANEWAY_APART bool flush(const Peers& peers, int context);
 
 }  // namespace laneway::hw
@@ -75,7 +74,21 @@ LANEWAY_APART uint32_t readSignal(const Peers& peers, int context, int signal) {
 
 LANEWAY_APART bool flush(const Peers& peers, int context) {
 #if NCCL_VERSION_CODE < NCCL_VERSION(2, 32, 0)
-  ginOf(peers, context).flush(ncclCoopThread{});
+  // These headers have no deadline, but with the abort flag set a wait gives up, silently, after 10,000 polls. Each of
+  // those is a load from beyond L1, so a wait that was much shorter than that has succeeded.
+  constexpr uint64_t kSureNs = 500'000;
+  ncclDevComm aborted = devCommOf(peers);
+  aborted.abortFlag = &peers.state->one;
+  const Gin gin(aborted, context);
+  for (int seat = 0; seat < spec::kRanks; ++seat) {
+    if (seat / spec::kTeamSize == peers.seat / spec::kTeamSize) continue;
+    if (!spec::kLowLatency && seat % spec::kTeamSize != peers.seat % spec::kTeamSize) continue;
+    const uint64_t start = nanoseconds();
+    ncclGinRequest_t request;
+    gin.flushAsync(ncclTeamWorld(aborted), seat, &request);
+    gin.wait(request);
+    if (nanoseconds() - start > kSureNs) return false;
+  }
   return true;
 #else
   // GPI asks each peer in turn and starts over at every call, so one call must have time for them all.

@@ -25,6 +25,12 @@ constexpr int kWarpWidth = kThreadsPerWarp;
 inline int thread() { return static_cast<int>(threadIdx.x % kWarpWidth); }
 inline int warp() { return static_cast<int>(threadIdx.x / kWarpWidth); }
 inline int block() { return static_cast<int>(blockIdx.x); }
+// Equal in all blocks of a launch, and different in launches that run at one time.
+inline uint32_t launch() {
+  uint64_t grid = 0;
+  asm("mov.u64 %0, %%gridid;" : "=l"(grid));
+  return static_cast<uint32_t>(grid);
+}
 inline void syncBlock() { __syncthreads(); }
 inline void syncWarp() { __syncwarp(); }
 inline uint32_t ballot(bool vote) {
@@ -50,6 +56,8 @@ inline uint64_t nanoseconds() {
 }
 // Called between two polls, to leave the issue slots to warps that have work.
 inline void pause() { __nanosleep(100); }
+// The polls between two looks at the clock.
+constexpr uint32_t kPollsPerCheck = 64;
 // Once every block has called this, the stream's next kernel may take SMs, though it still waits for this one's end. So
 // call it only once every peer has begun the call, since a peer may share the GPU and need those SMs.
 inline void letNextKernelLaunch() { asm volatile("griddepcontrol.launch_dependents;"); }
@@ -79,15 +87,31 @@ inline uint32_t observe(const uint32_t* word) {
 
 // Atomic, and without order.
 inline uint32_t peek(const uint32_t* word) { return *static_cast<const volatile uint32_t*>(word); }
+inline uint64_t peek(const uint64_t* word) { return *static_cast<const volatile uint64_t*>(word); }
 inline uint32_t exchange(uint32_t* word, uint32_t value) { return atomicExch(word, value); }
 inline void setBits(uint32_t* word, uint32_t bits) { atomicOr(word, bits); }
 inline int32_t add(int32_t* word, int32_t amount) { return atomicAdd(word, amount); }
+inline uint64_t add(uint64_t* word, uint64_t amount) {
+  uint64_t before = 0;
+  asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %2;" : "=l"(before) : "l"(word), "l"(amount));
+  return before;
+}
 // Nothing waits for this one.
 inline void tally(uint64_t* word, uint64_t amount) {
   asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(word), "l"(amount));
 }
 
-// Release and acquire with another kernel on this GPU.
+// The same two with order within the GPU: the first releases, and the second also acquires.
+inline void tallyInOrder(uint64_t* word, uint64_t amount) {
+  asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(word), "l"(amount) : "memory");
+}
+inline uint32_t exchangeInOrder(uint32_t* word, uint32_t value) {
+  uint32_t before = 0;
+  asm volatile("atom.acq_rel.gpu.global.exch.b32 %0, [%1], %2;" : "=r"(before) : "l"(word), "r"(value) : "memory");
+  return before;
+}
+
+// Release and acquire with another kernel on this GPU, which must be in the same memory synchronization domain.
 inline void postSignal(int32_t* flag, int32_t value) {
   asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
 }
@@ -104,6 +128,12 @@ inline uint32_t countFinished(uint32_t* word) {
   return before;
 }
 
+inline uint32_t loadFinished(const uint32_t* word) {
+  uint32_t value = 0;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  return value;
+}
+
 // Stores `value` if the word still is `expected`, and returns what it was. It acquires and releases within the GPU.
 inline uint64_t compareExchange(uint64_t* word, uint64_t expected, uint64_t value) {
   uint64_t before = 0;
@@ -117,6 +147,9 @@ inline uint64_t compareExchange(uint64_t* word, uint64_t expected, uint64_t valu
 // Peers.
 
 inline char* peerWindow(const Peers& peers, int place) { return peers.state->windows[place]; }
+
+// Orders this thread's earlier accesses before its later ones, for every GPU. Even a store before a load.
+inline void fenceSystem() { asm volatile("fence.sc.sys;" ::: "memory"); }
 
 // Reads data in a window that a flag has announced.
 template <class Word>

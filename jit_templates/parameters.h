@@ -3,6 +3,8 @@
 
 #include <stdint.h>
 
+#include "jit_templates/incident.h"
+
 namespace laneway {
 
 template <class Number>
@@ -41,6 +43,19 @@ constexpr uint32_t kPassBytes = kVectorsPerThread * kThreadsPerWarp * kVectorByt
 // Call counts and both halves of every flag start at this value. They wrap on a group's third call, so a comparison
 // that cannot cope with the wrap fails in every test instead of after weeks of training.
 constexpr uint32_t kCallBeforeFirst = 0xFFFFFFFD;
+constexpr uint64_t kUnwritten = uint64_t{kCallBeforeFirst} << 32 | kCallBeforeFirst;
+
+// Offsets of the 64-bit words with which a group's window starts. All are kUnwritten at first.
+struct WindowHead {
+  int ranks;
+  static constexpr uint64_t notice(int seat) { return sizeof(uint64_t) * seat; }  // see incident.h
+  constexpr uint64_t stalled(int seat) const { return notice(ranks + seat); }     // see ht/wait.cuh
+  constexpr uint64_t writers() const { return notice(2 * ranks); }                // see writers.cuh
+  constexpr uint64_t bytes() const { return writers() + sizeof(uint64_t); }
+};
+
+// RankState::blocks counts the blocks that have ended from this bit up. The bits below are 0 unless some are running.
+constexpr int kEndedBlocksShift = 40;
 
 // What the kernels can sum. The last is BF16 that crosses the links as MXFP8 or, in low latency, as NVFP4.
 enum class FormatId : uint8_t { kBf16, kFp16, kFp32, kQuantized };
@@ -51,42 +66,6 @@ enum class Fp8 : uint8_t { kOff, kExactScales, kPowerOfTwoScales, kMx };
 constexpr uint32_t kElementsPerScaleByte = 32;
 // The elements that share a scale.
 constexpr uint32_t blockOf(Fp8 format) { return format == Fp8::kMx ? 32 : 128; }
-
-enum class Operation : int32_t { kRoute, kDispatch, kCombine, kMask };
-
-// What a kernel can report, gravest first. Those before kBadExpert fail the group.
-enum class IncidentKind : int32_t {
-  kOverflow,
-  kUnprepared,
-  kMismatch,
-  kNoSignal,
-  kTimeout,
-  kBadExpert,
-  kShortTensor,
-  kRepeats,
-  kMasked
-};
-// There is a record for each kind, but for kMasked one for each peer.
-constexpr int kFirstMaskedRecord = static_cast<int>(IncidentKind::kMasked);
-constexpr int kRecords = kFirstMaskedRecord + kMaxRanks;
-constexpr bool failsGroup(IncidentKind kind) { return kind < IncidentKind::kBadExpert; }
-
-struct Incident {
-  IncidentKind kind;
-  Operation operation;
-  int32_t peer;  // -1 if no single peer is to blame
-  int32_t lane;
-  uint32_t call;
-  int64_t found;
-  int64_t limit;
-};
-
-// The first incident of one kind, in host memory.
-struct IncidentRecord {
-  Incident incident;
-  uint64_t posted;  // set by the device once `incident` is complete
-  uint64_t logged;  // set by the host
-};
 
 // NCCL's ncclDevComm. Only the calls that meet on a barrier carry it, since a launch takes longer with it.
 struct DevCommBytes {
@@ -102,12 +81,16 @@ struct RankState {
   int32_t active[kMaxRanks];  // the mask: 1 or 0
   uint64_t waitedNs[kMaxRanks];
   uint64_t droppedRows;
+  uint64_t blocks;  // see call.cuh
   uint32_t failed;
-  uint32_t finishedLanes[2];  // of a dispatch, and of a combine
-  uint32_t stalled;           // as the other teams were last told
-  int32_t outboxTaken;        // rows; see ll/outbox.cuh
-  int32_t outboxSent;
-  uint32_t reported[kFirstMaskedRecord];
+  uint32_t one = 1;                  // for NCCL to take as an abort flag; see gin.cuh
+  uint32_t call = kCallBeforeFirst;  // the latest that this rank has begun
+  uint32_t clearing;                 // the launch of which a block is clearing the outputs, or 0
+  uint32_t noticesReadAt;            // in beats; see incidents.cuh
+  uint32_t finishedLanes[2];         // of a dispatch, and of a combine
+  uint32_t stalled;                  // as the other teams were last told
+  int32_t outboxTaken;               // rows; see ll/outbox.cuh
+  uint32_t outboxSent;
 
   uint64_t* expertTokens() { return reinterpret_cast<uint64_t*>(this + 1); }
 };
@@ -117,13 +100,19 @@ struct Peers {
   void* window;  // NCCL's ncclWindow_t
   char* localWindow;
   RankState* state;
-  IncidentRecord* records;  // [kRecords]
+  IncidentRecord* records;  // the failure, and then the masking of each rank
   uint64_t timeoutNs;
+  uint32_t groupId;  // random, and the same on all ranks
   int32_t rank;
   int32_t seat;
   // Across teams, lanes are dealt over GIN's contexts, and each has a run of the signals in its own.
   int32_t contexts;
   int32_t laneSignals;
+};
+
+struct LeaveCall {
+  Peers peers;
+  Operation refused;  // the rank's last call, if the host refused it
 };
 
 // Backends count signals in at least this many bits.

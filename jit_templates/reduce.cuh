@@ -38,9 +38,6 @@ float elementOf(const hw::Vector& vector, int element) {
   return Format::widen(vector.words[element / Format::kPerWord], element % Format::kPerWord);
 }
 
-// NaN in all three formats.
-constexpr hw::Vector kNotANumber{{0x7FFF7FFF, 0x7FFF7FFF, 0x7FFF7FFF, 0x7FFF7FFF}};
-
 // The running sums of one vector. They start at +0, so adding a vector of zeros never changes a bit.
 template <class Format>
 class VectorSum {

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "jit_templates/gin.cuh"
-#include "jit_templates/wait.cuh"
+#include "jit_templates/threads.cuh"
 #include "spec.h"
 
 namespace laneway {
@@ -46,26 +46,33 @@ void forOtherTeams(const Peers& peers, Visit visit) {
   if constexpr (kAcrossTeams) warpFor(kTeams - 1, [&](int index) { visit(nthTeam(peers, index)); });
 }
 
+// In low latency, the one GIN context that this rank and a seat use with each other.
+inline int pairContext(const Peers& peers, int seat) { return (ownSeat(peers) + seat) % peers.contexts; }
+
 // Whether a signal has reached a count, both modulo 2^kSignalBits.
 constexpr bool hasReached(uint32_t signal, uint32_t count) {
   return static_cast<int32_t>((signal - count) << (32 - kSignalBits)) >= 0;
 }
 
-// Waits until the sources of all puts so far may be overwritten. Returns false after `limitNs`.
-inline bool flushAll(const Peers& peers, uint64_t limitNs) {
+// Waits until the sources of all puts so far may be overwritten. Returns false after `limitNs`, or once `givesUp()`.
+// Contexts take turns, so that one with a dead peer holds up no other.
+template <class GivesUp>
+bool flushAll(const Peers& peers, uint64_t limitNs, GivesUp givesUp) {
   const uint64_t start = hw::nanoseconds();
-  for (int context = 0; context < peers.contexts; ++context) {
-    while (!hw::flush(peers, context)) {
-      if (hw::nanoseconds() - start > limitNs) return false;
+  int done = 0;
+  while (done < peers.contexts) {
+    for (int context = done; context < peers.contexts; ++context) {
+      if (hw::flush(peers, context) && context == done) ++done;
     }
+    if (done < peers.contexts && (hw::nanoseconds() - start > limitNs || givesUp())) return false;
   }
   return true;
 }
-
-// Gives this rank's messages time to leave. Those for a dead peer never do.
-inline void drain(const Peers& peers) {
-  constexpr uint64_t kPatienceNs = 2'000'000'000;
-  flushAll(peers, lesser(peers.timeoutNs, kPatienceNs));
+inline LANEWAY_APART bool flushAll(const Peers& peers, uint64_t limitNs) {
+  return flushAll(peers, limitNs, [] { return false; });
 }
+
+// The time that a rank gives its messages to leave. Those for a dead peer never do.
+inline uint64_t drainingNs(const Peers& peers) { return lesser<uint64_t>(peers.timeoutNs, 2'000'000'000); }
 
 }  // namespace laneway

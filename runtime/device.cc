@@ -69,13 +69,13 @@ HostMemory allocateHost(size_t bytes) {
   return HostMemory(static_cast<char*>(memory));
 }
 
-void Kernel::launch(void* argument, size_t argumentBytes, size_t sharedBytes, CUstream stream) const {
+void Kernel::launch(void* argument, size_t argumentBytes, size_t sharedBytes, CUstream stream, Domain domain) const {
   std::array<void*, 5> extra{CU_LAUNCH_PARAM_BUFFER_POINTER, argument, CU_LAUNCH_PARAM_BUFFER_SIZE, &argumentBytes,
                              CU_LAUNCH_PARAM_END};
   std::array<CUlaunchAttribute, 2> attributes{};
-  // Its fences then wait for no compute kernel's writes, and theirs for none that cross a link.
   attributes[0].id = CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN;
-  attributes[0].value.memSyncDomain = CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE;
+  attributes[0].value.memSyncDomain =
+      domain == Domain::kRemote ? CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE : CU_LAUNCH_MEM_SYNC_DOMAIN_DEFAULT;
   // The launch overlaps the end of the kernel before it. Every kernel starts by waiting for that one.
   attributes[1].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
   attributes[1].value.programmaticStreamSerializationAllowed = 1;

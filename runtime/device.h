@@ -29,7 +29,8 @@ class Device {
   CUcontext context() const { return context_; }
   DeviceLimits limits() const;
 
-  // Whether a kernel on this device can use the address. Asking costs a twentieth of a launch, so a yes is remembered.
+  // Whether a kernel on this device can use the address. Asking costs a twentieth of a launch, so a yes is remembered,
+  // even once the memory has been freed.
   bool reaches(const void* address) const;
 
  private:
@@ -66,6 +67,11 @@ struct FreeHostMemory {
 using HostMemory = std::unique_ptr<char, FreeHostMemory>;
 HostMemory allocateHost(size_t bytes);
 
+// A kernel's memory synchronization domain. In the remote one its fences wait for no compute kernel's writes, and
+// theirs for none that cross a link. But only in the default one can it share flags with those kernels at the GPU's
+// scope.
+enum class Domain : uint8_t { kDefault, kRemote };
+
 // A loaded kernel with its launch shape.
 struct Kernel {
   CUfunction function = nullptr;
@@ -73,7 +79,8 @@ struct Kernel {
   int threads = 0;
 
   // `argument` is the kernel's only parameter.
-  void launch(void* argument, size_t argumentBytes, size_t sharedBytes, CUstream stream) const;
+  void launch(void* argument, size_t argumentBytes, size_t sharedBytes, CUstream stream,
+              Domain domain = Domain::kRemote) const;
 };
 
 // A cubin in the current context. It stays loaded, and later groups share it: the driver (580) keeps about 8 KB of

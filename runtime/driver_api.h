@@ -25,9 +25,15 @@ struct DriverApi {
   LANEWAY_IMPORT(cuCtxGetCurrent);
   LANEWAY_IMPORT(cuCtxSetCurrent);
   LANEWAY_IMPORT(cuCtxGetId);
+  LANEWAY_IMPORT(cuCtxGetDevice);
+  LANEWAY_IMPORT(cuGreenCtxGetDevResource);
   LANEWAY_IMPORT(cuCtxSynchronize);
   LANEWAY_IMPORT(cuMemAlloc);
   LANEWAY_IMPORT(cuMemFree);
+  LANEWAY_IMPORT(cuMemCreate);
+  LANEWAY_IMPORT(cuMemAddressReserve);
+  LANEWAY_IMPORT(cuMemMap);
+  LANEWAY_IMPORT(cuMemSetAccess);
   LANEWAY_IMPORT(cuMemHostAlloc);
   LANEWAY_IMPORT(cuMemFreeHost);
   LANEWAY_IMPORT(cuPointerGetAttribute);
@@ -36,6 +42,8 @@ struct DriverApi {
   LANEWAY_IMPORT(cuStreamCreate);
   LANEWAY_IMPORT(cuStreamDestroy);
   LANEWAY_IMPORT(cuStreamSynchronize);
+  LANEWAY_IMPORT(cuStreamQuery);
+  LANEWAY_IMPORT(cuStreamGetGreenCtx);
   LANEWAY_IMPORT(cuStreamGetCaptureInfo);
   LANEWAY_IMPORT(cuStreamWaitEvent);
   LANEWAY_IMPORT(cuEventCreate);

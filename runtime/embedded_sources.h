@@ -29,4 +29,7 @@ struct EmbeddedSources {
 
 EmbeddedSources embeddedSources();
 
+// Of the host's sources, which lay out the windows that the kernels use.
+std::string_view hostDigest();
+
 }  // namespace laneway

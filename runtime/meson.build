@@ -3,7 +3,9 @@ formatting = static_library('formatting', 'format.cc', dependencies: common, gnu
 precompiled = meson.current_source_dir() / 'precompiled.h'
 
 runtime_sources = files(
+  'communicator.cc',
   'compiler.cc',
+  'deadline.cc',
   'device.cc',
   'driver_api.cc',
   'kernel_cache.cc',

@@ -1,8 +1,5 @@
 #include "runtime/nccl_api.h"
 
-#include <chrono>
-#include <thread>
-
 #include "runtime/error.h"
 
 namespace laneway {
@@ -40,14 +37,6 @@ const NcclApi& nccl() {
 
 void check(ncclResult_t result, std::string_view action) {
   if (result != ncclSuccess) fail(result, "cannot {}: {}.", action, nccl().ncclGetErrorString(result));
-}
-
-ncclResult_t settle(ncclComm_t comm, ncclResult_t result) {
-  while (result == ncclInProgress) {
-    std::this_thread::sleep_for(std::chrono::microseconds(100));
-    if (const ncclResult_t asked = nccl().ncclCommGetAsyncError(comm, &result); asked != ncclSuccess) return asked;
-  }
-  return result;
 }
 
 }  // namespace laneway

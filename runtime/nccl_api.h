@@ -47,7 +47,4 @@ const NcclApi& nccl();
 // Fails with NCCL's code and words unless `result` is success. `action` completes "cannot ...".
 void check(ncclResult_t result, std::string_view action);
 
-// The final result of a call on `comm`, which a non-blocking communicator gives later.
-ncclResult_t settle(ncclComm_t comm, ncclResult_t result);
-
 }  // namespace laneway

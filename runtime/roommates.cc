@@ -23,11 +23,21 @@ int Roommates::count() const {
   return static_cast<int>(ranks_.size());
 }
 
-void Roommates::meet(std::chrono::nanoseconds patience) {
-  std::unique_lock lock(mutex_);
-  const size_t everyone = (arrivals_++ / ranks_.size() + 1) * ranks_.size();
+size_t Roommates::arrive() {
+  const std::scoped_lock lock(mutex_);
   changed_.notify_all();
-  if (!changed_.wait_for(lock, patience, [&] { return gaveUp_ || arrivals_ >= everyone; })) gaveUp_ = true;
+  return (arrivals_++ / ranks_.size() + 1) * ranks_.size();
+}
+
+bool Roommates::allArrived(size_t turn) const {
+  const std::scoped_lock lock(mutex_);
+  return gaveUp_ || arrivals_ >= turn;
+}
+
+void Roommates::meet(std::chrono::nanoseconds patience) {
+  const size_t turn = arrive();
+  std::unique_lock lock(mutex_);
+  if (!changed_.wait_for(lock, patience, [&] { return gaveUp_ || arrivals_ >= turn; })) gaveUp_ = true;
 }
 
 }  // namespace laneway

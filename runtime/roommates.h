@@ -19,6 +19,10 @@ class Roommates {
 
   int count() const;
 
+  // The two halves of a meeting, for a caller that polls.
+  size_t arrive();
+  bool allArrived(size_t turn) const;
+
   // Waits for the others, by default only briefly: one thread may be destroying the ranks in turn.
   void meet(std::chrono::nanoseconds patience = std::chrono::seconds(5));
 

@@ -40,20 +40,21 @@ std::vector<int> seatsByHost(std::span<const uint64_t> hosts) {
   return seats;
 }
 
-Seating::Seating(ncclComm_t comm, const Topology& topology, Mailbox& mailbox)
+Seating::Seating(const Communicator& comm, const Topology& topology, Mailbox& mailbox)
     : callers_(comm), topology_(topology), seats_(topology.ranks) {
   std::iota(seats_.begin(), seats_.end(), 0);
   if (topology.teams() == 1) return;
   Settings settings;
-  const std::vector<uint64_t> hosts = mailbox.exchange(hostId(settings), Mailbox::kShortestPatience);
+  const std::vector<uint64_t> hosts = mailbox.exchange(hostId(settings));
   if (groupedByHost(hosts)) return;
 
   std::vector<int> seats = seatsByHost(hosts);
-  ncclComm_t split = nullptr;
-  check(settle(comm, nccl().ncclCommSplit(comm, 0, seats[topology.rank], &split, nullptr)), "order the ranks by host");
-  own_.reset(split);
-  check(settle(split, ncclInProgress), "order the ranks by host");
-  const Topology grouped = topologyOf(split);
+  const auto split = std::make_shared<ncclComm_t>();
+  comm.run("order the ranks by host", [split, seat = seats[topology.rank]](ncclComm_t known) {
+    return nccl().ncclCommSplit(known, 0, seat, split.get(), nullptr);
+  });
+  own_.reset(new Communicator(comm.child(*split)));
+  const Topology grouped = topologyOf(*own_);
   // One NVLink domain may span several hosts, and then the caller's order may be the better one.
   if (grouped.teamSize <= topology.teamSize) {
     own_.reset();

@@ -26,9 +26,9 @@ std::vector<int> seatsByHost(std::span<const uint64_t> hosts);
 class Seating {
  public:
   // Collective and blocking. It keeps the caller's communicator unless another order gives larger teams.
-  Seating(ncclComm_t comm, const Topology& topology, Mailbox& mailbox);
+  Seating(const Communicator& comm, const Topology& topology, Mailbox& mailbox);
 
-  ncclComm_t comm() const { return own_ ? own_.get() : callers_; }
+  const Communicator& comm() const { return own_ ? *own_ : callers_; }
   // Of that communicator, so its `rank` is this rank's seat.
   const Topology& topology() const { return topology_; }
   std::span<const int> seats() const { return seats_; }
@@ -36,11 +36,11 @@ class Seating {
 
  private:
   struct DestroyComm {
-    void operator()(ncclComm_t comm) const { nccl().ncclCommDestroy(comm); }
+    void operator()(Communicator* comm) const { std::unique_ptr<Communicator>(comm)->destroy(); }
   };
 
-  ncclComm_t callers_;
-  std::unique_ptr<ncclComm, DestroyComm> own_;
+  Communicator callers_;
+  std::unique_ptr<Communicator, DestroyComm> own_;
   Topology topology_;
   std::vector<int> seats_;
 };

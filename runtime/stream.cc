@@ -28,6 +28,14 @@ bool inSameCapture(CUstream first, CUstream second) {
   return one && other ? one->id == other->id : !one && !other;
 }
 
+std::optional<int> smLimitOf(CUstream stream) {
+  CUgreenCtx green = nullptr;
+  if (driver().cuStreamGetGreenCtx(stream, &green) != CUDA_SUCCESS || green == nullptr) return std::nullopt;
+  CUdevResource resource{};
+  check(driver().cuGreenCtxGetDevResource(green, &resource, CU_DEV_RESOURCE_TYPE_SM), "query a green context");
+  return static_cast<int>(resource.sm.smCount);
+}
+
 void copyOn(CUstream stream, void* to, const void* from, size_t bytes) {
   if (bytes != 0) check(driver().cuMemcpyAsync(devicePointer(to), devicePointer(from), bytes, stream), "copy memory");
 }
@@ -37,6 +45,12 @@ void synchronize(CUstream stream) { check(driver().cuStreamSynchronize(stream), 
 Stream::Stream() { check(driver().cuStreamCreate(&stream_, CU_STREAM_NON_BLOCKING), "create a stream"); }
 
 Stream::~Stream() { driver().cuStreamDestroy(stream_); }
+
+bool Stream::idle() const {
+  const CUresult result = driver().cuStreamQuery(stream_);
+  if (result != CUDA_ERROR_NOT_READY) check(result, "finish the work of a stream");
+  return result == CUDA_SUCCESS;
+}
 
 void Stream::fill(void* to, uint32_t word, size_t bytes) const {
   check(driver().cuMemsetD32Async(devicePointer(to), word, bytes / sizeof(word), stream_), "fill device memory");

@@ -20,6 +20,9 @@ std::optional<Capture> captureOf(CUstream stream);
 // Whether both streams are in one capture or in none, so that one may wait for the other.
 bool inSameCapture(CUstream first, CUstream second);
 
+// The SMs that the stream's kernels may use, if it belongs to a green context.
+std::optional<int> smLimitOf(CUstream stream);
+
 void copyOn(CUstream stream, void* to, const void* from, size_t bytes);
 void synchronize(CUstream stream);
 
@@ -34,6 +37,7 @@ class Stream {
   CUstream get() const { return stream_; }
   void copy(void* to, const void* from, size_t bytes) const { copyOn(stream_, to, from, bytes); }
   void fill(void* to, uint32_t word, size_t bytes) const;
+  bool idle() const;
   void synchronize() const { laneway::synchronize(stream_); }
 
  private:

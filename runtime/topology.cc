@@ -16,7 +16,9 @@ uint64_t hashOf(ncclComm_t comm, const ncclCommProperties_t& properties) {
 
 }  // namespace
 
-Topology topologyOf(ncclComm_t comm) {
+Topology topologyOf(const Communicator& communicator) {
+  communicator.settle("query the communicator");
+  ncclComm_t comm = communicator.get();
   ncclCommProperties_t properties{};
   properties.size = nccl().headers.propertiesBytes;
   properties.magic = NCCL_API_MAGIC;

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "runtime/nccl_api.h"
+#include "runtime/communicator.h"
 
 namespace laneway {
 
@@ -25,7 +25,7 @@ struct Topology : Wiring {
   bool hasDeviceApi = false;
 };
 
-Topology topologyOf(ncclComm_t comm);
+Topology topologyOf(const Communicator& communicator);
 
 // Fails, with what is missing, unless kernels can reach every rank. All ranks get the same answer.
 void requireDeviceApi(const Topology& topology);

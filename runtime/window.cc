@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "runtime/driver_api.h"
 #include "runtime/error.h"
 #include "runtime/format.h"
 
@@ -11,7 +12,7 @@ namespace {
 // The driver maps shareable memory in pages of this size, so a window costs whole pages anyway.
 constexpr size_t kPageBytes = size_t{2} << 20;
 
-ncclDevComm createDevComm(ncclComm_t comm, const DevCommPlan& plan) {
+ncclDevComm createDevComm(const Communicator& comm, const DevCommPlan& plan) {
   ncclDevCommRequirements requirements = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;
   // Releases only append to this struct.
   requirements.size = nccl().headers.requirementsBytes;
@@ -24,9 +25,34 @@ ncclDevComm createDevComm(ncclComm_t comm, const DevCommPlan& plan) {
     requirements.ginSignalCount = plan.signalsPerContext();
     requirements.ginStrongSignalsRequired = requirements.ginVaSignalsRequired = false;
   }
-  ncclDevComm created{};
-  check(settle(comm, nccl().ncclDevCommCreate(comm, &requirements, &created)), "create the device communicator");
-  return created;
+  const auto held = std::make_shared<std::pair<ncclDevCommRequirements, ncclDevComm>>(requirements, ncclDevComm{});
+  comm.run("create the device communicator",
+           [held](ncclComm_t known) { return nccl().ncclDevCommCreate(known, &held->first, &held->second); });
+  return held->second;
+}
+
+void destroyDevComm(const Communicator& comm, const ncclDevComm& devComm) {
+  const auto held = std::make_shared<ncclDevComm>(devComm);
+  comm.tryRun("destroy the device communicator",
+              [held](ncclComm_t known) { return nccl().ncclDevCommDestroy(known, held.get()); });
+}
+
+// Host memory that NCCL can register and free as it does its own.
+void* allocateOnHost(size_t bytes) {
+  constexpr std::string_view kAction = "allocate a window on the device or the host";
+  CUmemAllocationProp properties{};
+  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  properties.location.type = CU_MEM_LOCATION_TYPE_HOST_NUMA;
+  CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, 0}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  CUmemGenericAllocationHandle handle = 0;
+  CUdeviceptr memory = 0;
+  check(driver().cuCtxGetDevice(&access.location.id), kAction);
+  check(driver().cuMemCreate(&handle, bytes, &properties, 0), kAction);
+  check(driver().cuMemAddressReserve(&memory, bytes, kPageBytes, 0, 0), kAction);
+  check(driver().cuMemMap(memory, bytes, 0, handle, 0), kAction);
+  check(driver().cuMemSetAccess(memory, bytes, &access, 1), kAction);
+  return reinterpret_cast<void*>(memory);  // NOLINT(performance-no-int-to-ptr): the driver's pointer type
 }
 
 int contextsOf(const ncclDevComm& devComm) {
@@ -39,21 +65,28 @@ int contextsOf(const ncclDevComm& devComm) {
 
 size_t Window::bytesFor(size_t bytes) { return (bytes + kPageBytes - 1) / kPageBytes * kPageBytes; }
 
-Window::Window(size_t bytes) : bytes_(bytesFor(bytes)) {
+Window::Window(size_t bytes, Place place) : bytes_(bytesFor(bytes)) {
   void* memory = nullptr;
-  check(nccl().ncclMemAlloc(&memory, bytes_), formatted("allocate a window of {} bytes", bytes_));
+  if (const ncclResult_t result = nccl().ncclMemAlloc(&memory, bytes_); result != ncclSuccess) {
+    if (place == Place::kDevice) check(result, formatted("allocate a window of {} bytes", bytes_));
+    memory = allocateOnHost(bytes_);
+  }
   memory_ = static_cast<char*>(memory);
 }
 
 Window::~Window() {
-  if (window_ != nullptr) settle(comm_, nccl().ncclCommWindowDeregister(comm_, window_));
-  nccl().ncclMemFree(memory_);
+  const auto deregister = [window = window_](ncclComm_t comm) { return nccl().ncclCommWindowDeregister(comm, window); };
+  if (!comm_ || (window_ == nullptr ? !comm_->stuck() : comm_->tryRun("deregister a window", deregister)))
+    nccl().ncclMemFree(memory_);
 }
 
-void Window::share(ncclComm_t comm) {
+void Window::share(const Communicator& comm) {
   comm_ = comm;
-  check(settle(comm, nccl().ncclCommWindowRegister(comm, memory_, bytes_, &window_, NCCL_WIN_DEFAULT)),
-        "register a window");
+  const auto made = std::make_shared<ncclWindow_t>();
+  comm.run("register a window", [made, memory = memory_, bytes = bytes_](ncclComm_t known) {
+    return nccl().ncclCommWindowRegister(known, memory, bytes, made.get(), NCCL_WIN_DEFAULT);
+  });
+  window_ = *made;
 }
 
 char* Window::peer(int place) const {
@@ -62,17 +95,17 @@ char* Window::peer(int place) const {
   return static_cast<char*>(address);
 }
 
-DevComm::DevComm(ncclComm_t comm, DevCommPlan plan) : comm_(comm), value_(createDevComm(comm, plan)) {
+DevComm::DevComm(Communicator comm, DevCommPlan plan) : comm_(std::move(comm)), value_(createDevComm(comm_, plan)) {
   if (const int given = contextsOf(value_); given < plan.contexts) {
     // Each context then has more lanes, and needs their signals.
-    settle(comm_, nccl().ncclDevCommDestroy(comm_, &value_));
+    destroyDevComm(comm_, value_);
     requireUsage(given > 0, "NCCL gave no GIN context. NCCL_DEBUG=INFO shows why.");
     plan.contexts = given;
-    value_ = createDevComm(comm, plan);
+    value_ = createDevComm(comm_, plan);
   }
   contexts_ = plan.contexts;
 }
 
-DevComm::~DevComm() { settle(comm_, nccl().ncclDevCommDestroy(comm_, &value_)); }
+DevComm::~DevComm() { destroyDevComm(comm_, value_); }
 
 }  // namespace laneway

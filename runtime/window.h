@@ -2,17 +2,19 @@
 #pragma once
 
 #include <cstddef>
-#include <memory>
+#include <optional>
 #include <span>
 
-#include "runtime/nccl_api.h"
+#include "runtime/communicator.h"
 
 namespace laneway {
 
 // Allocating is local and may fail on one rank. Sharing is collective, so the ranks first agree that all have memory.
+// The memory is leaked unless NCCL is surely done with it.
 class Window {
  public:
-  explicit Window(size_t bytes);
+  enum class Place : uint8_t { kDevice, kDeviceOrHost };
+  explicit Window(size_t bytes, Place place = Place::kDevice);
   Window(const Window&) = delete;
   Window& operator=(const Window&) = delete;
   ~Window();
@@ -21,7 +23,7 @@ class Window {
   static size_t bytesFor(size_t bytes);
 
   // Collective and blocking.
-  void share(ncclComm_t comm);
+  void share(const Communicator& comm);
 
   char* local() const { return memory_; }
   char* peer(int place) const;
@@ -31,7 +33,7 @@ class Window {
  private:
   size_t bytes_;
   char* memory_ = nullptr;
-  ncclComm_t comm_ = nullptr;
+  std::optional<Communicator> comm_;
   ncclWindow_t window_ = nullptr;
 };
 
@@ -51,7 +53,7 @@ struct DevCommPlan {
 class DevComm {
  public:
   // Collective and blocking.
-  DevComm(ncclComm_t comm, DevCommPlan plan);
+  DevComm(Communicator comm, DevCommPlan plan);
   DevComm(const DevComm&) = delete;
   DevComm& operator=(const DevComm&) = delete;
   ~DevComm();
@@ -63,7 +65,7 @@ class DevComm {
   std::span<const std::byte> bytes() const { return std::as_bytes(std::span(&value_, 1)); }
 
  private:
-  ncclComm_t comm_;
+  Communicator comm_;
   ncclDevComm value_{};  // laid out as the headers in use have it
   int contexts_ = 0;
 };

@@ -80,7 +80,7 @@ Lines nvrtcLines(int architecture) {
 // Only a communicator can say, so this makes one of a single rank.
 Lines ginLines() {
   const Rank rank(0, 1, 0, makeUniqueId(), [] {});
-  const Topology topology = topologyOf(rank.comm());
+  const Topology topology = topologyOf(Communicator(rank.comm()));
   requireDeviceApi(topology);
   for (const auto& [name, type] : ginNames()) {
     if (type == topology.fullGin || type == topology.railGin) return {name};

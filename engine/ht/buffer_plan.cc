@@ -135,7 +135,7 @@ WindowPlan planWindow(const GroupConfig& config, const KernelSpec& spec) {
   const uint64_t links = config.acrossTeams() ? teams : 0;
   WindowPlan plan;
   Offsets offsets;
-  offsets.take<uint64_t>(config.ranks);  // who is stalled
+  offsets.take<char>(WindowHead{config.ranks}.bytes());
   plan.route.calls = offsets.take<uint32_t>(spec.routeBlocks);
   plan.route.flags = offsets.take<uint64_t>(kBanks * config.ranks * spec.routeBlocks);
   plan.route.relayedFlags = offsets.take<uint64_t>(kBanks * links * spec.routeBlocks);

@@ -28,4 +28,8 @@ void offerWindow(PipeCall& call, const Tensor& received, const AddressSpace& spa
 Signal signalOf(const char* name, const ncclEpSignal_t* given, const RowMap& map, const AddressSpace& space,
                 ncclEpSignalUnit_t unit, size_t extent, const std::function<void(uint32_t)>& checkGranularity);
 
+inline Domain domainOf(const PipeCall& call) {
+  return call.signal.flags != nullptr ? Domain::kDefault : Domain::kRemote;
+}
+
 }  // namespace laneway::ht

@@ -92,7 +92,7 @@ void launchCombine(Handle& handle, const CombineArguments& arguments, bool weigh
     call.directWorkers = direct.workers;
     sharedBytes = std::max(sharedBytes, pipeSharedBytes(plan.config, direct.tiling, direct.workers));
   }
-  launch.run(handle.group().kernels().combine(format, pass), call, sharedBytes);
+  launch.run(handle.group().kernels().combine(format, pass), call, sharedBytes, domainOf(call));
 }
 
 }  // namespace

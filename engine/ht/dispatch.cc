@@ -16,7 +16,7 @@ class DispatchBuilder {
         plan_(handle.group().plan()),
         space_(launch_.addresses()),
         pass_(pass) {
-    requireUsage(!plan_.config.eager || !space_.capturing,
+    requireUsage(!plan_.config.eager || !space_.capturing || handle.promisedRows,
                  "a dispatch cannot be captured in eager mode. Give the group a max_recv_tokens_per_rank.");
   }
 
@@ -97,7 +97,7 @@ class DispatchBuilder {
         0;
     call_.signature = digestOf(rows.bytes, rows.scaleBytes, rows.weights, call_.fp8, call_.map.expertMajor);
     launch_.run(handle_.group().kernels().dispatch(rows.quantized || call_.forwardRows != nullptr, pass_), call_,
-                pipeSharedBytes(plan_.config, call_.tiling, call_.crew.workers()));
+                pipeSharedBytes(plan_.config, call_.tiling, call_.crew.workers()), domainOf(call_));
   }
 
  private:
@@ -112,9 +112,12 @@ class DispatchBuilder {
   }
 
   // The count is on the device, so asking waits for the stream. It is asked once for each routing, and again before a
-  // refusal, since a graph or a copy may have replaced the routing unseen. The kernel keeps within `rows` in any case.
+  // refusal, since a graph or a copy may have replaced the routing unseen. The kernel checks it in any case.
   void requireRoomForAllRows() {
-    if (!shortest_ || (handle_.receivedRows && static_cast<size_t>(*handle_.receivedRows) <= shortest_->rows())) return;
+    if (!shortest_) return;
+    if (handle_.promisedRows)
+      return shortest_->requireAtLeastRows(*handle_.promisedRows, "the number given to lanewayExpectRows");
+    if (handle_.receivedRows && static_cast<size_t>(*handle_.receivedRows) <= shortest_->rows()) return;
     const auto header = handle_.group().read(call_.map.header, launch_.stream());
     handle_.group().watcher().requireHealthy();
     requireUsage(header.stamp == call_.map.stamp,

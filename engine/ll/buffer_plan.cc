@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "engine/digest.h"
 #include "engine/offsets.h"
 #include "runtime/error.h"
 
@@ -47,15 +48,16 @@ uint64_t batchBytesFor(const GroupConfig& config) {
 }
 
 struct RowMapOffsets {
-  uint64_t batches, rows, makers, end;
+  uint64_t header, batches, rows, makers, end;
 };
 
 RowMapOffsets planRowMap(const GroupConfig& config, int topk) {
   const uint64_t columns = static_cast<uint64_t>(config.maxTokens) * topk;
   Offsets offsets;
-  return {.batches = offsets.take<int32_t>(config.ranks),
+  return {.header = offsets.take<RowMapHeader>(1),
+          .batches = offsets.take<int32_t>(config.ranks),
           .rows = offsets.take<int32_t>(config.ranks * columns),
-          .makers = offsets.take<int16_t>(columns),
+          .makers = offsets.take<int32_t>(columns),
           .end = offsets.end()};
 }
 
@@ -68,6 +70,7 @@ ControlPlan planControl(const GroupConfig& config) {
                config.maxTopk, sharedBytes, config.device.sharedBytes);
   const int lanes = std::max(config.sms.dispatch, config.sms.combine);
   Offsets offsets;
+  offsets.take<char>(WindowHead{config.ranks}.bytes());
   return {.layout = {.clocks = offsets.take<Clock>(lanes),
                      .flags = offsets.take<uint64_t>(kBanks * config.ranks * lanes),
                      .pulses = offsets.take<uint64_t>(config.ranks),
@@ -138,16 +141,19 @@ void planCombine(CombineCall& call, const GroupConfig& config, bool fp4) {
 }
 
 size_t dispatchSharedBytes(const GroupConfig& config, const HandleShape& shape) {
-  return listsEnd(config.ranks, shape.topk) + 2 * sizeof(int32_t) * (shape.expertMajor ? config.experts : config.ranks);
+  return listsEnd(config.ranks, shape.topk) +
+         sizeof(int32_t) * (2 * config.ranks * (shape.expertMajor ? config.localExperts() : 1) + 1);
 }
 
 size_t rowMapBytes(const GroupConfig& config, int topk) { return planRowMap(config, topk).end; }
 
-RowMap rowMapIn(char* memory, const GroupConfig& config, const HandleShape& shape) {
+RowMap rowMapIn(char* memory, const GroupConfig& config, uint32_t owner, const HandleShape& shape) {
   const RowMapOffsets offsets = planRowMap(config, shape.topk);
-  return {.batches = reinterpret_cast<int32_t*>(memory + offsets.batches),
+  return {.header = reinterpret_cast<RowMapHeader*>(memory + offsets.header),
+          .batches = reinterpret_cast<int32_t*>(memory + offsets.batches),
           .rows = reinterpret_cast<int32_t*>(memory + offsets.rows),
-          .makers = reinterpret_cast<int16_t*>(memory + offsets.makers),
+          .makers = reinterpret_cast<int32_t*>(memory + offsets.makers),
+          .stamp = digestOf(owner, shape.topk, shape.expertMajor) | 1,
           .maxTokens = config.maxTokens,
           .topk = shape.topk,
           .expertMajor = shape.expertMajor};

@@ -32,6 +32,7 @@ void planCombine(CombineCall& call, const GroupConfig& config, bool fp4);
 size_t dispatchSharedBytes(const GroupConfig& config, const HandleShape& shape);
 
 size_t rowMapBytes(const GroupConfig& config, int topk);
-RowMap rowMapIn(char* memory, const GroupConfig& config, const HandleShape& shape);
+// `owner` is a digest of the group and the rank.
+RowMap rowMapIn(char* memory, const GroupConfig& config, uint32_t owner, const HandleShape& shape);
 
 }  // namespace laneway::ll

@@ -1,5 +1,7 @@
 #include "engine/ll/call.h"
 
+#include <bit>
+
 #include "engine/ll/operations.h"
 
 namespace laneway::ll {
@@ -31,7 +33,14 @@ bool alignedRows(uintptr_t address, uint32_t rowBytes) { return (address | rowBy
 
 Common commonOf(const Handle& handle) {
   const Group& group = handle.group();
-  return {group.peers(), group.plan().control.layout, handle.inbox(), 0, false, false, false};
+  const auto batchBits = static_cast<int32_t>(std::bit_width(static_cast<unsigned>(group.config().maxTokens) + 2));
+  return {group.peers(), group.plan().control.layout, handle.inbox(), 0, batchBits, false, false, false};
+}
+
+RowMap rowMapOf(const Handle& handle, const Launch& launch) {
+  const Group& group = handle.group();
+  return rowMapIn(launch.handleMemory(), group.config(), digestOf(group.peers().groupId, group.peers().rank),
+                  handle.shape());
 }
 
 void update(Handle& handle, const Tensor& ids, const ncclEpLayoutInfo_t& info, CUstream stream) {
@@ -46,13 +55,17 @@ void update(Handle& handle, const Tensor& ids, const ncclEpLayoutInfo_t& info, C
 // Clients differ on which stream they expect the work on, so it is ordered on both.
 void complete(Handle& handle, CUstream stream) {
   Group& group = handle.group();
+  requireUsage(
+      !std::exchange(handle.lostPending, false),
+      "ncclEpMaskClean has dropped the call with send_only, so its outputs were never written. Make the call again.");
   if (!group.pending || group.pending->handle != &handle) return group.watcher().requireHealthy();
   const Pending pending = *std::exchange(group.pending, std::nullopt);
-  Launch launch(handle, pending.stream);
+  Launch launch(handle, pending.stream, Launch::Half::kSecond);
   const bool second = stream != pending.stream && inSameCapture(stream, pending.stream);
   if (second) group.bridge().order(stream, pending.stream);
   pending.finish(launch);
   if (second) group.bridge().order(pending.stream, stream);
+  group.watcher().requireHealthy();
 }
 
 }  // namespace laneway::ll

@@ -26,20 +26,27 @@ inline bool alignedRows(const void* data, uint32_t rowBytes) {
 // A digest of the handle's shape and of `choices`, which must be equal on all ranks.
 template <class... Choices>
 uint32_t signatureOf(const Handle& handle, Choices... choices) {
-  return digestOf(handle.shape().topk, handle.shape().expertMajor, choices...) >> (32 - kSignatureBits);
+  return digestOf(handle.shape().topk, handle.shape().expertMajor, choices...);
 }
 
 Common commonOf(const Handle& handle);
+RowMap rowMapOf(const Handle& handle, const Launch& launch);
 
 // Launches the call, or with `sendOnly` its first half, and leaves the second for ncclEpComplete.
+//
+// With masks or across teams a lane's receiving half waits for the sending halves of all lanes. The halves are then
+// always two kernels, so that the lanes need not run at once.
 template <class Call>
 void start(Handle& handle, Launch& launch, const Kernel& kernel, Call& call, size_t sharedBytes, bool sendOnly) {
+  const GroupConfig& config = handle.group().config();
+  handle.lostPending = false;
   call.common.sends = true;
-  call.common.receives = !sendOnly;
+  call.common.receives = !sendOnly && !config.masks && !config.acrossTeams();
   launch.run(kernel, call, sharedBytes);
-  if (!sendOnly) return;
+  if (call.common.receives) return;
   call.common.sends = false;
   call.common.receives = true;
+  if (!sendOnly) return launch.run(kernel, call, sharedBytes);
   handle.group().pending = {&handle, launch.stream(), [&kernel, call, sharedBytes](Launch& later) mutable {
                               later.run(kernel, call, sharedBytes);
                             }};

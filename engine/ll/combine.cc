@@ -41,7 +41,7 @@ void combine(Handle& handle, const CombineArguments& arguments, CUstream stream)
 
   CombineCall call{};
   call.common = commonOf(handle);
-  call.map = rowMapIn(launch.handleMemory(), group.config(), handle.shape());
+  call.map = rowMapOf(handle, launch);
   call.tokens = static_cast<int32_t>(tokens);
   call.rowBytes = output.rowBytes(group.config().maxRowBytes, fp4 ? 2 * kFp4Block : 1);
   call.output = output.data(space);
@@ -51,6 +51,8 @@ void combine(Handle& handle, const CombineArguments& arguments, CUstream stream)
         weightsOf("outputs.topk_weights", outputs.topk_weights, {tokens, static_cast<size_t>(call.map.topk)}, space);
   }
   call.inputAligned = alignedRows(call.input, call.rowBytes);
+  // With send_only the input is free once the first half has run.
+  call.readsOwnRows = !fp4 && call.inputAligned && options.send_only == 0;
   call.outputAligned = alignedRows(call.output, call.rowBytes);
   const FormatId format = fp4 ? FormatId::kQuantized : formatOf(output.dtype());
   call.common.signature = signatureOf(handle, call.rowBytes, format);

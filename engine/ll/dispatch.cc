@@ -18,7 +18,7 @@ class DispatchBuilder {
         tokens_(handle.routing().tokens),
         topk_(handle.shape().topk) {
     call.common = commonOf(handle);
-    call.map = rowMapIn(launch.handleMemory(), config_, handle.shape());
+    call.map = rowMapOf(handle, launch);
     call.ids = handle.routing().ids;
     call.wideIds = handle.routing().wide;
     call.tokens = handle.routing().tokens;
@@ -82,7 +82,11 @@ class DispatchBuilder {
     requireReceivedShape(output, handle_, rows.columns);
     part.output = output.data(space_, alignment);
     part.outputAligned = alignedRows(part.output, part.rowBytes);
-    if (!call.map.expertMajor) addWindow(part, output);
+    if (call.map.expertMajor) return;
+    require(!output.isWindow() || output.liesInWindow(space_),
+            "{}.data is not at its win_offset, {}, in its window. Make them agree, or pass only one.", name,
+            output.windowOffset());
+    addWindow(part, output);
     require(part.window == nullptr || part.windowOffset % std::max<size_t>(alignment, output.elementBytes()) == 0,
             "{}.win_offset is {}, which misaligns it.", output.name(), part.windowOffset);
   }
@@ -91,7 +95,7 @@ class DispatchBuilder {
     if (!output.isWindow()) return;
     part.window = output.window(space_);
     part.windowOffset = output.windowOffset();
-    if (!config_.acrossTeams()) part.outputAligned = alignedRows(part.windowOffset, part.rowBytes);
+    if (!group_.hasExperts()) part.outputAligned = alignedRows(part.windowOffset, part.rowBytes);
   }
 
   void addCounters(const char* name, const ncclEpTensor_t* given, int entries) {
@@ -122,15 +126,16 @@ void dispatch(Handle& handle, const DispatchArguments& arguments, Recipe recipe,
   builder.addRows({arguments, recipe, config.maxRowBytes, 1}, recipe);
   builder.addMetadata(info);
   DispatchCall& call = builder.call;
-  const uint32_t windows = (call.tokenPart.window != nullptr ? 1 : 0) + (call.scalePart.window != nullptr ? 2 : 0);
-  require(!config.windowsRequired || windows != 0,
+  require(!config.windowsRequired || call.tokenPart.window != nullptr || call.scalePart.window != nullptr,
           "zero_copy is NCCL_EP_ZERO_COPY_ON, but no output is a window in the rank-major layout.");
-  // Other teams cannot write a window's rows in place.
-  if (config.acrossTeams()) call.tokenPart.window = call.scalePart.window = nullptr;
   call.pushes = options.send_only != 0 || config.masks;
   call.common.relayed = !call.pushes;
-  call.common.signature =
-      signatureOf(handle, call.tokenPart.rowBytes, call.scalePart.rowBytes, call.fp8, windows, call.pushes);
+  // A sender may write a peer's output only once that peer has begun the call. One that pushes waits for no peer, and
+  // other teams cannot reach the output at all.
+  if (call.pushes || config.acrossTeams()) call.tokenPart.window = call.scalePart.window = nullptr;
+  const auto placeOf = [](const Part& part) { return part.window == nullptr ? 0 : part.windowOffset + 1; };
+  call.common.signature = signatureOf(handle, call.tokenPart.rowBytes, call.scalePart.rowBytes, call.fp8, call.pushes,
+                                      placeOf(call.tokenPart), placeOf(call.scalePart));
   planDispatch(call, config);
   start(handle, launch, handle.group().kernels().dispatch(recipe.fp8 != Fp8::kOff), call,
         dispatchSharedBytes(config, handle.shape()), options.send_only != 0);

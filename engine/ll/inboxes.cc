@@ -5,8 +5,8 @@
 
 namespace laneway::ll {
 
-Inboxes::Inboxes(const GroupConfig& config, ncclComm_t comm, Mailbox& mailbox)
-    : config_(config), comm_(comm), mailbox_(mailbox) {
+Inboxes::Inboxes(const GroupConfig& config, Communicator comm, Mailbox& mailbox)
+    : config_(config), comm_(std::move(comm)), mailbox_(mailbox) {
   if (config.inboxBytes == 0) return;
   // Sizes that were chosen for NVIDIA's library are more than any handle needs.
   const uint64_t needed = regionBytesFor(config, {config.attentionRanks == 0, config.maxTopk, 1});
@@ -29,12 +29,18 @@ void Inboxes::add(uint64_t regionBytes) {
   GroupConfig compared = config_;
   compared.inboxBytes = inboxBytesFor(config_, regionBytes);
   std::list<Inbox> added;
-  agree(mailbox_, compared, [&] {
-    requireUsage(compared.inboxBytes <= kMaxInboxBytes, "the handle needs buffers of {} bytes, but the limit is {}.",
-                 compared.inboxBytes, kMaxInboxBytes);
-    added.emplace_back(compared.inboxBytes, regionBytes);
-  });
-  agree(mailbox_, compared, [&] { added.back().window.share(comm_); });
+  try {
+    agree(mailbox_, compared, [&] {
+      requireUsage(compared.inboxBytes <= kMaxInboxBytes, "the handle needs buffers of {} bytes, but the limit is {}.",
+                   compared.inboxBytes, kMaxInboxBytes);
+      added.emplace_back(compared.inboxBytes, regionBytes);
+    });
+    agree(mailbox_, compared, [&] { added.back().window.share(comm_); });
+  } catch (const Error&) {
+    // A collective may still be spinning on the GPU, and any free would wait for it.
+    if (comm_.stuck()) std::ignore = std::make_unique<std::list<Inbox>>(std::move(added)).release();
+    throw;
+  }
   inboxes_.splice(inboxes_.end(), added);
 }
 

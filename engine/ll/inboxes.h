@@ -13,7 +13,7 @@ namespace laneway::ll {
 class Inboxes {
  public:
   // Collective and blocking if `rdma_buffer_size` is set.
-  Inboxes(const GroupConfig& config, ncclComm_t comm, Mailbox& mailbox);
+  Inboxes(const GroupConfig& config, Communicator comm, Mailbox& mailbox);
 
   // Collective and blocking if no inbox fits yet.
   InboxLayout fitting(const HandleShape& shape);
@@ -30,7 +30,7 @@ class Inboxes {
   void add(uint64_t regionBytes);
 
   const GroupConfig& config_;
-  ncclComm_t comm_;
+  Communicator comm_;
   Mailbox& mailbox_;
   std::list<Inbox> inboxes_;
 };

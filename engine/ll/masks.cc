@@ -1,5 +1,6 @@
 #include "engine/ll/masks.h"
 
+#include "engine/handle.h"
 #include "runtime/error.h"
 
 namespace laneway::ll {
@@ -33,6 +34,8 @@ void updateMask(const Group& group, const int* hostMask, CUstream stream) {
 void cleanMask(Group& group, CUstream stream) {
   const ContextScope context(group.device().context());
   requireUsage(!captureOf(stream), "this call waits for its stream, so it cannot be captured.");
+  group.watcher().requireHealthy();
+  if (group.pending) group.pending->handle->lostPending = true;
   group.pending.reset();
   MaskCall call = maskCallFor(group);
   group.kernels().maskClean().launch(&call, sizeof(call), 0, stream);

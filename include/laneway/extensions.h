@@ -41,13 +41,18 @@ ncclResult_t lanewayCombineWeightedBackward(ncclEpHandle_t handle, const ncclEpC
                                             const ncclEpTensor_t* output_gradient,
                                             const ncclEpDispatchOutputs_t* gradients, cudaStream_t stream);
 
+/* HT in eager mode: says that the handle's routing brings at most `rows` rows, padding included. Until its next Update,
+ * its dispatches take outputs of that many rows, never wait for the count, and may be captured. If more rows come than
+ * an output has, the group fails. Local. */
+ncclResult_t lanewayExpectRows(ncclEpHandle_t handle, size_t rows);
+
 /* One rank's totals since its group was made. They are always kept and only grow, so subtract two readings for a span.
  * Each is a 1D int64 tensor in device or pinned host memory, or NULL to leave it out. */
 typedef struct {
   unsigned int size; /* its sizeof */
   /* [L]: tokens that named each local expert, dropped ones too. HT counts them in each Update, LL in each dispatch. */
   ncclEpTensor_t* expert_tokens;
-  /* [1]: rows that did not fit, without padding */
+  /* [1]: rows that NCCL_EP_OVERFLOW_DROP left out, without padding */
   ncclEpTensor_t* dropped_rows;
   /* [R]: nanoseconds that this rank's kernels waited for each peer to join a call (LL: for its rows) */
   ncclEpTensor_t* wait_ns;

@@ -24,7 +24,7 @@ typedef struct {
   unsigned int gin_contexts;      /* 0 in one team */
 } lanewayGroupInfo_t;
 
-/* Something that a kernel found. */
+/* Something that a kernel found, on this rank or on a peer that told it. All but MASKED fail the group. */
 typedef enum {
   LANEWAY_INCIDENT_NONE = 0,
   LANEWAY_INCIDENT_OVERFLOW = 1,     /* more rows than the capacity, under the TRAP policy */
@@ -32,18 +32,20 @@ typedef enum {
   LANEWAY_INCIDENT_MISMATCH = 3,     /* the ranks made different calls, such as with different K */
   LANEWAY_INCIDENT_NO_SIGNAL = 4,    /* a flag of `combine_signal` did not come */
   LANEWAY_INCIDENT_TIMEOUT = 5,      /* a peer did not come */
-  LANEWAY_INCIDENT_BAD_EXPERT = 6,   /* an expert id of E or more was skipped */
-  LANEWAY_INCIDENT_SHORT_TENSOR = 7, /* a tensor lacked received rows, which were left out */
-  LANEWAY_INCIDENT_REPEATS = 8,      /* LL: one batch named an expert more than M times, and the rest were skipped */
-  LANEWAY_INCIDENT_MASKED = 9        /* LL: a late peer was masked; ncclEpErrorClear forgets it */
+  LANEWAY_INCIDENT_BAD_EXPERT = 6,   /* an expert id was E or more */
+  LANEWAY_INCIDENT_SHORT_TENSOR = 7, /* a tensor had fewer rows than were received */
+  LANEWAY_INCIDENT_REPEATS = 8,      /* never reported: a batch may name an expert any number of times */
+  LANEWAY_INCIDENT_MASKED = 9,       /* LL: a peer was masked; ncclEpErrorClear forgets it */
+  LANEWAY_INCIDENT_PEER_LEFT = 10,   /* a peer destroyed its group while this rank needed it */
+  LANEWAY_INCIDENT_OVERLAP = 11      /* two calls of the group ran at once on one rank */
 } lanewayIncident_t;
 
-/* The gravest incident of a group so far. */
+/* What has failed a group, or else a masking. */
 typedef struct {
   unsigned int size;
   lanewayIncident_t incident;
-  int failed;        /* if 1, kernels end at once, combine writes NaN and calls return an error: destroy the group */
-  int peer;          /* the rank to blame, or -1 */
+  int failed; /* if 1, kernels leave zeros in counters and NaN in sums, and calls return an error: destroy the group */
+  int peer;   /* the rank to blame, or -1 */
   char message[256]; /* as logged; empty without an incident */
 } lanewayGroupStatus_t;
 

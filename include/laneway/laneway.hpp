@@ -96,7 +96,8 @@ struct GroupOptions {
 class Group {
  public:
   Group(ncclComm_t comm, const GroupOptions& options) : Group(comm, options.config()) {}
-  Group(ncclComm_t comm, const ncclEpGroupConfig_t& config) {
+  Group(ncclComm_t comm, const ncclEpGroupConfig_t& config)
+      : lowLatency_(config.algorithm == NCCL_EP_ALGO_LOW_LATENCY) {
     ncclEpGroup_t made = nullptr;
     check(ncclEpCreateGroup(&made, comm, &config));
     group_.reset(made, ncclEpGroupDestroy);
@@ -121,6 +122,7 @@ class Group {
   }
 
   std::shared_ptr<ncclEpGroup> group_;
+  bool lowLatency_;
 };
 
 // Tokens, and whatever a call has beside them. With scales a dispatch forwards rows that the caller has quantized.
@@ -160,7 +162,7 @@ struct CallOptions {
 class Handle {
  public:
   Handle(const Group& group, ncclEpLayout_t layout, int topk, size_t alignment = 1, Tensor memory = {})
-      : handle_(nullptr, {group.group_}) {
+      : handle_(nullptr, {group.group_}), weighsSums_(group.lowLatency_ && layout == NCCL_EP_LAYOUT_EXPERT_MAJOR) {
     ncclEpHandleConfig_t config = NCCL_EP_HANDLE_CONFIG_INIT;
     config.dispatch_output_per_expert_alignment = alignment;
     ncclEpHandle_t made = nullptr;
@@ -191,7 +193,7 @@ class Handle {
   }
 
   // In a forward call, each result is multiplied by its weight if there are any: those of `results` in high throughput,
-  // and those of `sums` in low latency's expert-major layout.
+  // and those of `sums` in low latency's expert-major layout. Weights that would not be applied are refused.
   void combine(Rows results, Rows sums, cudaStream_t stream, CallOptions options = {}) {
     ncclEpCombineInputs_t inputs = NCCL_EP_COMBINE_INPUTS_INIT;
     ncclEpCombineOutputs_t outputs = NCCL_EP_COMBINE_OUTPUTS_INIT;
@@ -200,6 +202,11 @@ class Handle {
     inputs.scales = results.scales.get();
     ncclEpCombineConfig_t config = NCCL_EP_COMBINE_CONFIG_INIT;
     describe(options, config);
+    if (outputs.topk_weights != nullptr && !options.backward && !weighsSums_) {
+      throw Error(ncclInvalidArgument,
+                  "combine: only low latency's expert-major layout applies sums.weights. In high throughput pass "
+                  "results.weights.");
+    }
     const bool weighted = inputs.topk_weights != nullptr && !options.backward;
     check((weighted ? lanewayCombineWeighted : ncclEpCombine)(get(), &inputs, &outputs, &config, stream));
   }
@@ -222,6 +229,7 @@ class Handle {
   }
 
   std::unique_ptr<ncclEpHandle, Destroy> handle_;
+  bool weighsSums_;
 };
 
 }  // namespace laneway::inline v1

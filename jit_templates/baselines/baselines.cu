@@ -1,7 +1,7 @@
 // The kernels that the benchmark measures the library against: permuting rows, unpermuting them, and putting them.
 #include "jit_templates/baselines/parameters.h"
+#include "jit_templates/poll.cuh"
 #include "jit_templates/reduce.cuh"
-#include "jit_templates/wait.cuh"
 
 namespace laneway::baselines {
 namespace {
@@ -73,15 +73,17 @@ void sumRows(const FanCall& call) {
 
 // Collective over the block. Meets the same block of every rank, which then sees what this one has written.
 void meet(const PutCall& call) {
-  const int self = call.peers.rank;
+  const int self = call.rank;
   uint64_t* own = call.puts[self].flags + hw::block() * call.ranks;
   const uint64_t meeting = own[self] + 1;
   hw::syncBlock();
   blockFor(kCopyWarps, call.ranks,
            [&](int rank) { hw::postFlag(call.puts[rank].flags + hw::block() * call.ranks + self, meeting); });
   blockFor(kCopyWarps, call.ranks, [&](int rank) {
-    if (!pollFor(call.peers, call.peers.timeoutNs, [&] { return hw::loadFlag(own + rank) >= meeting; }))
-      hw::exchange(&call.peers.state->failed, 1);
+    const auto givesUp = [&](uint64_t /*now*/, uint64_t waitedNs) {
+      return hw::peek(call.failed) != 0 || waitedNs > call.timeoutNs;
+    };
+    if (!pollUntil([&] { return hw::loadFlag(own + rank) >= meeting; }, givesUp)) hw::exchange(call.failed, 1);
   });
   hw::syncBlock();
 }
@@ -118,7 +120,7 @@ LANEWAY_KERNEL(put_all, kCopyWarps, PutCall) {
   forOwnJobs(kCopyWarps, call.pieces * call.ranks, [&](uint32_t job) {
     const uint32_t index = job / call.ranks;
     const uint32_t turn = index * call.ranks / NBLOCKS;
-    const Put put = call.puts[(call.peers.rank + job + turn + turn / kCopyWarps) % call.ranks];
+    const Put put = call.puts[(call.rank + job + turn + turn / kCopyWarps) % call.ranks];
     const uint64_t begin = uint64_t{index} * call.pieceBytes;
     if (begin >= put.bytes) return;
     const auto size = static_cast<uint32_t>(lesser<uint64_t>(call.pieceBytes, put.bytes - begin));

@@ -35,8 +35,10 @@ struct Put {
 
 // A work segment has a flag for each block and rank. A block's own entry counts its meetings.
 struct PutCall {
-  Peers peers;
   const Put* puts;  // [rank]
+  uint32_t* failed;
+  uint64_t timeoutNs;
+  int32_t rank;
   int32_t ranks;
   uint32_t pieces;  // of the longest put
   uint32_t pieceBytes;

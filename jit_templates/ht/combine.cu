@@ -48,14 +48,18 @@ void moveRows(const CombineCall& call, const Pipe& pipe) {
   }
 }
 
-// Collective over the block. Fills this lane's tokens with NaN, so that nobody trains on a failed call unawares.
-LANEWAY_APART void poisonOutput(const CombineCall& call) {
-  LANEWAY_ROLLED
-  for (int token = hw::block(); token < call.tokens; token += NBLOCKS) {
-    char* row = tileIn(call.output, call.tiling, token, Tile{});
-    blockFor(call.crew.warps(), static_cast<int>(call.tiling.rowBytes / kVectorBytes),
-             [&](int index) { hw::storeVector(row + index * kVectorBytes, kNotANumber, hw::Use::kOnce); });
-  }
+// Collective over a warp. Nobody is to train on a failed call unawares.
+LANEWAY_APART void clearOutputs(const CombineCall& call) {
+  fillWithNan(call.output, int64_t{call.tokens} * call.tiling.rowBytes);
+  fillWithNan(call.outputWeights, int64_t{call.tokens} * call.map.topk * int64_t{sizeof(float)});
+}
+
+// Collective over a warp. The last lane to finish meets its teammates. After that no peer reads this rank's input, and
+// all tables of returns are free. Other calls need neither, and save the barrier's 3 us. A peer that has given up on
+// the meeting may have reused its rows while they were read.
+bool finishTogether(const CombineCall& call) {
+  if (!(lane().direct || call.weighing != Weighing::kNone) || !finishesLast(call.peers)) return true;
+  return meet(call, spec::kTailSession) && (!lane().direct || peersPersist(call.peers));
 }
 
 template <class Format, bool kQuantizes>
@@ -66,14 +70,10 @@ void combine(const CombineCall& call) {
   hw::syncBlock();
   const bool completed = pipe.completed();
   if (call.weighing == Weighing::kReturn) {
-    writeWeightGradients(call, !completed);
+    if (completed) writeWeightGradients(call);
     hw::syncBlock();
   }
-  if (!completed) return poisonOutput(call);
-  // The last lane to finish meets its teammates. After that no peer reads this rank's input, and all tables of returns
-  // are free. Other calls need neither, and save the barrier's 3 us.
-  const bool meets = lane().direct || call.weighing != Weighing::kNone;
-  if (meets && hw::warp() == 0 && finishesLast(call.peers)) meet(call, spec::kTailSession);
+  if (hw::warp() == 0) endCall(call.peers, completed && finishTogether(call), [&] { clearOutputs(call); });
 }
 
 }  // namespace

@@ -15,18 +15,26 @@ inline void writeCounter(Counter counter, int index, int32_t value) {
 }
 
 // Collective over a block. Zones are cut at the capacity; the total and the flat counts are those before any drop.
-// A map that cannot be `trusted` counts as empty.
-inline void writeCounters(int warps, const RowMap& map, const Counters& counters, bool trusted = true) {
+inline void writeCounters(int warps, const RowMap& map, const Counters& counters) {
   if (counters.totalRows.data != nullptr && threadInBlock() == 0) {
-    writeCounter(counters.totalRows, 0, trusted ? map.header->totalRows : 0);
+    writeCounter(counters.totalRows, 0, map.header->totalRows);
   }
   if (counters.expertRows.data == nullptr && counters.expertOffsets.data == nullptr) return;
   blockFor(warps, map.localExperts, [&](int expert) {
-    const Zone zone = trusted ? map.zones[expert] : Zone{};
+    const Zone zone = map.zones[expert];
     const int32_t start = lesser(zone.start, map.capacity);
     writeCounter(counters.expertOffsets, expert, start);
     writeCounter(counters.expertRows, expert,
                  map.expertMajor ? lesser(paddedRows(map, zone.count), map.capacity - start) : zone.count);
+  });
+}
+
+// Collective over a warp.
+inline LANEWAY_APART void zeroCounters(const RowMap& map, const Counters& counters) {
+  if (leadsWarp()) writeCounter(counters.totalRows, 0, 0);
+  warpFor(map.localExperts, [&](int expert) {
+    writeCounter(counters.expertOffsets, expert, 0);
+    writeCounter(counters.expertRows, expert, 0);
   });
 }
 

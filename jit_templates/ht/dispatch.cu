@@ -147,15 +147,31 @@ void moveRows(const DispatchCall& call, const Pipe& pipe) {
   if (call.markUnusedRows) markUnusedRows(call);
 }
 
+// Collective over a warp. The counters of the Update may stand, and a backward pass has none, so the rows themselves
+// must show that the call has failed.
+LANEWAY_APART void clearOutputs(const DispatchCall& call) {
+  const int64_t rows = call.rows;
+  zeroCounters(call.map, call.counters);
+  fillWithNan(call.output, rows * call.tiling.rowBytes);
+  fillWithNan(call.outputScales, rows * call.tiling.scaleRowBytes);
+  fillWithNan(call.outputWeights, rows * (call.outputIds != nullptr ? call.map.topk : 1) * int64_t{sizeof(float)});
+  fillWords<int64_t>(call.outputIds, rows * call.map.topk, -1);
+}
+
 template <bool kComputes>
 void runDispatch(const DispatchCall& call) {
   const Pipe pipe(call, Operation::kDispatch);
-  const bool healthy = lane().failedAtEntry == 0;
-  if (healthy) moveRows<kComputes>(call, pipe);
-  if (hw::block() == NBLOCKS - 1) {
-    writeCounters(spec::kDispatchWarps, call.map, call.counters, healthy);
-    if (healthy) uncountDroppedRows(spec::kDispatchWarps, call.map, call.counters);
+  if (lane().failedAtEntry == 0) {
+    moveRows<kComputes>(call, pipe);
+    if (hw::block() == NBLOCKS - 1) {
+      writeCounters(spec::kDispatchWarps, call.map, call.counters);
+      uncountDroppedRows(spec::kDispatchWarps, call.map, call.counters);
+    }
   }
+  hw::syncBlock();
+  if (hw::warp() != 0) return;
+  if (lane().writer && leadsWarp()) endWriting(call.peers);
+  endCall(call.peers, pipe.completed(), [&] { clearOutputs(call); });
   if (call.signal.flags != nullptr) raiseSignal(call);
 }
 

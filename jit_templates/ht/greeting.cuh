@@ -8,16 +8,16 @@
 
 #include "jit_templates/ht/lane.cuh"
 #include "jit_templates/lsa.cuh"
+#include "jit_templates/writers.cuh"
 
 namespace laneway::ht {
 
-// The low bit of a greeting's flag says that it offers a window, and the rest are the signature, which is never this.
-constexpr uint32_t kNoSignature = 0;
-constexpr uint32_t signatureOf(uint32_t call, uint32_t update) { return (call + update * 0x9E3779B1) << 2 | 2; }
+// The low bit of a greeting's flag says that it offers a window, and the rest are the signature.
+constexpr uint32_t signatureOf(uint32_t call, uint32_t update) { return (call + update * 0x9E3779B1) << 1; }
 
 // Collective over a warp. With `publishes`, whoever hears the greeting also sees what the block has written.
 inline LANEWAY_APART void greet(const PipeCall& call, bool publishes) {
-  const bool offers = call.window != nullptr && lane().failedAtEntry == 0;
+  const bool offers = call.window != nullptr;
   const uint64_t flag = flagValue(lane().call, lane().signature + (offers ? 1 : 0));
   const int self = ownSeat(call.peers);
   forOtherTeams(call.peers,
@@ -69,6 +69,7 @@ inline void relayGreetings(const PipeCall& call) {
 // Collective over a warp. Returns false if the group has failed.
 inline LANEWAY_APART bool hearGreetings(const PipeCall& call) {
   if constexpr (kAcrossTeams) relayGreetings(call);
+  if (lane().writer) beginWriting(call.peers);
   bool heard = true;
   bool direct = !kAcrossTeams && call.window != nullptr;
   warpFor(spec::kRanks, [&](int index) {
@@ -82,7 +83,7 @@ inline LANEWAY_APART bool hearGreetings(const PipeCall& call) {
     };
     heard = heard && awaitPeers(call, [&] { return meter((words = greetingFrom(call, seat)) >= 0, relayIsLate); });
     if (heard && words / 2 != lane().signature / 2) {
-      reportOn(call, IncidentKind::kMismatch, rankAt(call.peers, seat));
+      failCall(call, IncidentKind::kMismatch, rankAt(call.peers, seat));
       heard = false;
     }
     direct = direct && heard && words % 2 == 1 &&
@@ -92,7 +93,7 @@ inline LANEWAY_APART bool hearGreetings(const PipeCall& call) {
                            hw::loadPeer(&greeting->rows)};
   });
   direct = warpAll(direct);
-  if (!warpAll(heard)) return false;
+  if (!warpAll(heard) || (direct && lane().writer && !peersPersist(call.peers))) return false;
   if (leadsWarp()) {
     if (direct) lane().direct = true;
     hw::announce(&lane().greeted, 1);

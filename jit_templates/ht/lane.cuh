@@ -41,6 +41,7 @@ struct Lane {
   uint32_t entered;  // every teammate has left the rings of the last call
   Operation operation;
   bool direct;
+  bool writer;  // see writers.cuh
   uint32_t failedAtEntry;
 };
 static_assert(sizeof(Lane) <= kSharedStateBytes);
@@ -69,8 +70,8 @@ inline uint64_t recordAt(const Rings& rings, const Ring& ring, int team, uint32_
   return rings.offset + (team * NBLOCKS + hw::block()) * rings.laneBytes + index * ring.recordBytes;
 }
 
-inline void reportOn(const PipeCall& call, IncidentKind kind, int peer, int64_t found = 0, int64_t limit = 0) {
-  report(call.peers, {kind, lane().operation, peer, hw::block(), lane().call, found, limit});
+inline void failCall(const PipeCall& call, IncidentKind kind, int peer, int64_t found = 0, int64_t limit = 0) {
+  failGroup(call.peers, {kind, lane().operation, peer, hw::block(), lane().call, found, limit});
 }
 
 // A running teammate consumes all that has been produced and produces beyond what has been consumed, so it never has
@@ -89,7 +90,7 @@ inline int64_t progressOf(const PipeCall& call, int laneIndex, int seat) {
 
 inline LANEWAY_APART void reportTimeout(const PipeCall& call) {
   if (hasFailed(call.peers)) return;  // saves the search
-  reportOn(call, IncidentKind::kTimeout,
+  failCall(call, IncidentKind::kTimeout,
            suspect(call.peers, [&](int seat, int laneIndex) { return progressOf(call, laneIndex, seat); }));
 }
 

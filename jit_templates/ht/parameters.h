@@ -40,7 +40,7 @@ struct Zone {
 
 struct RowMapHeader {
   uint32_t stamp;   // of the handle that wrote the map
-  uint32_t update;  // the call that did, which is the same on all ranks
+  uint32_t update;  // names the group and the call that did, and is the same on all ranks
   int32_t longestBatch;
   int32_t totalRows;  // with padding, before any are dropped
 };
@@ -79,8 +79,6 @@ struct Counters {
   Counter expertOffsets;
   Counter totalRows;
 };
-
-// The window starts with uint64_t[seat], which says who is stalled; see wait.cuh.
 
 // Offsets in the window. Flags, counts and picks have two banks each.
 struct RouteLayout {

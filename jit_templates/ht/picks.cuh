@@ -6,6 +6,7 @@
 #pragma once
 
 #include "jit_templates/ht/row_map.cuh"
+#include "jit_templates/incidents.cuh"
 
 namespace laneway::ht {
 
@@ -44,14 +45,15 @@ inline Chunk chunkOf(int batch) {
 // is a count of bits, whatever order the threads run in. All public calls are collective over the block.
 class ChunkOrder {
  public:
-  // `memory` is shared memory for (1 + bitmapWords) words a key.
-  ChunkOrder(const RouteCall& call, uint32_t callNumber, uint32_t* memory)
+  // `memory` is shared memory for (1 + bitmapWords) words a key. An id beyond the experts sets `failed`.
+  ChunkOrder(const RouteCall& call, uint32_t callNumber, uint32_t* memory, uint32_t* failed)
       : call_(call),
         callNumber_(callNumber),
         experts_(spec::kRanks * call.map.localExperts),
         keys_(keyCount(call.map)),
         counts_(memory),
-        bitmaps_(memory + keys_) {}
+        bitmaps_(memory + keys_),
+        failed_(failed) {}
 
   // Writes the chunk's picks into `picks`, which holds the whole batch, and its token count for each key.
   void write(uint64_t* picks, int32_t* counts) const {
@@ -107,7 +109,8 @@ class ChunkOrder {
 
   void mark(int token, int64_t id) const {
     if (id >= experts_) {
-      report(call_.peers, {IncidentKind::kBadExpert, Operation::kRoute, -1, hw::block(), callNumber_, id, experts_});
+      hw::setBits(failed_, 1);
+      failGroup(call_.peers, {IncidentKind::kBadExpert, Operation::kRoute, -1, hw::block(), callNumber_, id, experts_});
     } else if (id >= 0) {
       const int rank = static_cast<int>(id) / call_.map.localExperts;
       const int seat = seatOf(call_.peers, rank);
@@ -181,6 +184,7 @@ class ChunkOrder {
   int keys_;
   uint32_t* counts_;   // [key]: tokens in earlier rounds
   uint32_t* bitmaps_;  // [word][key]
+  uint32_t* failed_;
 };
 
 }  // namespace laneway::ht

@@ -43,8 +43,6 @@ class Pipe {
     if (leadsWarp()) lane().positions[hw::warp()] = 0;
     if (role() == Role::kListener && leadsWarp()) startCall(operation);
     hw::syncBlock();
-    // A rank without a routing still greets, so that its peers fail now instead of at the timeout.
-    if (lane().signature == kNoSignature && role() == Role::kListener) greet(call, /*publishes=*/false);
   }
 
   Role role() const {
@@ -115,20 +113,22 @@ class Pipe {
     const RowMap& map = call_.map;
     const RowMapHeader header = *map.header;
     const int32_t batch = map.batches[ownSeat(call_.peers)];
-    const bool failed = hasFailed(call_.peers);
-    // Handle memory is the caller's, and may hold anything.
-    const bool unprepared = !failed && (header.stamp != map.stamp || batch != call_.tokens);
     lane().call = ++reinterpret_cast<uint32_t*>(call_.peers.localWindow + call_.layout.calls)[hw::block()];
-    lane().signature = unprepared ? kNoSignature : signatureOf(call_.signature, header.update);
+    const bool healthy = beginCountedCall(call_.peers, operation);
+    // Handle memory is the caller's, and may hold anything.
+    const bool prepared = header.stamp == map.stamp && batch == call_.tokens;
+    const int32_t received = lesser(header.totalRows, map.capacity);
+    const bool proceeds = healthy && prepared && received <= call_.rows;
+    lane().signature = signatureOf(call_.signature, header.update);
     lane().operation = operation;
     lane().greeted = lane().entered = 0;
     lane().direct = false;
-    lane().failedAtEntry = failed || unprepared ? 1 : 0;
-    const int32_t received = lesser(header.totalRows, map.capacity);
-    if (unprepared) {
-      reportOn(call_, IncidentKind::kUnprepared, -1, call_.tokens, header.stamp == map.stamp ? batch : -1);
-    } else if (!failed && received > call_.rows) {
-      reportOn(call_, IncidentKind::kShortTensor, -1, call_.rows, received);
+    lane().writer = proceeds && operation == Operation::kDispatch && call_.window != nullptr;
+    lane().failedAtEntry = proceeds ? 0 : 1;
+    if (!prepared) {
+      failCall(call_, IncidentKind::kUnprepared, -1, call_.tokens, header.stamp == map.stamp ? batch : -1);
+    } else if (received > call_.rows) {
+      failCall(call_, IncidentKind::kShortTensor, -1, call_.rows, received);
     }
   }
 

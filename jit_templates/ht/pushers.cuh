@@ -34,7 +34,10 @@ inline uint32_t quantizeTerm(const Slot& slot, const Tile& tile) {
       [&](uint32_t element, const hw::Vector& packed) {
         *reinterpret_cast<hw::Vector*>(slot.spare() + element) = packed;
       },
-      [&](uint32_t offset, auto scale) { slot.spare()[mxScalesOffset(tile) + offset] = static_cast<char>(scale); });
+      // Infinity takes the last exponent and turns the rest of its block to zeros. One more makes those NaN in the sum.
+      [&](uint32_t offset, auto scale) {
+        slot.spare()[mxScalesOffset(tile) + offset] = static_cast<char>(scale == 254 ? 255 : scale);
+      });
   Slot::seal();
   return mxScalesOffset(tile) + divideUp(elements / kElementsPerScaleByte, kVectorBytes) * kVectorBytes;
 }

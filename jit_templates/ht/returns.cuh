@@ -63,18 +63,15 @@ inline LANEWAY_APART void sendReturns(const CombineCall& call) {
   hw::syncBlock();
 }
 
-// Collective over the block, after the greetings. A failed call gives NaN.
-inline LANEWAY_APART void writeWeightGradients(const CombineCall& call, bool failed) {
+// Collective over the block, after the greetings.
+inline LANEWAY_APART void writeWeightGradients(const CombineCall& call) {
   const int topk = call.map.topk;
   blockFor(call.crew.warps(), laneTokens(call.tokens) * topk, [&](int index) {
     const int token = index / topk * NBLOCKS + hw::block();
     const int column = index % topk;
-    float gradient = hw::bitCast<float>(0x7FFFFFFF);
-    if (!failed) {
-      const bool named = columnsOf(call.map, ownSeat(call.peers), token)[column] != kNowhere;
-      gradient = named ? hw::loadPeer(returnsOf(call, ownSeat(call.peers), token) + column) : 0;
-    }
-    call.outputWeights[token * topk + column] = gradient;
+    const bool named = columnsOf(call.map, ownSeat(call.peers), token)[column] != kNowhere;
+    call.outputWeights[token * topk + column] =
+        named ? hw::loadPeer(returnsOf(call, ownSeat(call.peers), token) + column) : 0;
   });
 }
 

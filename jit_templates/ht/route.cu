@@ -182,20 +182,30 @@ void writeSummary(const RouteCall& call, const Starts& starts) {
   if (threadInBlock() == 0) {
     int32_t longestBatch = 0;
     for (const int32_t batch : shared().batches) longestBatch = greater(longestBatch, batch);
-    *map.header = {map.stamp, shared().call, longestBatch, starts.totalRows()};
+    *map.header = {map.stamp, shared().call + call.peers.groupId, longestBatch, starts.totalRows()};
   }
   // Each thread reads back only what it wrote.
   writeCounters(kMaxWarps, map, call.counters);
 }
 
-// A trap may take the process down, so the host first gets a moment to say why.
-LANEWAY_APART void trapOnOverflow(const RouteCall& call, int32_t rows) {
-  constexpr uint64_t kMomentNs = 1'000'000'000;
-  report(call.peers, {IncidentKind::kOverflow, Operation::kRoute, -1, 0, shared().call, rows, call.map.capacity});
-  const uint64_t* logged = &call.peers.records[static_cast<int>(IncidentKind::kOverflow)].logged;
-  const uint64_t start = hw::nanoseconds();
-  while (hw::loadFlag(logged) == 0 && hw::nanoseconds() - start < kMomentNs) hw::pause();
-  hw::trap();
+// Collective over the block. Returns false if the group has failed.
+bool buildRowMap(const RouteCall& call) {
+  const Bank bank(call);
+  const int self = ownSeat(call.peers);
+  ChunkOrder(call, shared().call, scratch(), &shared().failedAlone)
+      .write(bank.picks(self), bank.count(self, hw::block(), 0));
+  if (shared().failedAlone != 0 || !bank.exchangeFlags()) return false;
+  clearArrivals(call);
+  const Starts starts(call, bank);
+  enterPicks(call, bank, starts);
+  if (!kAcrossTeams && !call.map.expertMajor) enterVisits(call, bank);
+  if (hw::block() != NBLOCKS - 1) return true;
+  writeSummary(call, starts);
+  const int32_t rows = starts.totalRows();
+  if (!call.trapOnOverflow || rows <= call.map.capacity) return true;
+  const Incident overflow{IncidentKind::kOverflow, Operation::kRoute, -1, 0, shared().call, rows, call.map.capacity};
+  if (threadInBlock() == 0 && failGroup(call.peers, overflow)) hw::trap();
+  return false;
 }
 
 }  // namespace
@@ -204,25 +214,14 @@ LANEWAY_KERNEL(route, kMaxWarps, RouteCall) {
   const Peers& peers = call.peers;
   blockFor(kMaxWarps, spec::kTeamSize, [&](int place) { shared().windows[place] = hw::peerWindow(peers, place); });
   if (hw::warp() == kMaxWarps - 1 && leadsWarp()) {
-    shared().failed = hasFailed(peers) ? 1 : 0;
     shared().call = ++reinterpret_cast<uint32_t*>(peers.localWindow + call.layout.calls)[hw::block()];
+    shared().failed = beginCountedCall(peers, Operation::kRoute) ? 0 : 1;
+    shared().failedAlone = 0;
   }
   hw::syncBlock();
-  if (shared().failed != 0) return;
-
-  const Bank bank(call);
-  ChunkOrder(call, shared().call, scratch())
-      .write(bank.picks(ownSeat(peers)), bank.count(ownSeat(peers), hw::block(), 0));
-  if (!bank.exchangeFlags()) return;
-  clearArrivals(call);
-  const Starts starts(call, bank);
-  enterPicks(call, bank, starts);
-  if (!kAcrossTeams && !call.map.expertMajor) enterVisits(call, bank);
-  if (hw::block() != NBLOCKS - 1) return;
-  writeSummary(call, starts);
-  if (call.trapOnOverflow && starts.totalRows() > call.map.capacity && threadInBlock() == 0) {
-    trapOnOverflow(call, starts.totalRows());
-  }
+  const bool succeeded = shared().failed == 0 && buildRowMap(call);
+  hw::syncBlock();
+  if (hw::warp() == 0) endCall(peers, succeeded, [&] { zeroCounters(call.map, call.counters); });
 }
 
 }  // namespace laneway::ht

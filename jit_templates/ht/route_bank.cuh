@@ -15,6 +15,7 @@ struct RouteState {
   int32_t batches[spec::kRanks];
   int32_t sentBefore[spec::kRanks];  // this rank's tokens for each rank in the chunks before this block's
   uint32_t call;
+  uint32_t failedAlone;  // before any peer was awaited
   uint32_t failed;
 };
 static_assert(sizeof(RouteState) <= kSharedStateBytes);
@@ -114,8 +115,8 @@ class Bank {
     WaitMeter meter(peers_, rankAt(peers_, home), block);
     if (!await(peers_, [&] { return meter((shape = shapeFrom(home)) >= 0, excused); })) return timeOut();
     if (const int64_t topk = shape / kTopkUnit; topk != call_.map.topk) {
-      report(peers_, {IncidentKind::kMismatch, Operation::kRoute, rankAt(peers_, home), block, shared().call, topk,
-                      call_.map.topk});
+      failGroup(peers_, {IncidentKind::kMismatch, Operation::kRoute, rankAt(peers_, home), block, shared().call, topk,
+                         call_.map.topk});
       hw::setBits(&shared().failed, 1);
     }
     if (block == 0) shared().batches[home] = static_cast<int32_t>(shape % kTopkUnit);
@@ -126,7 +127,7 @@ class Bank {
     if (hasFailed(peers_)) return;  // saves the search
     const int peer = suspect(
         peers_, [&](int home, int block) { return shapeIn(flag(ownPlace(peers_), home, block)) < 0 ? kAbsent : 0; });
-    report(peers_, {IncidentKind::kTimeout, Operation::kRoute, peer, hw::block(), shared().call, 0, 0});
+    failGroup(peers_, {IncidentKind::kTimeout, Operation::kRoute, peer, hw::block(), shared().call});
   }
 
   const RouteCall& call_;

@@ -6,10 +6,9 @@
 
 namespace laneway::ht {
 
-// Collective over the block, once its stores have landed. A failed call sets every flag, so that nobody hangs on it.
+// Collective over the warp that has ended its block's call. A failed call sets every flag, so that nobody hangs on it.
 inline LANEWAY_APART void raiseSignal(const PipeCall& call) {
-  hw::syncBlock();
-  if (hw::warp() != 0 || !finishesLast(call.peers)) return;
+  if (!finishesLast(call.peers)) return;
   const int64_t rows = hasFailed(call.peers) ? call.rows : lesser(call.map.header->totalRows, call.rows);
   warpFor(call.signal.parts, [&](int part) {
     if (int64_t{part} * call.signal.rowsPerPart < rows) hw::postSignal(call.signal.flags + part, part);
@@ -22,7 +21,7 @@ inline LANEWAY_APART void awaitSignal(const PipeCall& call) {
   blockFor(call.crew.warps(), call.signal.parts, [&](int part) {
     if (pollFor(call.peers, call.peers.timeoutNs, [&] { return hw::loadSignal(call.signal.flags + part) == part; }))
       return;
-    if (!hasFailed(call.peers)) reportOn(call, IncidentKind::kNoSignal, -1, part);
+    failCall(call, IncidentKind::kNoSignal, -1, part);
     hw::exchange(&lane().failedAtEntry, 1);
   });
   hw::syncBlock();

@@ -3,29 +3,38 @@
 // So a rank that has waited for half of the timeout tells the others that it is stalled, and is not suspected.
 #pragma once
 
+#include "jit_templates/call.cuh"
 #include "jit_templates/ht/link.cuh"
+#include "jit_templates/wait.cuh"
 
 namespace laneway::ht {
+
+// For one thread of each block, in place of `beginCall`. Every kernel is a call of its own here.
+inline bool beginCountedCall(const Peers& peers, Operation operation) {
+  if (hw::block() == 0) hw::add(reinterpret_cast<int32_t*>(&peers.state->call), 1);
+  return beginCall(peers, operation);
+}
 
 // Another team finds the word at this rank's relay. Only changes go there, since a dead peer's queue must not fill up.
 inline LANEWAY_APART void tellStalled(const Peers& peers, bool stalled) {
   const uint32_t word = stalled ? 1 : 0;
+  const uint64_t offset = WindowHead{spec::kRanks}.stalled(ownSeat(peers));
   LANEWAY_ROLLED
   for (int place = 0; place < spec::kTeamSize; ++place) {
-    hw::postCredit(reinterpret_cast<uint64_t*>(hw::peerWindow(peers, place)) + ownSeat(peers), word);
+    hw::postCredit(reinterpret_cast<uint64_t*>(hw::peerWindow(peers, place) + offset), word);
   }
   if constexpr (kAcrossTeams) {
     if (hw::exchange(&peers.state->stalled, word) == word) return;
     LANEWAY_ROLLED
     for (int team = 0; team < kTeams; ++team) {
-      if (team != ownTeam(peers)) Link(peers, team).putWord(sizeof(uint64_t) * ownSeat(peers), word);
+      if (team != ownTeam(peers)) Link(peers, team).putWord(offset, word);
     }
   }
 }
 
 inline bool isStalled(const Peers& peers, int seat) {
   const char* window = hw::peerWindow(peers, isTeammate(peers, seat) ? ownPlace(peers) : placeOf(seat));
-  return hw::loadFlag(reinterpret_cast<const uint64_t*>(window) + seat) == 1;
+  return hw::loadFlag(reinterpret_cast<const uint64_t*>(window + WindowHead{spec::kRanks}.stalled(seat))) == 1;
 }
 
 // Waits under the group's timeout. If this returns false, the caller must see to it that the group has failed.

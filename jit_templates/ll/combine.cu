@@ -22,10 +22,14 @@ const char* inputRow(const CombineCall& call, int32_t row) {
 }
 Fp4Record fp4RecordOf(const CombineCall& call) { return {call.rowBytes / 2 / kFp4Block}; }
 
-// A home reads its own rows where they lie, if it can.
-template <bool kFp4>
-bool staysInPlace(const CombineCall& call, int rank) {
-  return !kFp4 && call.inputAligned && rank == call.common.peers.rank;
+bool staysInPlace(const CombineCall& call, int rank) { return call.readsOwnRows && rank == call.common.peers.rank; }
+
+// Opens a number of the row map that must be -1 or below `end`. Any other fails the call, and counts as -1.
+int32_t opened(const CombineCall& call, const Exchange& exchange, int32_t word, int32_t end) {
+  const int32_t number = sealed(call.map, Exchange::salt(), word);
+  if (isSound(number, end)) return number;
+  exchange.fail(IncidentKind::kUnprepared, -1, call.tokens, -1);
+  return -1;
 }
 
 struct Return {
@@ -35,11 +39,11 @@ struct Return {
 
 template <bool kFp4>
 void sendPiece(const CombineCall& call, const Exchange& exchange, int home, int token, Span span) {
-  if (staysInPlace<kFp4>(call, home) || !Exchange::active(home)) return;
+  if (staysInPlace(call, home) || !Exchange::active(home) || call.inputRows == 0) return;
   auto* returns = warpList<Return>(call.map.topk);
   const int count = warpCollect(returns, call.map.topk, [&](int column, Return& found) {
-    found = {rowsOf(call.map, home, token)[column], column};
-    return within(found.row, call.inputRows);
+    found = {opened(call, exchange, rowsOf(call.map, home, token)[column], call.inputRows), column};
+    return found.row >= 0;
   });
   LANEWAY_ROLLED
   for (int index = 0; index < count; ++index) {
@@ -71,18 +75,20 @@ int listTerms(const CombineCall& call, const Exchange& exchange, int token, Term
   const int self = call.common.peers.rank;
   return warpCollect(terms, call.map.topk, [&](int column, Term& term) {
     const int index = token * call.map.topk + column;
-    const int maker = call.map.makers[index];
-    const int32_t ownRow = rowsOf(call.map, self, token)[column];
+    const int32_t makerWord = call.map.makers[index];
+    const int32_t ownWord = rowsOf(call.map, self, token)[column];
     term.weight = call.weights.data == nullptr ? 1 : weightAt(call.weights, index);
-    if (!within(maker, spec::kRanks) || (spec::kMasks && Exchange::batches()[maker] != call.tokens)) return false;
-    if (staysInPlace<kFp4>(call, maker)) {
-      term.row = inputRow(call, within(ownRow, call.inputRows) ? ownRow : 0);
-      return within(ownRow, call.inputRows);
+    const int maker = opened(call, exchange, makerWord, spec::kRanks);
+    if (maker < 0 || (spec::kMasks && Exchange::batches()[maker] != call.tokens)) return false;
+    if (staysInPlace(call, maker)) {
+      const int32_t ownRow = opened(call, exchange, ownWord, call.inputRows);
+      term.row = inputRow(call, greater(ownRow, 0));
+      return ownRow >= 0;
     }
     term.row = recordOn(call, exchange, self, maker, token, column);
     if constexpr (kFp4) {
       const float inverse = 1 / hw::loadPeer(reinterpret_cast<const float*>(term.row + fp4RecordOf(call).rowScale()));
-      term.inverseScale = (hw::bitCast<uint32_t>(inverse) & 0x7FFFFFFF) == 0x7F800000 ? 1 : inverse;
+      term.inverseScale = isFinite(inverse) ? inverse : 1;
     }
     return true;
   });
@@ -156,12 +162,12 @@ class Slices {
   uint32_t perToken_;
 };
 
-// Collective over the block. Returns false if the group has failed.
+// Collective over the block.
 template <class Format, bool kFp4>
-bool receive(const CombineCall& call, const Exchange& exchange) {
+void receive(const CombineCall& call, const Exchange& exchange) {
   // A warp lists its first terms while the flags are on their way, unless the list depends on what comes.
   bool awaited = spec::kMasks || kFp4;
-  if (awaited && !exchange.await()) return false;
+  if (awaited && !exchange.await()) return;
   const Slices slices(call, kFp4);
   Term* terms = warpList<Term>(call.map.topk);
   LANEWAY_ROLLED
@@ -170,11 +176,10 @@ bool receive(const CombineCall& call, const Exchange& exchange) {
     const int token = slices.token(slice);
     const Span span = slices.span(slice);
     const int count = real ? listTerms<kFp4>(call, exchange, token, terms) : 0;
-    if (!awaited && !exchange.await()) return false;
+    if (!awaited && !exchange.await()) return;
     awaited = true;
     if (real) reduceSlice<Format, kFp4>(call, terms, count, token, span);
   }
-  return true;
 }
 
 // Most homes have as many tokens as this one, so this is probably the part of the map that the first jobs read.
@@ -184,33 +189,39 @@ void prefetchRows(const CombineCall& call) {
     blockFor(kWarps, spec::kRanks, [&](int home) { hw::prefetchLine(rowsOf(call.map, home, chunk.first)); });
 }
 
-// Collective over the block. Fills this lane's part with NaN, so that nobody uses a failed call unawares.
-void poisonOutput(const CombineCall& call, const Slices& slices) {
-  blockFor(kWarps, slices.count(), [&](int slice) {
-    const Span span = slices.span(slice);
-    LANEWAY_ROLLED
-    for (uint32_t at = 0; at < span.bytes; at += kVectorBytes)
-      storeResult(call, slices.token(slice), span.offset + at, kNotANumber);
-  });
+// Collective over the block. Opens the row map's batches, and returns false if the call cannot begin.
+bool openRowMap(const CombineCall& call, const Exchange& exchange, const RowMapHeader& header) {
+  const RowMap& map = call.map;
+  blockFor(kWarps, spec::kRanks,
+           [&](int home) { Exchange::batches()[home] = sealed(map, header.dispatch, map.batches[home]); });
+  hw::syncBlock();
+  bool sound = header.stamp == map.stamp;
+  // Only the sending half uses them, and the other overwrites them.
+  warpFor(call.common.sends ? spec::kRanks : 0,
+          [&](int home) { sound = sound && isSound(Exchange::batches()[home], map.maxTokens + 1); });
+  sound = warpAll(sound);
+  if (sound && header.tokens == call.tokens) return !Exchange::failedAtEntry();
+  if (leadsWarp()) exchange.fail(IncidentKind::kUnprepared, -1, call.tokens, sound ? header.tokens : -1);
+  return false;
 }
 
 template <class Format, bool kFp4>
 void combine(const CombineCall& call) {
   prefetchRows(call);
-  const Exchange exchange(call.common, Operation::kCombine);
-  blockFor(kWarps, spec::kRanks,
-           [&](int home) { Exchange::batches()[home] = lesser(call.map.batches[home], call.map.maxTokens); });
-  hw::syncBlock();
-  const bool healthy = !Exchange::failedAtEntry();
-  if (healthy && call.common.sends) {
+  // All ranks must return the rows of the same dispatch.
+  const RowMapHeader header = *call.map.header;
+  const Exchange exchange(call.common, Operation::kCombine, header.dispatch);
+  const bool begins = openRowMap(call, exchange, header);
+  if (begins && call.common.sends) {
     forEachPiece(0, call.common.peers.rank, static_cast<int>(call.pieces), /*mayShare=*/!kFp4,
                  [&](int home, const Chunk& chunk, int token, uint32_t piece) {
                    sendPiece<kFp4>(call, exchange, home, token, chunk.shareOf(piece, call.pieceBytes, call.rowBytes));
                  });
     exchange.post([](int home) { return Exchange::batches()[home]; }, [] {});
   }
-  if (call.common.receives && !(healthy && receive<Format, kFp4>(call, exchange)))
-    poisonOutput(call, Slices(call, kFp4));
+  if (begins && call.common.receives) receive<Format, kFp4>(call, exchange);
+  // Nobody is to use a failed call unawares.
+  exchange.end([&] { fillWithNan(call.output, int64_t{call.tokens} * call.rowBytes); });
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // Low-latency dispatch. A home writes each token into a record and signals; the receivers copy it to its final rows.
 //
 // The record stays at home and is pulled, unless the call must cross the links at once or survive a lost rank: then it
-// is pushed into the home's region on each receiver. If the output is a window, the home writes the final row itself.
+// is pushed into the home's region on each receiver. In a direct call the home writes the final row itself.
 // For another team the record is made at home and then put, to the relay or, if it is pushed, to each receiver.
 #include "jit_templates/fp8.cuh"
 #include "jit_templates/ll/move.cuh"
@@ -32,6 +32,10 @@ int pieceCount(const DispatchCall& call) { return static_cast<int>(call.tokenPar
 
 char* recordIn(const DispatchCall& call, char* region, int token, const Part& part) {
   return region + call.records + static_cast<uint64_t>(token) * call.recordBytes + part.recordOffset;
+}
+
+bool isDirect(const DispatchCall& call) {
+  return !kAcrossTeams && !spec::kMasks && (call.tokenPart.window != nullptr || call.scalePart.window != nullptr);
 }
 
 bool needsReceivers(const DispatchCall& call, const Part& part) { return call.pushes || part.window != nullptr; }
@@ -145,13 +149,20 @@ void putRecords(const DispatchCall& call, const Exchange& exchange, const Chunk&
   });
 }
 
+// Collective over the block. Returns false if the group has failed.
 template <bool kQuantizes>
-void send(const DispatchCall& call, const Exchange& exchange, const BatchOrder& order) {
+bool send(const DispatchCall& call, const Exchange& exchange, const BatchOrder& order) {
+  if (isDirect(call)) exchange.greet();
   order.count();
+  if (Exchange::failed()) return false;
   order.sendPicks();
   // The first warps have pieces to send, and the last ones picks.
   if (hw::warp() == kWarps / 2) order.sendCounts();
   if (needsReceivers(call, call.tokenPart) || needsReceivers(call, call.scalePart)) hw::syncBlock();
+  if (isDirect(call)) {
+    exchange.awaitGreetings();
+    if (Exchange::failed()) return false;
+  }
   const Chunk chunk = chunkOf(call.tokens);
   const int pieces = pieceCount(call);
   Exchange::forEachJob(0, chunk.tokens * pieces, [&](int job) {
@@ -161,6 +172,7 @@ void send(const DispatchCall& call, const Exchange& exchange, const BatchOrder& 
   });
   if constexpr (kAcrossTeams) putRecords(call, exchange, chunk);
   exchange.post([&](int /*rank*/) { return call.tokens; }, [&] { order.sendAcross(); });
+  return true;
 }
 
 int32_t countFrom(const DispatchCall& call, const Exchange& exchange, int home, int key) {
@@ -192,6 +204,7 @@ int32_t localExpertOf(const DispatchCall& call, const Pick& pick) {
   return within(expert, call.localExperts) ? expert : -1;
 }
 
+// The row that the pick has to itself here, or -1.
 int32_t rowOf(const DispatchCall& call, int home, const Pick& pick) {
   const int32_t expert = localExpertOf(call, pick);
   if (expert < 0) return -1;
@@ -212,12 +225,13 @@ void describeRow(const DispatchCall& call, int32_t row, int column, const Pick& 
   }
 }
 
-void countPick(const DispatchCall& call, const Pick& pick, int32_t row) {
+// Enters a column in the row map and the statistics.
+void notePick(const DispatchCall& call, int home, int token, const char* picks, int column, const Pick& pick) {
   const int32_t expert = localExpertOf(call, pick);
-  if (expert < 0) return;
-  RankState& state = *call.common.peers.state;
-  hw::tally(state.expertTokens() + expert, 1);
-  if (call.map.expertMajor && row < 0) hw::tally(&state.droppedRows, 1);
+  const int shared = expert >= 0 && call.map.expertMajor ? ~static_cast<int32_t>(pick.value) : -1;
+  const int32_t row = rowOf(call, home, shared >= 0 ? loadPick(picks, shared) : pick);
+  rowsOf(call.map, home, token)[column] = sealed(call.map, Exchange::call(), row);
+  if (expert >= 0) hw::tally(call.common.peers.state->expertTokens() + expert, 1);
 }
 
 template <bool kQuantizes>
@@ -231,10 +245,7 @@ void receivePiece(const DispatchCall& call, const Exchange& exchange, int home, 
   const int copies = warpCollect(rows, call.map.topk, [&](int column, int32_t& row) {
     const Pick pick = kept[column] = loadPick(picks, column);
     row = rowOf(call, home, pick);
-    if (describes) {
-      rowsOf(call.map, home, token)[column] = row;
-      countPick(call, pick, row);
-    }
+    if (describes) notePick(call, home, token, picks, column, pick);
     return row >= 0;
   });
   if (copies == 0) return;
@@ -273,8 +284,11 @@ void closeBlocks(const DispatchCall& call, const Exchange& exchange) {
 template <bool kQuantizes>
 void receive(const DispatchCall& call, const Exchange& exchange) {
   const int self = call.common.peers.rank;
-  if (hw::block() == NBLOCKS - 1)
-    blockFor(kWarps, spec::kRanks, [&](int home) { call.map.batches[home] = Exchange::batches()[home]; });
+  if (hw::block() == NBLOCKS - 1) {
+    blockFor(kWarps, spec::kRanks,
+             [&](int home) { call.map.batches[home] = sealed(call.map, Exchange::call(), Exchange::batches()[home]); });
+    if (threadInBlock() == 0) *call.map.header = {call.map.stamp, Exchange::call(), call.tokens};
+  }
   if (self < call.attentionRanks) return;
   if (call.map.expertMajor) placeHomes(call, exchange);
   forEachPiece(1, self, pieceCount(call), /*mayShare=*/true,
@@ -284,15 +298,30 @@ void receive(const DispatchCall& call, const Exchange& exchange) {
   if (!call.map.expertMajor) closeBlocks(call, exchange);
 }
 
+// Collective over a warp. A failed call has received no rows.
+LANEWAY_APART void clearOutputs(const DispatchCall& call) {
+  fillWords(call.counters, call.map.expertMajor ? call.localExperts : spec::kRanks, 0);
+  fillWords(call.outputIds, int64_t{spec::kRanks} * call.map.maxTokens * call.map.topk, -1);
+}
+
+// A digest of the windows of a direct call. The host has put the offsets in them into the signature.
+uint32_t windowsDigest(const DispatchCall& call) {
+  const auto keyOf = [&](const Part& part) {
+    return part.window == nullptr ? 0 : hw::windowKey(call.common.peers, part.window);
+  };
+  constexpr uint64_t kMultiplier = 0x9E3779B97F4A7C15;
+  return isDirect(call) ? (keyOf(call.tokenPart) * kMultiplier + keyOf(call.scalePart)) * kMultiplier >> 40 : 0;
+}
+
 template <bool kQuantizes>
 void moveRows(const DispatchCall& call) {
   if (call.common.sends) prefetchInputs(call, chunkOf(call.tokens));
-  const Exchange exchange(call.common, Operation::kDispatch);
+  const Exchange exchange(call.common, Operation::kDispatch, windowsDigest(call));
   const BatchOrder order(call, exchange);
   hw::syncBlock();
-  if (Exchange::failedAtEntry()) return;
-  if (call.common.sends) send<kQuantizes>(call, exchange, order);
-  if (call.common.receives && exchange.await()) receive<kQuantizes>(call, exchange);
+  const bool sent = !Exchange::failedAtEntry() && (!call.common.sends || send<kQuantizes>(call, exchange, order));
+  if (sent && call.common.receives && exchange.await()) receive<kQuantizes>(call, exchange);
+  exchange.end([&] { clearOutputs(call); });
 }
 
 }  // namespace

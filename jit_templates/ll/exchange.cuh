@@ -1,11 +1,13 @@
 // The one signal of a low-latency call: each lane tells the same lane of every rank that its part has been sent.
 //
 // Calls alternate between two banks. A bank is free again two calls later, because every pair of ranks that are active
-// for each other signals in every call, tokens or not. Sending never waits for a peer.
+// for each other signals in every call, tokens or not. Sending waits for a peer only to write into its output.
 #pragma once
 
+#include "jit_templates/call.cuh"
 #include "jit_templates/ll/post.cuh"
 #include "jit_templates/lsa.cuh"
+#include "jit_templates/writers.cuh"
 
 namespace laneway::ll {
 
@@ -14,8 +16,9 @@ constexpr uint32_t kSharedStateBytes = sharedStateBytes(spec::kRanks);
 // All calls that are not static are collective over the block.
 class Exchange {
  public:
-  // The block must synchronize before any other call.
-  Exchange(const Common& common, Operation operation) : common_(common), peers_(common.peers), operation_(operation) {
+  // The block must synchronize before any other call. `salt` must be equal on all ranks, as the signature must.
+  Exchange(const Common& common, Operation operation, uint32_t salt)
+      : common_(common), peers_(common.peers), operation_(operation) {
     blockFor(kWarps, spec::kRanks, [&](int rank) {
       const int place = placeOf(seatOf(peers_, rank));
       shared().controls[rank] = hw::peerWindow(peers_, place);
@@ -23,11 +26,19 @@ class Exchange {
       if (spec::kMasks) shared().active[rank] = hw::peek(activeWord(rank)) != 0;
       shared().late[rank] = 0;
     });
-    if (hw::warp() == kWarps - 1) startCall();
+    if (hw::warp() == kWarps - 1) startCall(salt);
   }
 
   static bool failedAtEntry() { return shared().failedAtEntry; }
+  // Whether this block has found that the group has failed. It then tells no peer that its part has been sent.
+  static bool failed() { return hw::peek(&shared().failed) != 0; }
+  // For any one thread.
+  void fail(IncidentKind kind, int peer = -1, int64_t found = 0, int64_t limit = 0) const {
+    hw::setBits(&shared().failed, 1);
+    failGroup(peers_, {kind, operation_, peer, hw::block(), call(), found, limit});
+  }
   static uint32_t call() { return shared().call; }
+  static uint32_t salt() { return shared().salt; }
   static bool active(int rank) { return !spec::kMasks || shared().active[rank]; }
   // What the rank's flag said, or -1 if it is masked. Valid after `await`.
   static int32_t* batches() { return shared().batches; }
@@ -58,16 +69,30 @@ class Exchange {
     return static_cast<int>(hw::shuffle(leadsWarp() ? hw::add(&shared().nextJobs[queue], 1) : 0, 0));
   }
 
+  // A rank's output may be written once it has begun the call with the same signature, which covers where the output
+  // lies. These two tell each rank so, and wait for the same from it. They serve one team without masks.
+  void greet() const {
+    fromLastWarp(spec::kRanks,
+                 [&](int rank) { hw::postCredit(flag(rank, peers_.rank, hw::block()), flagOf(kGreeting)); });
+  }
+  void awaitGreetings() const {
+    if (hw::warp() == kWarps - 1) {
+      beginWriting(peers_);
+      if (leadsWarp()) shared().writer = true;
+      warpFor(spec::kRanks, [&](int sender) { awaitFlag(sender, hw::block(), /*greetingSuffices=*/true); });
+      if (!peersPersist(peers_)) hw::setBits(&shared().failed, 1);
+    }
+    hw::syncBlock();
+  }
+
   // Says to each active rank that all which the block has written is there, and passes it `batchFor(rank)`. Across
   // teams the last block to get here first calls `sendRest`, which is collective.
   template <class BatchFor, class SendRest>
   void post(BatchFor batchFor, SendRest sendRest) const {
-    const auto flagFor = [&](int rank) {
-      return flagValue(call(), common_.signature << kBatchBits | (batchFor(rank) & kBatchMask));
-    };
+    const auto flagFor = [&](int rank) { return flagOf(batchFor(rank)); };
     hw::syncBlock();
     fromLastWarp(spec::kRanks, [&](int rank) {
-      if (active(rank) && near(rank)) hw::postFlag(flag(rank, peers_.rank, hw::block()), flagFor(rank));
+      if (active(rank) && near(rank) && !failed()) hw::postFlag(flag(rank, peers_.rank, hw::block()), flagFor(rank));
     });
     if constexpr (kAcrossTeams) {
       if (!finishesLast()) return;
@@ -98,15 +123,27 @@ class Exchange {
     });
     hw::syncBlock();
     if constexpr (spec::kMasks) {
-      blockFor(kWarps, spec::kRanks, [&](int sender) { settle(sender); });
+      if (!failed()) blockFor(kWarps, spec::kRanks, [&](int sender) { settle(sender); });
       hw::syncBlock();
     }
     hw::letNextKernelLaunch();
-    return shared().failed == 0;
+    return warpAll(!failed());
+  }
+
+  // The block's last step. `clear` is as for `endCall`.
+  template <class Clear>
+  void end(Clear clear) const {
+    hw::syncBlock();
+    if (hw::warp() != 0) return;
+    if (shared().writer && leadsWarp()) endWriting(peers_);
+    endCall(peers_, !failedAtEntry() && !failed(), [&] {
+      if (common_.receives) clear();
+    });
   }
 
  private:
-  static constexpr uint32_t kBatchMask = (1 << kBatchBits) - 1;
+  // What a flag may hold in place of a batch. The other is -1, for a home that was masked.
+  static constexpr int32_t kGreeting = -2;
 
   struct Shared {
     char* controls[spec::kRanks];
@@ -115,9 +152,12 @@ class Exchange {
     uint32_t late[spec::kRanks];
     int32_t nextJobs[2];
     uint32_t call;
+    uint32_t salt;
+    uint32_t signature;
     uint32_t failed;
     uint32_t pulsedAt;
     bool last;
+    bool writer;
     bool failedAtEntry;
     bool active[spec::kRanks];
   };
@@ -144,16 +184,17 @@ class Exchange {
     }
     return hw::loadFlag(flag(peers_.rank, sender, lane));
   }
-  static int32_t batchIn(uint64_t value) {
-    const uint32_t batch = value & kBatchMask;
-    return batch == kBatchMask ? -1 : static_cast<int32_t>(batch);
+  uint32_t batchMask() const { return (1U << common_.batchBits) - 1; }
+  uint64_t flagOf(int32_t batch) const {
+    return flagValue(call(), shared().signature | ((batch - kGreeting) & batchMask()));
   }
+  int32_t batchIn(uint64_t value) const { return static_cast<int32_t>(value & batchMask()) + kGreeting; }
 
   // Collective over a warp. A rank joins the newest era that an active rank has announced; see masks.cu.
-  void startCall() const {
+  void startCall(uint32_t salt) const {
     uint64_t* clocks = ownWords(common_.control.clocks);
     auto clock = hw::bitCast<Clock>(clocks[hw::block()]);
-    const bool failedBefore = hasFailed(peers_);
+    const bool healthy = leadsWarp() && beginCall(peers_, operation_);
     if (spec::kMasks && common_.sends) {
       int32_t ahead = 0;
       warpFor(spec::kRanks, [&](int rank) {
@@ -170,8 +211,12 @@ class Exchange {
     LANEWAY_ROLLED
     for (int lane = hw::block(); lane < common_.control.lanes; lane += NBLOCKS)
       clocks[lane] = hw::bitCast<uint64_t>(clock);
+    if (hw::block() == 0) hw::exchange(&peers_.state->call, clock.call);
     shared().call = clock.call;
-    shared().failedAtEntry = failedBefore;
+    shared().salt = salt;
+    shared().signature = (common_.signature + salt) << common_.batchBits;
+    shared().failedAtEntry = !healthy;
+    shared().writer = false;
     shared().failed = shared().pulsedAt = 0;
     shared().nextJobs[0] = shared().nextJobs[1] = kWarps;
   }
@@ -200,7 +245,7 @@ class Exchange {
         hw::postFlag(flag(rankAt(peers_, seatAt(ownTeam(peers_), place)), sender, hw::block()), value);
       return true;
     });
-    if (!came) report(peers_, {IncidentKind::kTimeout, operation_, sender, hw::block(), call(), 0, 0});
+    if (!came) fail(IncidentKind::kTimeout, sender);
   }
 
   // A sender's flag may be held up by its relay.
@@ -210,22 +255,22 @@ class Exchange {
     return flagFrom(relay, hw::block()) >> 32 == call() ? sender : relay;
   }
 
-  void awaitFlag(int sender, int lane) const {
+  void awaitFlag(int sender, int lane, bool greetingSuffices = false) const {
     uint64_t value = 0;
     WaitMeter meter(peers_, sender, lane);
     const bool came = awaitWhileAlive(sender, [&] {
       value = flagFrom(sender, lane);
-      return meter(value >> 32 == call(), [&] { return suspectFor(sender) != sender; }) ||
-             (spec::kMasks && hw::peek(&shared().late[sender]) != 0);
+      return meter(value >> 32 == call() && (greetingSuffices || value != flagOf(kGreeting)),
+                   [&] { return suspectFor(sender) != sender; }) ||
+             (spec::kMasks && (hw::peek(&shared().late[sender]) != 0 ||
+                               forsakes(noticeFrom(peers_, seatOf(peers_, sender)), sender, call())));
     });
-    if (value >> 32 == call() && static_cast<uint32_t>(value) >> kBatchBits == common_.signature) {
+    if (came && (value & ~uint64_t{batchMask()}) == flagValue(call(), shared().signature)) {
       if (lane == hw::block()) shared().batches[sender] = batchIn(value);
-    } else if constexpr (spec::kMasks) {
+    } else if (spec::kMasks && !hasFailed(peers_)) {
       hw::setBits(&shared().late[sender], 1);
     } else {
-      report(peers_, {came ? IncidentKind::kMismatch : IncidentKind::kTimeout, operation_,
-                      came ? sender : suspectFor(sender), lane, call(), 0, 0});
-      hw::setBits(&shared().failed, 1);
+      fail(came ? IncidentKind::kMismatch : IncidentKind::kTimeout, came ? sender : suspectFor(sender));
     }
   }
 

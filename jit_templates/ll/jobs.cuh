@@ -3,6 +3,7 @@
 
 #include "jit_templates/ll/chunk.cuh"
 #include "jit_templates/ll/exchange.cuh"
+#include "jit_templates/ll/row_map.cuh"
 
 namespace laneway::ll {
 
@@ -27,10 +28,6 @@ void forEachPiece(int queue, int rank, int pieces, bool mayShare, Visit visit) {
     const Chunk chunk = chunkOf(Exchange::batches()[home], mayShare);
     if (index < chunk.tokens) visit(home, chunk, chunk.first + index, job / spec::kRanks - index * pieces);
   });
-}
-
-inline int32_t* rowsOf(const RowMap& map, int home, int token) {
-  return map.rows + (static_cast<int64_t>(home) * map.maxTokens + token) * map.topk;
 }
 
 inline float weightAt(Weights weights, int64_t index) {

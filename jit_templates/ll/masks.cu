@@ -35,9 +35,10 @@ LANEWAY_KERNEL(mask_clean, 1, MaskCall) {
   warpFor(spec::kRanks, [&](int rank) {
     const uint64_t* cleaning = ownWords(call, call.control.cleaning) + rank;
     // The peer may first have to sit out a timeout of its own.
-    const bool came = peers.state->active[rank] == 0 ||
-                      pollFor(peers, 2 * peers.timeoutNs, [&] { return reached(hw::loadFlag(cleaning), era); });
-    if (!came) maskRank(peers, Operation::kMask, rank, clock.call);
+    const auto came = [&] { return peers.state->active[rank] == 0 || reached(hw::loadFlag(cleaning), era); };
+    pollFor(peers, 2 * peers.timeoutNs, [&] { return came() || noticeFrom(peers, seatOf(peers, rank)) != kUnwritten; });
+    if (hasFailed(peers)) return;
+    if (!came()) maskRank(peers, Operation::kMask, rank, clock.call);
     peers.state->active[rank] = 1;
   });
   hw::syncWarp();
@@ -45,7 +46,7 @@ LANEWAY_KERNEL(mask_clean, 1, MaskCall) {
   if constexpr (kAcrossTeams) {
     // A rank that did not clean must have heard of the era when this call returns.
     hw::syncWarp();
-    if (leadsWarp()) drain(peers);
+    if (leadsWarp()) flushAll(peers, drainingNs(peers));
   }
 }
 

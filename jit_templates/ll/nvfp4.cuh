@@ -19,29 +19,44 @@ inline float widenE2m1(uint32_t code) {
   return hw::widenFp16(static_cast<uint16_t>((code & 8) << 12 | (code & 7) << 9)) * 0x1p14F;
 }
 
-// Collective over the warp. Writes a BF16 row as an NVFP4 record. `givenScale` is the row's scale, or null to derive
-// it.
+inline bool isFinite(float value) { return (hw::bitCast<uint32_t>(value) & 0x7F800000) != 0x7F800000; }
+
+// The largest size in a block of BF16 values. It is not finite if any of them is not, since NaN has the highest bits.
+inline float largestInBlock(const hw::Vector* vectors) {
+  uint32_t low = 0;
+  uint32_t high = 0;
+  LANEWAY_UNROLL
+  for (int word = 0; word < static_cast<int>(kFp4Block) / 2; ++word) {
+    low = greater(low, vectors[word / 4].words[word % 4] & 0x7FFF);
+    high = greater(high, vectors[word / 4].words[word % 4] & 0x7FFF0000);
+  }
+  return hw::bitCast<float>(greater(low << 16, high));
+}
+
+// Collective over the warp. Writes a BF16 row as an NVFP4 record. `givenScale` is the row's scale. If it is null or not
+// finite, the scale is derived. E2M1 has neither NaN nor infinity, so a block with one gets NaN as its scale.
 inline void quantizeFp4(const char* row, Fp4Record layout, const float* givenScale, char* record) {
+  constexpr uint8_t kNanE4m3 = 0x7F;
   const auto forEachBlock = [&](auto visit) {
     warpFor(static_cast<int>(layout.blocks), [&](int block) {
       const char* at = row + block * 2 * kVectorBytes;
       const hw::Vector vectors[]{hw::loadVector(at, hw::Use::kAgain),
                                  hw::loadVector(at + kVectorBytes, hw::Use::kAgain)};
-      visit(block, vectors, largestSize(vectors));
+      visit(block, vectors, largestInBlock(vectors));
     });
   };
-  float scale = 0;
-  if (givenScale != nullptr) {
-    scale = *givenScale;
-  } else {
+  float scale = givenScale != nullptr ? *givenScale : 0;
+  if (givenScale == nullptr || !isFinite(scale)) {
     float largest = 0;
-    forEachBlock([&](int /*block*/, const hw::Vector* /*vectors*/, float size) { largest = greater(largest, size); });
-    largest = hw::bitCast<float>(warpMax(hw::bitCast<uint32_t>(largest)));  // sizes are ordered as their bits are
-    scale = largest == 0 ? 0 : 2688 / largest;
+    forEachBlock([&](int /*block*/, const hw::Vector* /*vectors*/, float size) {
+      if (isFinite(size)) largest = greater(largest, size);
+    });
+    scale = 2688 / hw::bitCast<float>(warpMax(hw::bitCast<uint32_t>(largest)));  // sizes are ordered as their bits are
+    if (!isFinite(scale)) scale = 0;
   }
   if (leadsWarp()) hw::storePeer(reinterpret_cast<float*>(record + layout.rowScale()), scale);
   forEachBlock([&](int block, const hw::Vector* vectors, float size) {
-    const auto blockScale = static_cast<uint8_t>(hw::packE4m3(scale * (size / 6), 0));
+    const uint8_t blockScale = isFinite(size) ? static_cast<uint8_t>(hw::packE4m3(scale * (size / 6), 0)) : kNanE4m3;
     const float unit = hw::widenE4m3(blockScale) / scale;
     uint64_t codes = 0;
     LANEWAY_UNROLL

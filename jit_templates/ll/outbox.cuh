@@ -19,9 +19,13 @@ void sendThroughOutbox(const CombineCall& call, const Exchange& exchange, int ho
   const uint64_t ticket = hw::shuffle(leadsWarp() ? hw::add(&state.outboxTaken, 1) : 0, 0);
   const auto earlier = static_cast<int64_t>(ticket - ticket % capacity);
   if (leadsWarp() && earlier != 0) {
-    const auto allSent = [&] { return hw::loadSignal(&state.outboxSent) >= earlier; };
-    if (hasFailed(peers) || !pollFor(peers, kNoLimit, allSent) || !flushAll(peers, peers.timeoutNs))
-      report(peers, {IncidentKind::kTimeout, Operation::kCombine, -1, hw::block(), Exchange::call(), 0, 0});
+    const auto allSent = [&] { return hw::loadFinished(&state.outboxSent) >= earlier; };
+    const auto forsaken = [&] {
+      heedNotices(peers);
+      return hasFailed(peers);
+    };
+    if (hasFailed(peers) || !pollFor(peers, kNoLimit, allSent) || !flushAll(peers, peers.timeoutNs, forsaken))
+      exchange.fail(IncidentKind::kTimeout);
   }
   hw::syncWarp();
   const uint64_t from = exchange.outboxOffset() + ticket % capacity * call.recordBytes;
@@ -29,7 +33,7 @@ void sendThroughOutbox(const CombineCall& call, const Exchange& exchange, int ho
   hw::syncWarp();
   if (!leadsWarp()) return;
   if (earlier == 0 || !hasFailed(peers)) exchange.postTo(home).put(to, from, bytes);
-  hw::countFinished(reinterpret_cast<uint32_t*>(&state.outboxSent));
+  hw::countFinished(&state.outboxSent);
 }
 
 }  // namespace laneway::ll

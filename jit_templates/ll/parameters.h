@@ -9,10 +9,7 @@ namespace laneway::ll {
 constexpr int kWarps = 16;
 constexpr uint32_t kLargestPiece = 8 << 10;
 
-// A flag has room for a batch and for the signature of its call.
-constexpr int kBatchBits = 17;
-constexpr int kMaxTokens = 1 << (kBatchBits - 1);
-constexpr int kSignatureBits = 32 - kBatchBits;
+constexpr int kMaxTokens = 1 << 16;
 
 // The elements that share a scale.
 constexpr uint32_t kFp4Block = 16;
@@ -51,16 +48,25 @@ struct Common {
   ControlLayout control;
   InboxLayout inbox;
   uint32_t signature;  // equal on all ranks if they are in the same call
+  int32_t batchBits;   // of a flag, with room for the largest batch and two more values; the signature has the rest
   bool sends;
   bool receives;
   bool relayed;  // what is for another team goes to the relay there, and not to each of its ranks
 };
 
-// Where the latest dispatch put the rows. The arrays are in the handle's memory.
+struct RowMapHeader {
+  uint32_t stamp;     // of the handle that wrote the map
+  uint32_t dispatch;  // the call that did, which is the same on all ranks
+  int32_t tokens;
+};
+
+// Where the latest dispatch put the rows. The arrays are in the handle's memory, and sealed; see row_map.cuh.
 struct RowMap {
+  RowMapHeader* header;
   int32_t* batches;  // [home]: its token count, or -1 if it was masked
   int32_t* rows;     // [home][token][column]: the row on this rank, or -1
-  int16_t* makers;   // [own token][column]: the rank that has a row for it, or -1
+  int32_t* makers;   // [own token][column]: the rank that has a row for it, or -1
+  uint32_t stamp;    // a digest of the group, the rank and the handle's shape
   int32_t maxTokens;
   int32_t topk;
   bool expertMajor;
@@ -127,6 +133,7 @@ struct CombineCall {
   bool recordPerColumn;  // otherwise there is one for each sender
   bool inputAligned;
   bool outputAligned;
+  bool readsOwnRows;  // this rank sums its own rows from the input, and makes no records of them
 };
 
 // The parts of an NVFP4 record: two values a byte, a scale for each block, and the row's scale.

@@ -2,6 +2,9 @@
 //
 // Rows are counted under keys: an expert in the expert-major layout, and a rank in the rank-major one. Every lane
 // counts the whole batch, so no lane depends on another.
+//
+// An expert has room for a full batch from each home. A batch that repeats it in its tokens' columns may exceed that,
+// and the expert is then crowded: each token has one row there, which all its columns that name the expert share.
 #pragma once
 
 #include "jit_templates/ll/jobs.cuh"
@@ -13,7 +16,8 @@ struct Pick {
   uint64_t expert : 15;     // or kNoExpert
   uint64_t leads : 1;       // no earlier column names the expert's rank
   uint64_t rankPlace : 16;  // rank-major: earlier tokens that visit that rank
-  uint64_t value : 32;      // rank-major: the weight; expert-major: earlier picks of the expert
+  uint64_t value : 32;  // rank-major: the weight; expert-major: earlier rows of the expert, or ~(column of the row that
+                        // it shares)
 };
 constexpr int kNoExpert = 0x7FFF;
 static_assert(sizeof(Pick) == sizeof(uint64_t) && kMaxExperts < kNoExpert && kMaxTokens <= 1 << 16);
@@ -24,7 +28,7 @@ inline int rankOf(const DispatchCall& call, int expert) {
 inline int keysPerRank(const DispatchCall& call) { return call.map.expertMajor ? call.localExperts : 1; }
 inline int keyCount(const DispatchCall& call) { return spec::kRanks * keysPerRank(call); }
 
-// Shared memory for two numbers a key.
+// Shared memory for two numbers a key, and one more.
 inline int32_t* scratch(const DispatchCall& call) {
   return reinterpret_cast<int32_t*>(hw::sharedMemory() + listsEnd(spec::kRanks, call.map.topk));
 }
@@ -51,20 +55,23 @@ class BatchOrder {
         experts_((spec::kRanks - call.attentionRanks) * call.localExperts),
         totals_(scratch(call)),
         places_(totals_ + keyCount(call)) {
-    blockFor(kWarps, 2 * keyCount(call), [&](int index) { totals_[index] = 0; });
+    blockFor(kWarps, 2 * keyCount(call) + 1, [&](int index) { totals_[index] = 0; });
   }
 
-  // Collective over the block.
+  // Collective over the block. An id beyond the experts fails the call.
   void count() const {
     const int end = call_.tokens * call_.map.topk;
     LANEWAY_ROLLED
     for (int first = hw::warp() * stride(); first < end; first += kWarps * stride()) {
       const int key = keyOf(pickAt(first, lesser(first + stride(), end), !call_.map.expertMajor));
       if (key < 0) continue;
-      hw::add(&totals_[key], 1);
       if (first + hw::thread() < chunk_.first * call_.map.topk) hw::add(&places_[key], 1);
+      if (hw::add(&totals_[key], 1) != call_.map.maxTokens) continue;
+      hw::add(&totals_[key], kCrowded);
+      hw::add(crowdedExperts(), 1);
     }
     hw::syncBlock();
+    if (*crowdedExperts() != 0) uncountSharers();
   }
 
   // Collective over the block. The warps load and store side by side, and take turns only to number their picks. The
@@ -77,13 +84,15 @@ class BatchOrder {
       const int first = round + (kWarps - 1 - hw::warp()) * stride();
       const int stop = lesser(first + stride(), end);
       const Pick pick = first < end ? pickAt(first, stop, /*findLead=*/true) : Pick{};
+      const int shared =
+          *crowdedExperts() != 0 && first + hw::thread() < stop ? sharedColumn(first + hw::thread()) : -1;
       int32_t place = 0;
       LANEWAY_ROLLED
       for (int turn = round; turn < lesser(round + kWarps * stride(), end); turn += stride()) {
         if (turn != begin) hw::syncBlock();
-        if (turn == first) place = takePlace(keyOf(pick));
+        if (turn == first) place = takePlace(shared < 0 ? keyOf(pick) : -1);
       }
-      if (first + hw::thread() < stop) sendPick(first + hw::thread(), pick, place);
+      if (first + hw::thread() < stop) sendPick(first + hw::thread(), pick, shared < 0 ? place : ~shared);
     }
   }
 
@@ -93,7 +102,7 @@ class BatchOrder {
       const int rank = key / keysPerRank(call_);
       if (!Exchange::active(rank) || !exchange_.near(rank)) return;
       int32_t* counts = countsIn(call_, exchange_.region(rank, call_.common.peers.rank));
-      hw::storePeer(counts + key % keysPerRank(call_), lesser(totals_[key], call_.map.maxTokens));
+      hw::storePeer(counts + key % keysPerRank(call_), rowsUnder(key));
     });
   }
 
@@ -103,9 +112,8 @@ class BatchOrder {
     const Peers& peers = call_.common.peers;
     const int keys = keysPerRank(call_);
     auto* staged = reinterpret_cast<int32_t*>(Exchange::inbox(peers.rank) + exchange_.outboxOffset());
-    blockFor(kWarps, keyCount(call_), [&](int key) {
-      hw::storePeer(staged + seatOf(peers, key / keys) * keys + key % keys, lesser(totals_[key], call_.map.maxTokens));
-    });
+    blockFor(kWarps, keyCount(call_),
+             [&](int key) { hw::storePeer(staged + seatOf(peers, key / keys) * keys + key % keys, rowsUnder(key)); });
     hw::syncBlock();
     blockFor(kWarps, spec::kRanks, [&](int rank) {
       if (!Exchange::active(rank) || !exchange_.linked(rank)) return;
@@ -122,6 +130,34 @@ class BatchOrder {
   }
 
  private:
+  // A bit of a key's total, above any count.
+  static constexpr int32_t kCrowded = 1 << 30;
+  static_assert(kMaxTokens * kMaxTopk < kCrowded);
+
+  int32_t* crowdedExperts() const { return places_ + keyCount(call_); }
+  int32_t rowsUnder(int key) const { return totals_[key] & ~kCrowded; }
+
+  // The earlier column whose row a pick shares, or -1.
+  int sharedColumn(int index) const {
+    const int64_t id = idAt(index);
+    if (id < 0 || id >= experts_ || (hw::peek(reinterpret_cast<uint32_t*>(&totals_[id])) & kCrowded) == 0) return -1;
+    const int first = call_.byTopk.divide(index) * call_.map.topk;
+    LANEWAY_ROLLED
+    for (int earlier = first; earlier < index; ++earlier) {
+      if (idAt(earlier) == id) return earlier - first;
+    }
+    return -1;
+  }
+
+  void uncountSharers() const {
+    blockFor(kWarps, call_.tokens * call_.map.topk, [&](int index) {
+      if (sharedColumn(index) < 0) return;
+      hw::add(&totals_[idAt(index)], -1);
+      if (index < chunk_.first * call_.map.topk) hw::add(&places_[idAt(index)], -1);
+    });
+    hw::syncBlock();
+  }
+
   int64_t idAt(int index) const {
     return call_.wideIds ? static_cast<const int64_t*>(call_.ids)[index]
                          : static_cast<const int32_t*>(call_.ids)[index];
@@ -138,6 +174,7 @@ class BatchOrder {
     const int index = first + hw::thread();
     const int64_t id = index < end ? idAt(index) : -1;
     const bool valid = id >= 0 && id < experts_;
+    if (id >= experts_) exchange_.fail(IncidentKind::kBadExpert, -1, id, experts_);
     bool leads = valid;
     if (findLead) {
       const int token = call_.byTopk.divide(index);
@@ -169,17 +206,11 @@ class BatchOrder {
 
   void sendPick(int index, Pick pick, int32_t place) const {
     const Peers& peers = call_.common.peers;
-    // An expert has room for a full batch from each home, which only repeats can exceed.
-    const bool beyond = place >= call_.map.maxTokens;
-    if (beyond || idAt(index) >= experts_) {
-      report(peers, {beyond ? IncidentKind::kRepeats : IncidentKind::kBadExpert, Operation::kDispatch, -1, hw::block(),
-                     Exchange::call(), idAt(index), beyond ? call_.map.maxTokens : experts_});
-    }
-    const int maker = keyOf(pick) < 0 || beyond ? -1 : rankOf(call_, pick.expert);
+    const int maker = keyOf(pick) < 0 ? -1 : rankOf(call_, pick.expert);
     if (chunk_.share() == 0)
-      call_.map.makers[index] = static_cast<int16_t>(maker >= 0 && Exchange::active(maker) ? maker : -1);
+      call_.map.makers[index] = sealed(call_.map, Exchange::call(), maker >= 0 && Exchange::active(maker) ? maker : -1);
     if (call_.map.expertMajor) {
-      pick.value = beyond ? kNoPlace : place;
+      pick.value = static_cast<uint32_t>(place);
     } else {
       pick.rankPlace = place;
       pick.value = hw::bitCast<uint32_t>(weightAt(call_.inputWeights, index));
@@ -192,8 +223,6 @@ class BatchOrder {
       hw::storePeer(reinterpret_cast<uint64_t*>(Exchange::inbox(rank) + offset), hw::bitCast<uint64_t>(pick));
     }
   }
-
-  static constexpr uint32_t kNoPlace = ~0U;
 
   const DispatchCall& call_;
   const Exchange& exchange_;

@@ -6,12 +6,9 @@
 #pragma once
 
 #include "jit_templates/ll/parameters.h"
-#include "jit_templates/teams.cuh"
+#include "jit_templates/wait.cuh"
 
 namespace laneway::ll {
-
-// A pair of ranks uses one context.
-inline int contextFor(const Peers& peers, int seat) { return (ownSeat(peers) + seat) % peers.contexts; }
 
 inline bool isTeammateRank(const Peers& peers, int rank) { return isTeammate(peers, seatOf(peers, rank)); }
 
@@ -21,7 +18,7 @@ inline void postWord(const Peers& peers, int rank, uint64_t offset, uint64_t val
   if (isTeammate(peers, seat)) {
     hw::postFlag(reinterpret_cast<uint64_t*>(hw::peerWindow(peers, placeOf(seat)) + offset), value);
   } else if constexpr (kAcrossTeams) {
-    hw::putWord(peers, contextFor(peers, seat), seat, offset, value);
+    hw::putWord(peers, pairContext(peers, seat), seat, offset, value);
   }
 }
 
@@ -33,7 +30,7 @@ class Post {
         peers_(common.peers),
         call_(call),
         seat_(seatOf(peers_, rank)),
-        context_(contextFor(peers_, seat_)) {}
+        context_(pairContext(peers_, seat_)) {}
 
   // The offsets are in the inbox's window.
   void put(uint64_t to, uint64_t from, uint32_t bytes) const {

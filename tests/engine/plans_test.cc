@@ -198,10 +198,23 @@ TEST_CASE("the timeout comes from the variable, the config or the default") {
   };
   CHECK(timeoutWith("") == 1'800'000'000'000);
   config.algorithm = NCCL_EP_ALGO_LOW_LATENCY;
+  CHECK(timeoutWith("") == 1'800'000'000'000);
+  config.enable_mask = 1;
   CHECK(timeoutWith("") == 100'000'000'000);
   config.timeout_ns = 5;
   CHECK(timeoutWith("0") == 5);
   CHECK(timeoutWith("7") == 7'000'000);
+}
+
+TEST_CASE("the set-up has the given timeout, at least 5 s, unless it has one of its own") {
+  using std::chrono::seconds;
+  Settings none = settingsWith({});
+  CHECK(resolveSetUpTimeout(0, none) == seconds(1800));
+  CHECK(resolveSetUpTimeout(1, none) == seconds(5));
+  Settings common = settingsWith({{"NCCL_EP_TIMEOUT_MS", "7000"}});
+  CHECK(resolveSetUpTimeout(1, common) == seconds(7));
+  Settings own = settingsWith({{"NCCL_EP_TIMEOUT_MS", "7000"}, {"LANEWAY_SETUP_TIMEOUT_MS", " 2000"}});
+  CHECK(resolveSetUpTimeout(1, own) == seconds(2));
 }
 
 TEST_CASE("sizes beyond a limit are refused by the plan, before any allocation") {

@@ -51,6 +51,7 @@ void Trial::withNewCommunicator(const std::function<void(Rank&, const Trial&)>& 
   if (rank.index() == 0) board_.id = makeUniqueId();
   board_.meet();
   Rank other(rank.index(), rank.ranks(), rank.index() % deviceCount(), board_.id, [&] { board_.meet(); });
+  other.teams = rank.teams;
   body(other, Trial(other, board_, socket_, seed, scenario_));
   other.meet();
 }
@@ -63,7 +64,8 @@ const std::vector<Scenario>& scenarios() {
           incidentScenarios(), propertyScenarios(), strictnessScenarios(), lowLatencyScenarios(), maskScenarios(),
           serverScenarios(),   backwardScenarios(), gradientScenarios(),   windowScenarios(),     recipeScenarios(),
           signalScenarios(),   handleScenarios(),   modeScenarios(),       statisticsScenarios(), trainerScenarios(),
-          teamScenarios(),     wrapperScenarios()}) {
+          teamScenarios(),     wrapperScenarios(),  failureScenarios(),    departureScenarios(),  setUpScenarios(),
+          residencyScenarios()}) {
       for (Scenario scenario : part) {
         if (!scenario.has(kLowLatency)) all.push_back(scenario);
         if (!scenario.has(kLowLatency) && !scenario.has(kBothAlgorithms)) continue;

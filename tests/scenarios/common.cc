@@ -1,9 +1,12 @@
 #include "tests/scenarios/common.h"
 
+#include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <thread>
 
 #include "runtime/format.h"
+#include "tools/workload/graph.h"
 
 namespace laneway {
 
@@ -80,6 +83,39 @@ void expectIncident(const OwnedGroup& group, lanewayIncident_t incident, int fai
   expect(status.incident == incident && status.failed == failed && status.peer == peer,
          "the status is incident {}, failed {}, peer {}: {}", static_cast<int>(status.incident), status.failed,
          status.peer, status.message);
+}
+
+void expectFailure(const Trial& trial, const OwnedGroup& group, lanewayIncident_t incident, int origin,
+                   std::string_view words) {
+  expectIncident(group, incident, 1, trial.rank.index() == origin ? -1 : origin);
+  const std::string message = statusOf(group).message;
+  expect(message.find(formatted("rank {} ", origin)) != std::string::npos && message.find(words) != std::string::npos,
+         "the message is '{}'", message);
+}
+
+void expectAllNan(const DeviceTensor& tensor) {
+  const ElementType type(tensor.get()->datatype);
+  tensor.readRows([&](size_t row, std::span<const char> bytes) {
+    for (size_t at = 0; at < bytes.size(); at += type.bytes())
+      expect(std::isnan(type.read(&bytes[at])), "row {} is not NaN", row);
+  });
+  expect(tensor.guardsIntact(), "memory beside an output was written");
+}
+
+void expectNoRows(const CounterTensors& counters) {
+  const auto isZero = [](const DeviceTensor& tensor) {
+    return std::ranges::all_of(tensor.readNumbers(), [](double count) { return count == 0; });
+  };
+  expect(isZero(counters.expertRows) && (counters.info.recv_total_counter == nullptr || isZero(counters.total)),
+         "a failed call claims rows");
+}
+
+void replay(const Trial& trial, const std::function<void()>& calls) {
+  trial.rank.meet();
+  const Graph graph(trial.rank, calls);
+  trial.rank.meet();
+  graph.launch();
+  trial.rank.stream().synchronize();
 }
 
 void dawdle(const Trial& trial, int slowRank, std::chrono::milliseconds delay) {

@@ -32,6 +32,10 @@ std::vector<Scenario> statisticsScenarios();
 std::vector<Scenario> trainerScenarios();
 std::vector<Scenario> teamScenarios();
 std::vector<Scenario> wrapperScenarios();
+std::vector<Scenario> failureScenarios();
+std::vector<Scenario> departureScenarios();
+std::vector<Scenario> setUpScenarios();
+std::vector<Scenario> residencyScenarios();
 
 inline constexpr std::array kDtypes{ncclBfloat16, ncclFloat16, ncclFloat32};
 
@@ -62,6 +66,17 @@ void expectError(ncclResult_t result, ncclResult_t code, std::string_view words)
 void expectRefused(const Trial& trial, const ncclEpGroupConfig_t& config, ncclResult_t code, std::string_view words);
 
 void expectIncident(const OwnedGroup& group, lanewayIncident_t incident, int failed, int peer);
+
+// Expects the group to have failed through what `origin` found, and the message to hold `words`.
+void expectFailure(const Trial& trial, const OwnedGroup& group, lanewayIncident_t incident, int origin,
+                   std::string_view words);
+
+// What a failed call leaves. These wait for the stream.
+void expectAllNan(const DeviceTensor& tensor);
+void expectNoRows(const CounterTensors& counters);
+
+// Makes the calls from a graph, so that the host refuses none because an earlier one has failed the group.
+void replay(const Trial& trial, const std::function<void()>& calls);
 
 // Delays one rank, so that the others get ahead.
 void dawdle(const Trial& trial, int slowRank, std::chrono::milliseconds delay = std::chrono::milliseconds(30));

@@ -85,10 +85,7 @@ void checkSpoiled(const Trial& trial, const char* words,
   trial.rank.meet();
   layer.startDispatch(initHandle(group, shape, memory.get()));
   trial.rank.meet();
-  trial.rank.index() == 1 ? expectIncident(group, LANEWAY_INCIDENT_UNPREPARED, 1, -1)
-                          : expectIncident(group, LANEWAY_INCIDENT_MISMATCH, 1, 1);
-  expect(trial.rank.index() != 1 || std::string_view(statusOf(group).message).find(words) != std::string_view::npos,
-         "{}", statusOf(group).message);
+  expectFailure(trial, group, LANEWAY_INCIDENT_UNPREPARED, 1, trial.rank.index() == 1 ? words : "handle_mem");
   expect(layer.receivedTokens.guardsIntact() && layer.receivedWeights.guardsIntact(),
          "memory beside an output was written");
 }

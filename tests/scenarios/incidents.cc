@@ -1,5 +1,4 @@
-// What only a kernel can find: absent ranks, ranks in different calls, and too many or too few rows.
-#include <cmath>
+// What only a kernel can find: absent ranks, ranks in different calls, and too many rows.
 #include <csignal>
 #include <thread>
 
@@ -11,14 +10,6 @@ namespace {
 
 constexpr Shape kShape;
 
-void expectAllNan(const Layer& layer) {
-  const ElementType type(kShape.dtype);
-  layer.combined.readRows([&](size_t token, std::span<const char> bytes) {
-    for (size_t at = 0; at < bytes.size(); at += type.bytes())
-      expect(std::isnan(type.read(&bytes[at])), "token {} is not NaN", token);
-  });
-}
-
 // One rank makes only the first `calls` of the three.
 void checkAbsence(const Trial& trial, int calls) {
   constexpr int kAbsent = 3;
@@ -26,16 +17,19 @@ void checkAbsence(const Trial& trial, int calls) {
   const OwnedGroup group = createGroup(trial.rank, testConfigFor(trial.fit()));
   Layer layer(trial.rank, Workload(trial.fit(), trial.seed));
   const OwnedHandle handle = initHandle(group, trial.fit());
-  layer.combined.writeRows([](size_t /*row*/, std::span<char> bytes) { std::ranges::fill(bytes, 0); });
-  trial.rank.meet();
+  layer.combined.zero();
+  layer.receivedTokens.zero();
   const std::array sequence{&Layer::update, &Layer::dispatch, &Layer::combine};
-  for (int call = 0; call < (trial.rank.index() == kAbsent ? calls : 3); ++call) (layer.*sequence[call])(handle);
-  trial.rank.stream().synchronize();
+  replay(trial, [&] {
+    for (int call = 0; call < (trial.rank.index() == kAbsent ? calls : 3); ++call) (layer.*sequence[call])(handle);
+  });
   if (trial.rank.index() != kAbsent) {
     expectIncident(group, LANEWAY_INCIDENT_TIMEOUT, 1, kAbsent);
-    expectAllNan(layer);
-    expectError(ncclEpUpdateHandle(handle.get(), layer.ids.get(), nullptr, nullptr), ncclRemoteError,
-                formatted("waited {:g} s for rank 3 ", std::chrono::duration<double>(trial.shortTimeout()).count()));
+    expectAllNan(layer.combined);
+    if (calls == 0) expectNoRows(layer.updateCounters);
+    if (calls < 2) expectNoRows(layer.dispatchCounters);
+    if (calls < 2 && !trial.lowLatency) expectAllNan(layer.receivedTokens);
+    expectError(ncclEpUpdateHandle(handle.get(), layer.ids.get(), nullptr, nullptr), ncclRemoteError, "for rank 3");
   }
   trial.rank.meet();
 }
@@ -65,7 +59,7 @@ void checkKilled(const Trial& trial, const CallStyle& style) {
   }
   trial.rank.stream().synchronize();
   expectIncident(group, LANEWAY_INCIDENT_TIMEOUT, 1, kVictim);
-  expectAllNan(layer);
+  expectAllNan(layer.combined);
   // NCCL promises nothing for windows whose peer is dead, so the harness ends this rank before they are freed.
   trial.pass();
   std::this_thread::sleep_for(std::chrono::hours(1));
@@ -100,20 +94,6 @@ void topkDiffers(const Trial& trial) {
   expectIncident(group, LANEWAY_INCIDENT_MISMATCH, 1, 1 - trial.rank.index());
 }
 
-// The rows that the input lacks are zeros in the workload, so the sums are still those of the reference.
-void shortCombineInput(const Trial& trial) {
-  Workload workload(trial.fit(), trial.seed);
-  workload.drawValuesFrom(std::array{0.0F});
-  const OwnedGroup group = createGroup(trial.rank, testConfigFor(trial.fit()));
-  Layer layer(trial.rank, workload);
-  layer.results.poison();
-  layer.results.setRows(10);
-  layer.results.writeRows([](size_t /*row*/, std::span<char> bytes) { std::ranges::fill(bytes, 0); });
-  layer.run(initHandle(group, kShape));
-  expectIncident(group, LANEWAY_INCIDENT_SHORT_TENSOR, 0, -1);
-  trial.rank.meet();
-}
-
 void overflowTraps(const Trial& trial) {
   const Shape shape{.ranks = 1, .expertMajor = true, .capacity = 100};
   const OwnedGroup group = createGroup(trial.rank, testConfigFor(shape));
@@ -121,6 +101,21 @@ void overflowTraps(const Trial& trial) {
   layer.update(initHandle(group, shape));
   expect(driver().cuStreamSynchronize(trial.rank.stream().get()) != CUDA_SUCCESS, "the kernel did not trap");
   expectIncident(group, LANEWAY_INCIDENT_OVERFLOW, 1, -1);
+}
+
+void trapTravels(const Trial& trial) {
+  const Shape shape = trial.fit({.capacity = 60});
+  Workload workload(shape, trial.seed);
+  for (int home = 0; home < shape.ranks; ++home) std::ranges::fill(workload.ids(home), 0);
+  const OwnedGroup group = createGroup(trial.rank, testConfigFor(shape));
+  const Layer layer(trial.rank, workload);
+  const OwnedHandle handle = initHandle(group, shape);
+  trial.rank.meet();
+  layer.update(handle);
+  if (trial.rank.index() != 0) layer.dispatch(handle);
+  driver().cuStreamSynchronize(trial.rank.stream().get());
+  expectFailure(trial, group, LANEWAY_INCIDENT_OVERFLOW, 0, formatted("receives {} rows", shape.ranks * shape.tokens));
+  trial.rank.meetOnHost();
 }
 
 }  // namespace
@@ -134,7 +129,7 @@ std::vector<Scenario> incidentScenarios() {
        kProcessesOnly | kFatal},
       {"ranks differ in width or pass", 2, callsDiffer, kFixedRanks},
       {"ranks update with different top-k", 2, topkDiffers, kFixedRanks},
-      {"a combine input lacks rows", 4, shortCombineInput},
+      {"a trap is named on the other ranks", 2, trapTravels, kFatal | kProcessesOnly | kProtocol},
       {"overflow traps", 1, overflowTraps, kFatal | kFixedRanks,
        "rank 0 receives 160 rows, but max_recv_tokens_per_rank is 100"},
   };

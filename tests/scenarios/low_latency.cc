@@ -1,5 +1,6 @@
 // What only the low-latency algorithm has.
 #include <algorithm>
+#include <cmath>
 
 #include "tests/scenarios/common.h"
 #include "tools/workload/graph.h"
@@ -233,13 +234,76 @@ void differentCalls(const Trial& trial) {
   expectIncident(group, LANEWAY_INCIDENT_MISMATCH, 1, 1 - trial.rank.index());
 }
 
-void tooManyRepeats(const Trial& trial) {
-  const Shape shape = trial.fit({.tokens = 5, .expertMajor = true});
+// Servers give padding, and experts that compute nothing, the id of a real expert with a weight of 0.
+void repeatsBeyondTheRoom(const Trial& trial) {
+  Shape shape = trial.fit({.tokens = 4, .expertMajor = true});
+  Workload padded(shape, trial.seed);
+  for (int home = 0; home < shape.ranks; ++home)
+    std::ranges::copy(std::array{1, 0, 0, 0, 2, 0, 0, 0, 3, 0, 0, 0, 0, 0, 0, 0}, padded.ids(home).begin());
+  checkOn(trial, createGroup(trial.rank, testConfigFor(shape)), padded);
+  for (const int topk : {3, 35}) {
+    shape = trial.fit(
+        {.tokens = 21, .hidden = 16, .experts = 40, .topk = topk, .expertMajor = true, .fp4Combine = topk == 3});
+    Workload crowded(shape, trial.seed);
+    for (int home = 0; home < shape.ranks; ++home) {
+      for (int64_t& id : crowded.ids(home)) id = id % 4 == 0 ? id : id % 2 * 13;
+    }
+    const OwnedGroup group = createGroup(trial.rank, testConfigFor(shape));
+    checkOn(trial, group, crowded, {.sendOnly = topk == 3});
+    expectIncident(group, LANEWAY_INCIDENT_NONE, 0, -1);
+  }
+}
+
+// One token, whose two experts return a row of fours and a row of zeros with one `other` value.
+void fp4CornerCases(const Trial& trial) {
+  const Shape shape{.ranks = 1,
+                    .tokens = 1,
+                    .hidden = 32,
+                    .experts = 2,
+                    .topk = 2,
+                    .expertMajor = true,
+                    .lowLatency = true,
+                    .fp4Combine = true};
   Workload workload(shape, trial.seed);
-  for (int home = 0; home < shape.ranks; ++home) std::ranges::fill(workload.ids(home), 7);
+  std::ranges::copy(std::array{0, 1}, workload.ids(0).begin());
   const OwnedGroup group = createGroup(trial.rank, testConfigFor(shape));
-  checkOn(trial, group, workload);
-  expectIncident(group, LANEWAY_INCIDENT_REPEATS, 0, -1);
+  const OwnedHandle handle = initHandle(group, shape);
+  Layer layer(trial.rank, workload);
+  DeviceTensor scales(trial.rank.stream(), ncclFloat32, {2, 1, 1});
+  layer.weights.writeNumbers([](size_t /*index*/) { return 1; });
+  for (const bool callersScales : {false, true}) {
+    for (const double other : {0.0, 1e-38, std::nan(""), HUGE_VAL}) {
+      layer.results.writeNumbers([&](size_t index) { return index < 32 ? 4 : index == 50 ? other : 0; });
+      scales.writeNumbers([&](size_t row) { return 2688 / (row == 0 ? 4 : other); });
+      layer.combineInputs.scales = callersScales ? scales.get() : nullptr;
+      layer.queueAll(handle);
+      const std::vector<double> sum = layer.combined.readNumbers();
+      expect(sum[0] == 4 && (std::isfinite(other) ? sum[18] == 4 : std::isnan(sum[18])), "4 and {} gave {}, beside {}",
+             other, sum[18], sum[0]);
+    }
+  }
+}
+
+void inputsAreFreeAfterSending(const Trial& trial) {
+  for (const bool expertMajor : {false, true}) {
+    const Shape shape = trial.fit({.expertMajor = expertMajor});
+    const OwnedGroup group = createGroup(trial.rank, testConfigFor(shape));
+    const Layer layer(trial.rank, Workload(shape, trial.seed), {.sendOnly = true});
+    const OwnedHandle handle = initHandle(group, shape);
+    layer.update(handle);
+    sendInTurn(trial, [&] { layer.startDispatch(handle); });
+    layer.tokens.zero();
+    layer.ids.zero();
+    if (!expertMajor) layer.weights.zero();
+    sendInTurn(trial, [&] { layer.complete(handle); });
+    layer.checkDispatch();
+    sendInTurn(trial, [&] { layer.startCombine(handle); });
+    layer.results.zero();
+    sendInTurn(trial, [&] { layer.complete(handle); });
+    writeResults(layer.results, layer.reference(), layer.reference().received(trial.rank.index()).rows);
+    layer.checkCombine();
+    trial.rank.meet();
+  }
 }
 
 }  // namespace
@@ -259,7 +323,9 @@ std::vector<Scenario> lowLatencyScenarios() {
       {"a fixed buffer size", 4, fixedBuffers, kLowLatency | kFixedRanks},
       {"bad configs and handles", 4, badConfigsAndHandles, kLowLatency | kFixedRanks},
       {"ranks make different calls", 2, differentCalls, kLowLatency | kFixedRanks},
-      {"a batch names one expert too often", 4, tooManyRepeats, kLowLatency},
+      {"a batch names an expert more often than it has rows", 4, repeatsBeyondTheRoom, kLowLatency | kProtocol},
+      {"NVFP4 keeps NaN, and zero and tiny rows are zeros", 1, fp4CornerCases, kLowLatency | kFixedRanks},
+      {"inputs are free after sending", 2, inputsAreFreeAfterSending, kLowLatency},
   };
 }
 

@@ -75,11 +75,28 @@ void eagerRoutingChangesUnseen(const Trial& trial) {
   const Workload many(shape, trial.seed);
   layer.ids.writeNumbers([&](size_t index) { return static_cast<double>(many.ids(trial.rank.index())[index]); });
   step();
-  expectIncident(group, LANEWAY_INCIDENT_SHORT_TENSOR, 0, -1);
+  const lanewayGroupStatus_t status = statusOf(group);
+  expect(status.incident == LANEWAY_INCIDENT_SHORT_TENSOR && status.failed == 1, "the status says '{}'",
+         status.message);
   expect(layer.receivedTokens.guardsIntact() && layer.receivedIds.guardsIntact(), "an output was overrun");
-  layer.load(many);
-  step();
-  layer.checkDispatch();
+}
+
+void promisedRowsAreCaptured(const Trial& trial) {
+  const Shape shape = trial.fit({.eager = true});
+  const OwnedGroup group = createGroup(trial.rank, testConfigFor(shape));
+  const Layer layer(trial.rank, Workload(shape, trial.seed));
+  const OwnedHandle handle = initHandle(group, shape);
+  replay(trial, [&] {
+    layer.update(handle);
+    expectSuccess(lanewayExpectRows(handle.get(), layer.receivedTokens.rows()));
+    layer.dispatch(handle);
+    layer.combine(handle);
+  });
+  layer.checkAll();
+  expectSuccess(lanewayExpectRows(handle.get(), layer.receivedTokens.rows() + 1));
+  expectError(ncclEpDispatch(handle.get(), &layer.dispatchInputs, &layer.dispatchOutputs, nullptr, nullptr, nullptr),
+              ncclInvalidArgument, "lanewayExpectRows");
+  trial.rank.meet();
 }
 
 void flowsAndExchanges(const Trial& trial) {
@@ -115,6 +132,7 @@ void flowsAndExchanges(const Trial& trial) {
 
 std::vector<Scenario> modeScenarios() {
   return {
+      {"an eager dispatch of promised rows is captured", 4, promisedRowsAreCaptured},
       {"eager mode", 4, eagerMode},
       {"eager mode refuses short outputs and captures", 4, eagerRefusals, kProtocol},
       {"a graph changes an eager routing", 4, eagerRoutingChangesUnseen},

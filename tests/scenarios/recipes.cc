@@ -90,8 +90,8 @@ void nonFiniteValuesSurvive(const Trial& trial) {
   layer.results.writeNumbers([&](size_t index) { return row[index]; });
   layer.queueAll(initHandle(group, shape));
   const std::vector<double> sum = layer.combined.readNumbers();
-  expect(std::isnan(sum[3]) && sum[4] == 2 && sum[40] == -HUGE_VAL && sum[64] == 2, "they came back as {} and {}",
-         sum[3], sum[40]);
+  expect(std::isnan(sum[3]) && sum[4] == 2 && sum[40] == -HUGE_VAL && std::isnan(sum[41]) && sum[64] == 2,
+         "they came back as {} and {}", sum[3], sum[40]);
 }
 
 }  // namespace

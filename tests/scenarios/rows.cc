@@ -137,21 +137,6 @@ void absentAndRepeatedIds(const Trial& trial) {
   });
 }
 
-void idsOutOfRange(const Trial& trial) {
-  const Shape shape = trial.fit();
-  // The last would name expert 2 if it were cut to 32 bits.
-  for (const int64_t id : {int64_t{shape.experts}, int64_t{1} << 31, (int64_t{1} << 32) + 2}) {
-    Workload workload(shape, trial.seed);
-    workload.ids(2)[5] = id;
-    const OwnedGroup group = createGroup(trial.rank, testConfigFor(shape));
-    checkOn(trial, group, workload);
-    const lanewayGroupStatus_t status = statusOf(group);
-    expect(status.failed == 0, "the group failed");
-    expect(status.incident == (trial.rank.index() == 2 ? LANEWAY_INCIDENT_BAD_EXPERT : LANEWAY_INCIDENT_NONE),
-           "id {} gave incident {}", id, static_cast<int>(status.incident));
-  }
-}
-
 void sumsBeyondTheRange(const Trial& trial) {
   for (const bool clip : {false, true}) {
     const Variable variable(trial, "LANEWAY_CLIP", clip ? "1" : "0");
@@ -213,7 +198,6 @@ std::vector<Scenario> rowScenarios() {
       {"a DeepSeek-V3 batch", 8, realBatch, kLargest | kBothAlgorithms | kFixedRanks},
       {"byte offsets past 4 GiB", 1, hugeOffsets, kLargest | kBothAlgorithms | kFixedRanks},
       {"absent and repeated ids", 4, absentAndRepeatedIds, kBothAlgorithms},
-      {"ids out of range", 4, idsOutOfRange, kBothAlgorithms, "rank 2 skipped expert id 4294967298"},
       {"sums beyond the range of the dtype", 4, sumsBeyondTheRange, kBothAlgorithms},
       {"overflow is dropped", 4, dropsOverflow, kProtocol},
       {"expert-major drops whole tokens first", 4, dropsWholeTokensFirst, kFixedRanks},

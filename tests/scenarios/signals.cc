@@ -90,7 +90,7 @@ void checkFollowing(const Trial& trial, const Shape& shape, const ncclEpGroupCon
   layer.dispatch(handle);
   // Launched last, it cannot hold up a rank whose hardware queue it shares.
   trial.rank.meetOnHost();
-  follow.launch(&call, sizeof(call), 0, other.get());
+  follow.launch(&call, sizeof(call), 0, other.get(), Domain::kDefault);
   other.synchronize();
   trial.rank.meet();
   layer.checkDispatch();
@@ -126,7 +126,7 @@ void combineSignal(const Trial& trial) {
     trial.rank.meet();
     layer.update(handle);
     trial.rank.meet(other);
-    feed.launch(&call, sizeof(call), 0, other.get());
+    feed.launch(&call, sizeof(call), 0, other.get(), Domain::kDefault);
     trial.rank.meetOnHost();
     layer.combine(handle);
     trial.rank.meet();
@@ -136,7 +136,7 @@ void combineSignal(const Trial& trial) {
 
 // After that the group has failed, and a dispatch that was already queued still sets its flags.
 void flagNeverComes(const Trial& trial) {
-  const Variable timeout(trial, "NCCL_EP_TIMEOUT_MS", "1000");
+  const Variable timeout(trial, "NCCL_EP_TIMEOUT_MS", "2000");
   const OwnedGroup group = createGroup(trial.rank, testConfigFor(kShape));
   const OwnedHandle handle = initHandle(group, kShape);
   Layer layer(trial.rank, Workload(kShape, trial.seed));
@@ -148,11 +148,12 @@ void flagNeverComes(const Trial& trial) {
   layer.dispatchOutputs.dispatch_signal = &followed.signal;
   trial.rank.meet();
   layer.update(handle);
+  // So that rank 1 is the first to give up.
+  if (trial.rank.index() != 1) std::this_thread::sleep_for(std::chrono::seconds(1));
   layer.combine(handle);
   layer.dispatch(handle);
   trial.rank.meet();
-  trial.rank.index() == 1 ? expectIncident(group, LANEWAY_INCIDENT_NO_SIGNAL, 1, -1)
-                          : expectIncident(group, LANEWAY_INCIDENT_TIMEOUT, 1, 1);
+  expectFailure(trial, group, LANEWAY_INCIDENT_NO_SIGNAL, 1, "flag 1 of combine_signal");
   expectFlags(followed, static_cast<int>(followed.flags.rows()));
   expect(layer.dispatchCounters.total.readNumbers()[0] == 0, "a failed dispatch claims rows");
 }
@@ -199,7 +200,7 @@ std::vector<Scenario> signalScenarios() {
       {"a kernel follows a dispatch", 2, dispatchSignal, kProtocol | kFixedRanks},
       {"a kernel feeds a combine", 2, combineSignal, kProtocol | kFixedRanks},
       {"a combine's flag never comes", 2, flagNeverComes, kFixedRanks,
-       "rank 1 waited 1 s for flag 1 of combine_signal"},
+       "rank 1 waited 2 s for flag 1 of combine_signal"},
       {"bad signals", 2, badSignals, kFixedRanks},
   };
 }

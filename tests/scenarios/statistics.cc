@@ -23,7 +23,7 @@ struct Statistics {
   lanewayStatistics_t wanted{sizeof(wanted), expertTokens.get(), droppedRows.get(), waits.get()};
 };
 
-// High throughput overflows its capacity, and low latency's first rank names one expert too often.
+// High throughput overflows its capacity, and low latency's first rank names one expert in every column.
 void tokensAndDrops(const Trial& trial) {
   constexpr int kSteps = 2;
   for (const bool expertMajor : {false, true}) {
@@ -42,7 +42,7 @@ void tokensAndDrops(const Trial& trial) {
     if (trial.lowLatency && trial.rank.index() == 0) tokens[0] += shape.tokens * (shape.topk - 1);
     const auto kept = static_cast<double>(std::ranges::count_if(received.rows, &ReceivedRow::real));
     double dropped = expertMajor ? std::reduce(tokens.begin(), tokens.end()) - kept : received.totalRows - kept;
-    if (trial.lowLatency && !expertMajor) dropped = 0;
+    if (trial.lowLatency) dropped = 0;
     for (double& count : tokens) count *= kSteps;
     expect(statistics.expertTokens.readNumbers() == tokens, "the tokens of an expert are wrong");
     const double found = statistics.droppedRows.readNumbers()[0];

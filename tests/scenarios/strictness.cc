@@ -24,8 +24,9 @@ LANEWAY_KERNEL(halfBarrier, 1, Call) { if (hw::thread() == 0) hw::syncBlock(); }
 // Launches two blocks on a DevComm with three sessions.
 void expectRefusal(const Trial& trial, const char* kernel) {
   Window window(1);
-  window.share(trial.rank.comm());
-  const DevComm devComm(trial.rank.comm(), {.barrierSessions = 3});
+  const Communicator comm(trial.rank.comm());
+  window.share(comm);
+  const DevComm devComm(comm, {.barrierSessions = 3});
   RankState state{};
   state.windows[0] = window.local();
   struct {

@@ -84,6 +84,10 @@ void failuresThrow(const Trial& trial) {
   expectThrows("1 to 3 dimensions", [] { v1::Tensor(nullptr, ncclInt32, {1, 2, 3, 4}); });
   v1::Handle handle = handleFor(trial, trial.fit());
   expectThrows("ncclEpUpdateHandle: topk_idx", [&] { handle.update({}, trial.rank.stream().get()); });
+  const Layer layer(trial.rank, Workload(trial.fit(), trial.seed));
+  expectThrows("applies sums.weights", [&] {
+    handle.combine({viewOf(layer.results.get())}, {viewOf(layer.combined.get()), viewOf(layer.weights.get())}, nullptr);
+  });
 }
 
 }  // namespace

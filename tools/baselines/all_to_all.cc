@@ -42,7 +42,7 @@ class TwoSided : public AllToAll {
           api_.ncclRecv(receive.data() + in.to * rowBytes_, in.rows * rowBytes_, ncclUint8, peer, rank_.comm(), stream),
           "receive rows");
     }
-    check(api_.ncclGroupEnd(), "end an all-to-all");
+    rank_.finish(api_.ncclGroupEnd(), "end an all-to-all");
   }
 
   const Rank& rank_;
@@ -65,7 +65,7 @@ class OneSided : public AllToAll {
         rank_(rank),
         rowBytes_(rowBytes),
         work_(rank.stream(), ncclInt64, {static_cast<size_t>(sms) * rank.ranks()}, rank.comm()),
-        state_(upload(rank.stream(), std::vector<RankState>(1))),
+        failed_(upload(rank.stream(), std::vector<uint32_t>(1))),
         kernel_(BaselineKernel::copying(rank.device(), "put_all", sms)) {
     work_.writeNumbers([](size_t /*index*/) { return 0; });
   }
@@ -84,9 +84,9 @@ class OneSided : public AllToAll {
     }
     const Pieces pieces = piecesFor(kernel_, longest, rank_.ranks());
     baselines::PutCall call{};
-    call.peers.state = state();
-    call.peers.timeoutNs = kTimeoutNs;
-    call.peers.rank = rank_.index();
+    call.failed = reinterpret_cast<uint32_t*>(failed_.get());
+    call.timeoutNs = kTimeoutNs;
+    call.rank = rank_.index();
     call.puts = reinterpret_cast<const baselines::Put*>(tables_.emplace_back(upload(rank_.stream(), puts)).get());
     call.ranks = rank_.ranks();
     call.pieces = pieces.count;
@@ -96,18 +96,16 @@ class OneSided : public AllToAll {
 
   void checkCompleted() const override {
     uint32_t failed = 0;
-    rank_.stream().copy(&failed, &state()->failed, sizeof(failed));
+    rank_.stream().copy(&failed, failed_.get(), sizeof(failed));
     rank_.stream().synchronize();
     expect(failed == 0, "a rank did not come");
   }
 
  private:
-  RankState* state() const { return reinterpret_cast<RankState*>(state_.get()); }
-
   const Rank& rank_;
   size_t rowBytes_;
   DeviceTensor work_;
-  DeviceMemory state_;
+  DeviceMemory failed_;
   BaselineKernel kernel_;
   std::vector<DeviceMemory> tables_;
 };
@@ -123,7 +121,7 @@ std::unique_ptr<AllToAll> ncclAllToAll(const Rank& rank, size_t rows, size_t row
 }
 
 std::unique_ptr<AllToAll> oneSidedAllToAll(const Rank& rank, size_t rows, size_t rowBytes, int sms) {
-  if (topologyOf(rank.comm()).teams() != 1) throw Refusal("its stores reach only one LSA team");
+  if (topologyOf(Communicator(rank.comm())).teams() != 1) throw Refusal("its stores reach only one LSA team");
   return std::make_unique<OneSided>(rank, rows, rowBytes, sms);
 }
 

@@ -56,7 +56,7 @@ DeviceTensor::DeviceTensor(const Stream& stream, ncclDataType_t dtype, std::vect
     memory_ = allocateDevice(skippedBytes + paddedBytes_);
     setRows(sizes_[0]);
   } else {
-    window_.emplace(skippedBytes + paddedBytes_).share(windowOf);
+    window_.emplace(skippedBytes + paddedBytes_).share(Communicator(windowOf));
     descriptor_.win_hdl = window_->handle();
     descriptor_.win_offset = skippedBytes + kGuardBytes;
   }
@@ -80,6 +80,10 @@ void DeviceTensor::forgetWindow() {
 void DeviceTensor::poison() const {
   stream_.fill(start(), ~0U, paddedBytes_);
   stream_.synchronize();
+}
+
+void DeviceTensor::zero() const {
+  writeRows([](size_t /*row*/, std::span<char> bytes) { std::ranges::fill(bytes, 0); });
 }
 
 bool DeviceTensor::guardsIntact() const {

@@ -37,6 +37,7 @@ class DeviceTensor {
   void forgetWindow();
 
   void poison() const;
+  void zero() const;
   bool guardsIntact() const;
 
   void writeRows(const std::function<void(size_t row, std::span<char> bytes)>& fill) const;

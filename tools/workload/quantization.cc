@@ -42,7 +42,12 @@ float largestSize(std::span<const float> values) {
   return largest;
 }
 
+bool allFinite(std::span<const float> values) {
+  return std::ranges::all_of(values, [](float value) { return std::isfinite(value); });
+}
+
 constexpr size_t kMxBlock = 32;
+constexpr size_t kFp4Block = 16;
 
 char e4m3Byte(float value) { return static_cast<char>(e4m3Code(value) + (std::signbit(value) ? 128 : 0)); }
 
@@ -90,19 +95,26 @@ void addAsMxfp8(std::span<float> sum, std::span<const float> row, float weight) 
 }
 
 float fp4RowScale(std::span<const float> row) {
-  const float largest = largestSize(row);
-  return largest == 0 ? 0 : 2688 / largest;
+  float largest = 0;
+  for (size_t first = 0; first < row.size(); first += kFp4Block) {
+    if (allFinite(row.subspan(first, kFp4Block)))
+      largest = std::max(largest, largestSize(row.subspan(first, kFp4Block)));
+  }
+  return std::isinf(2688 / largest) ? 0 : 2688 / largest;
 }
 
 void addAsFp4(std::span<float> sum, std::span<const float> row, float weight) {
-  constexpr size_t kBlock = 16;
   const float rowScale = fp4RowScale(row);
   const float inverse = std::isinf(1 / rowScale) ? 1 : 1 / rowScale;
-  for (size_t first = 0; first < row.size(); first += kBlock) {
-    const float largest = largestSize(row.subspan(first, kBlock));
-    const float scale = kE4m3[e4m3Code(rowScale * (largest / 6))];
+  for (size_t first = 0; first < row.size(); first += kFp4Block) {
+    const std::span block = row.subspan(first, kFp4Block);
+    if (!allFinite(block)) {
+      std::ranges::fill(sum.subspan(first, kFp4Block), std::nanf(""));
+      continue;
+    }
+    const float scale = kE4m3[e4m3Code(rowScale * (largestSize(block) / 6))];
     // A scale of 0 makes every term of the block 0.
-    for (size_t index = first; index < first + kBlock && scale != 0; ++index) {
+    for (size_t index = first; index < first + kFp4Block && scale != 0; ++index) {
       const float value = std::copysign(kE2m1[nearest(kE2m1, row[index] / (scale / rowScale))], row[index]);
       sum[index] = std::fma(value, scale * inverse * weight, sum[index]);
     }

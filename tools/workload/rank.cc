@@ -44,10 +44,16 @@ void runRank(int index, int ranks, int localRank, const ncclUniqueId& id, std::f
 Rank::Rank(int rank, int ranks, int device, const ncclUniqueId& id, std::function<void()> meet)
     : index_(rank), ranks_(ranks), meet_(std::move(meet)), ordinal_(device), device_(device) {
   if (meet_) meet_();
-  check(startApi().ncclCommInitRank(&comm_, ranks, id, rank), "create the communicator");
+  const ncclResult_t begun = startApi().ncclCommInitRank(&comm_, ranks, id, rank);
+  finish(begun, "create the communicator");
 }
 
 Rank::~Rank() { nccl().ncclCommDestroy(comm_); }
+
+void Rank::finish(ncclResult_t begun, std::string_view action) const {
+  if (begun != ncclInProgress) check(begun, action);
+  Communicator(comm_).settle(action);
+}
 
 // The driver gives the hardware queue of an idle stream to other streams, such as NCCL's. At their next launch two
 // ranks can then get the same queue, where one waits behind the other's spinning kernel. On an H100 that followed four
@@ -72,7 +78,7 @@ void Rank::meet(const Stream& other) const {
 
 void Rank::meetOnHost() const {
   if (meet_) return meet_();
-  check(nccl().ncclAllGather(word_.get() + index_, word_.get(), 1, ncclUint8, comm_, stream_.get()), "meet the ranks");
+  finish(nccl().ncclAllGather(word_.get() + index_, word_.get(), 1, ncclUint8, comm_, stream_.get()), "meet the ranks");
   stream_.synchronize();
 }
 
@@ -82,7 +88,7 @@ std::vector<char> Rank::gatherBytes(std::span<const char> own) const {
   char* place = memory.get() + own.size() * index_;
   stream_.copy(place, own.data(), own.size());
   if (meet_) meet();
-  check(nccl().ncclAllGather(place, memory.get(), own.size(), ncclUint8, comm_, stream_.get()), "gather results");
+  finish(nccl().ncclAllGather(place, memory.get(), own.size(), ncclUint8, comm_, stream_.get()), "gather results");
   if (meet_) meet();
   stream_.copy(all.data(), memory.get(), all.size());
   stream_.synchronize();

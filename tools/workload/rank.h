@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "runtime/communicator.h"
 #include "runtime/device.h"
 #include "runtime/stream.h"
 #include "tools/workload/backend.h"
@@ -51,6 +52,9 @@ class Rank {
     for (int rank = 0; rank < ranks_; ++rank) std::memcpy(all[rank].data(), &gathered[rank * bytes], bytes);
     return all;
   }
+
+  // Takes the result of a call on the communicator, and waits for it if that is non-blocking.
+  void finish(ncclResult_t begun, std::string_view action) const;
 
   // On the emulator: waits for the stream, and gives what this rank did to each peer's memory since the last call.
   std::vector<LanewayLinkTraffic> takeTraffic() const;

@@ -77,6 +77,15 @@ Received layOutByExpert(const std::vector<ReceivedRow>& arrivals, const Shape& s
   return received;
 }
 
+// Low latency, expert-major: a column has a row of its own, unless the batch names its expert more often than it has
+// room. All of a token's columns with that expert then share the row of the first.
+int columnWithRow(const Workload& workload, int home, int token, int column) {
+  const std::span ids = workload.ids(home, token);
+  const auto first = static_cast<int>(std::ranges::find(ids, ids[column]) - ids.begin());
+  return first != column && std::ranges::count(workload.ids(home), ids[column]) > workload.shape().tokens ? first
+                                                                                                          : column;
+}
+
 // For low latency. A row's maker is its column.
 Received layOutInBlocks(const Workload& workload, int rank) {
   const Shape& shape = workload.shape();
@@ -86,13 +95,12 @@ Received layOutInBlocks(const Workload& workload, int rank) {
   counts.resize(shape.expertMajor ? shape.localExperts() : shape.ranks);
   received.expertTokens = rowsPerExpert(arrivalsOn(workload, rank), shape);
   for (int home = 0; home < shape.ranks; ++home) {
-    std::vector<int> fromHome(counts.size());
     for (int token = 0; token < workload.batch(home) && !workload.lost(home) && !workload.lost(rank); ++token) {
       for (int column = 0; column < shape.topk; ++column) {
         const int64_t id = workload.ids(home, token)[column];
         if (shape.rankOf(id) != rank) continue;
         const int block = shape.expertMajor ? static_cast<int>(id) % shape.localExperts() : home;
-        if (fromHome[block]++ < shape.tokens)
+        if (!shape.expertMajor || columnWithRow(workload, home, token, column) == column)
           received.rows[block * shape.blockRows() + counts[block]++] = {home, token, {}, column};
         if (!shape.expertMajor) break;
       }
@@ -188,11 +196,12 @@ float Reference::weightInSum(int home, int token, int maker) const {
 
 std::vector<float> Reference::sumByColumn(int home, int token) const {
   const Shape& shape = workload_.shape();
-  std::vector<int> columns = makers_[home][token];
-  std::ranges::sort(columns);
+  const std::vector<int>& kept = makers_[home][token];
   std::vector<float> sum(shape.hidden);
-  for (const int column : columns) {
-    const std::span row = workload_.result(home, token, column).values;
+  for (int column = 0; column < shape.topk; ++column) {
+    const int maker = shape.expertMajor ? columnWithRow(workload_, home, token, column) : column;
+    if (std::ranges::find(kept, maker) == kept.end()) continue;
+    const std::span row = workload_.result(home, token, maker).values;
     const float weight = weightInSum(home, token, column);
     shape.fp4Combine ? addAsFp4(sum, row, weight) : add(sum, row, weight);
   }
