@@ -158,7 +158,7 @@ GroupConfig resolveGroupConfig(const ncclEpGroupConfig_t& given, const Wiring& w
 // A timeout that suits kernels may be less than NCCL takes over a healthy registration.
 Duration resolveSetUpTimeout(uint64_t givenNs, Settings& settings) {
   constexpr Duration kShortest = std::chrono::seconds(5);
-  Settings reportedElsewhere;
+  Settings reportedElsewhere = settings;
   const Duration usual = std::max(kShortest, Duration(resolveTimeout(givenNs, kDefaultTimeoutNs, reportedElsewhere)));
   const auto milliseconds =
       settings.count("LANEWAY_SETUP_TIMEOUT_MS", kLongestTimeoutNs / kNsPerMs, formatted("{:g} s", secondsIn(usual)));

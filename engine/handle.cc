@@ -41,9 +41,9 @@ const Routing& Handle::routing() const {
   return *routing_;
 }
 
-Launch::Launch(Handle& handle, CUstream stream, Half half)
+Launch::Launch(Handle& handle, CUstream stream, Half part)
     : handle_(handle), context_(handle.group().device().context()), stream_(stream), lease_(handle.lease_) {
-  if (half == Half::kFirst) handle.group().watcher().requireHealthy();
+  if (part == Half::kFirst) handle.group().watcher().requireHealthy();
   capture_ = captureOf(stream);
   if (capture_ && lease_ && !handle.launched_) lease_ = handle.group().handlePool().forFirstUseIn(*capture_, lease_);
   require(capture_ || lease_ || handle.group().device().reaches(handleMemory()),

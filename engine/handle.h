@@ -67,7 +67,7 @@ class Launch {
  public:
   // The first half of a call fails at once if the group has failed. The second runs, to clear the outputs.
   enum class Half : uint8_t { kFirst, kSecond };
-  Launch(Handle& handle, CUstream stream, Half half = Half::kFirst);
+  Launch(Handle& handle, CUstream stream, Half part = Half::kFirst);
 
   AddressSpace addresses() const { return {handle_.group(), capture_.has_value()}; }
   CUstream stream() const { return stream_; }
