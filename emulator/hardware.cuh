@@ -63,6 +63,7 @@ inline uint32_t exchange(uint32_t* word, uint32_t value) { return __atomic_excha
 inline void setBits(uint32_t* word, uint32_t bits) { __atomic_fetch_or(word, bits, __ATOMIC_RELAXED); }
 inline int32_t add(int32_t* word, int32_t amount) { return __atomic_fetch_add(word, amount, __ATOMIC_RELAXED); }
 inline uint64_t add(uint64_t* word, uint64_t amount) { return __atomic_fetch_add(word, amount, __ATOMIC_RELAXED); }
+inline void addAcquiring(uint64_t* word, uint64_t amount) { __atomic_fetch_add(word, amount, __ATOMIC_SEQ_CST); }
 inline void tallyInOrder(uint64_t* word, uint64_t amount) { __atomic_fetch_add(word, amount, __ATOMIC_RELEASE); }
 inline uint32_t exchangeInOrder(uint32_t* word, uint32_t value) {
   return __atomic_exchange_n(word, value, __ATOMIC_ACQ_REL);
@@ -87,8 +88,6 @@ inline char* peerWindow(const Peers& peers, int place) {
   emulator::useWindow(peers.window, place);
   return peers.state->windows[place];
 }
-
-inline void fenceSystem() { __sync_synchronize(); }
 
 template <class Word>
 Word loadPeer(const Word* at) {

@@ -101,7 +101,10 @@ inline void tally(uint64_t* word, uint64_t amount) {
   asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(word), "l"(amount));
 }
 
-// The same two with order within the GPU: the first releases, and the second also acquires.
+// These have order within the GPU: the first acquires, the second releases, and the third does both.
+inline void addAcquiring(uint64_t* word, uint64_t amount) {
+  asm volatile("{ .reg .b64 before; atom.acquire.gpu.global.add.u64 before, [%0], %1; }" ::"l"(word), "l"(amount) : "memory");
+}
 inline void tallyInOrder(uint64_t* word, uint64_t amount) {
   asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(word), "l"(amount) : "memory");
 }
@@ -147,9 +150,6 @@ inline uint64_t compareExchange(uint64_t* word, uint64_t expected, uint64_t valu
 // Peers.
 
 inline char* peerWindow(const Peers& peers, int place) { return peers.state->windows[place]; }
-
-// Orders this thread's earlier accesses before its later ones, for every GPU. Even a store before a load.
-inline void fenceSystem() { asm volatile("fence.sc.sys;" ::: "memory"); }
 
 // Reads data in a window that a flag has announced.
 template <class Word>

@@ -14,10 +14,11 @@ constexpr int64_t progressIn(uint32_t call, uint64_t flag) { return static_cast<
 constexpr uint64_t kNoLimit = ~uint64_t{0};
 
 // Polls until `ready()` holds and returns true. Returns false once the group has failed, or after `limitNs`.
-template <class Ready>
+// A wait need not heed the notices if another thread of the kernel is sure to be doing so.
+template <bool kHeeds = !spec::kMasks, class Ready>
 bool pollFor(const Peers& peers, uint64_t limitNs, Ready ready) {
   return pollUntil(ready, [&](uint64_t now, uint64_t waitedNs) {
-    if constexpr (!spec::kMasks) heedNoticesNowAndThen(peers, now, waitedNs);
+    if constexpr (kHeeds) heedNoticesNowAndThen(peers, now, waitedNs);
     return hasFailed(peers) || waitedNs > limitNs;
   });
 }

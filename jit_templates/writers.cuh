@@ -12,19 +12,11 @@ inline uint64_t* writersOf(const Peers& peers) {
   return reinterpret_cast<uint64_t*>(peers.localWindow + WindowHead{spec::kRanks}.writers());
 }
 
-// Collective over a warp. The block may write once a later `peersPersist` of this warp has returned true.
-inline void beginWriting(const Peers& peers) {
-  if (leadsWarp()) {
-    hw::tally(writersOf(peers), 1);
-    hw::fenceSystem();
-  }
-  hw::syncWarp();
-}
+// For one thread. The block may write once it has synchronized and `peersPersist` has then returned true. The count and
+// the notices both lie in this GPU's memory, so the count has been raised for every reader when this returns.
+inline void beginWriting(const Peers& peers) { hw::addAcquiring(writersOf(peers), 1); }
 
-// For one thread, once the block has synchronized after its stores have landed.
-inline void endWriting(const Peers& peers) {
-  hw::fenceSystem();
-  hw::tallyInOrder(writersOf(peers), ~uint64_t{0});
-}
+// For one thread, once the block has synchronized after the flags that announce its rows.
+inline void endWriting(const Peers& peers) { hw::tallyInOrder(writersOf(peers), ~uint64_t{0}); }
 
 }  // namespace laneway

@@ -69,7 +69,6 @@ inline void relayGreetings(const PipeCall& call) {
 // Collective over a warp. Returns false if the group has failed.
 inline LANEWAY_APART bool hearGreetings(const PipeCall& call) {
   if constexpr (kAcrossTeams) relayGreetings(call);
-  if (lane().writer) beginWriting(call.peers);
   bool heard = true;
   bool direct = !kAcrossTeams && call.window != nullptr;
   warpFor(spec::kRanks, [&](int index) {

@@ -95,16 +95,17 @@ inline LANEWAY_APART void reportTimeout(const PipeCall& call) {
 }
 
 // Returns false if the group has failed.
-template <class Ready>
+template <bool kHeeds = true, class Ready>
 bool awaitPeers(const PipeCall& call, Ready ready) {
-  if (await(call.peers, ready)) return true;
+  if (await<kHeeds>(call.peers, ready)) return true;
   reportTimeout(call);
   return false;
 }
 
-// One copy of this loop serves every wait of the workers.
+// One copy of this loop serves every wait of the workers. They have no registers to spare for the notices, and the
+// listener outlasts them.
 inline LANEWAY_APART bool pollWord(const PipeCall& call, const uint32_t* word, uint32_t least) {
-  return awaitPeers(call, [&] { return hw::observe(word) >= least; });
+  return awaitPeers<false>(call, [&] { return hw::observe(word) >= least; });
 }
 
 // Waits until a word of `lane()` has reached `least`.

@@ -113,8 +113,7 @@ class Pipe {
     const RowMap& map = call_.map;
     const RowMapHeader header = *map.header;
     const int32_t batch = map.batches[ownSeat(call_.peers)];
-    lane().call = ++reinterpret_cast<uint32_t*>(call_.peers.localWindow + call_.layout.calls)[hw::block()];
-    const bool healthy = beginCountedCall(call_.peers, operation);
+    const bool healthy = beginCountedCall(call_.peers, operation, call_.layout.calls, lane().call);
     // Handle memory is the caller's, and may hold anything.
     const bool prepared = header.stamp == map.stamp && batch == call_.tokens;
     const int32_t received = lesser(header.totalRows, map.capacity);
@@ -125,6 +124,7 @@ class Pipe {
     lane().direct = false;
     lane().writer = proceeds && operation == Operation::kDispatch && call_.window != nullptr;
     lane().failedAtEntry = proceeds ? 0 : 1;
+    if (lane().writer) beginWriting(call_.peers);
     if (!prepared) {
       failCall(call_, IncidentKind::kUnprepared, -1, call_.tokens, header.stamp == map.stamp ? batch : -1);
     } else if (received > call_.rows) {

@@ -214,8 +214,7 @@ LANEWAY_KERNEL(route, kMaxWarps, RouteCall) {
   const Peers& peers = call.peers;
   blockFor(kMaxWarps, spec::kTeamSize, [&](int place) { shared().windows[place] = hw::peerWindow(peers, place); });
   if (hw::warp() == kMaxWarps - 1 && leadsWarp()) {
-    shared().call = ++reinterpret_cast<uint32_t*>(peers.localWindow + call.layout.calls)[hw::block()];
-    shared().failed = beginCountedCall(peers, Operation::kRoute) ? 0 : 1;
+    shared().failed = beginCountedCall(peers, Operation::kRoute, call.layout.calls, shared().call) ? 0 : 1;
     shared().failedAlone = 0;
   }
   hw::syncBlock();

@@ -9,10 +9,15 @@
 
 namespace laneway::ht {
 
-// For one thread of each block, in place of `beginCall`. Every kernel is a call of its own here.
-inline bool beginCountedCall(const Peers& peers, Operation operation) {
+// For one thread of each block, in place of `beginCall`. It counts the call among all of the rank's, and in this block's
+// word of those at offset `calls` in the window, which gives `number`. Its loads are all in flight at once.
+inline bool beginCountedCall(const Peers& peers, Operation operation, uint64_t calls, uint32_t& number) {
+  uint32_t* word = reinterpret_cast<uint32_t*>(peers.localWindow + calls) + hw::block();
+  const uint32_t before = hw::peek(word);
   if (hw::block() == 0) hw::add(reinterpret_cast<int32_t*>(&peers.state->call), 1);
-  return beginCall(peers, operation);
+  const bool healthy = beginCall(peers, operation);
+  number = *word = before + 1;
+  return healthy;
 }
 
 // Another team finds the word at this rank's relay. Only changes go there, since a dead peer's queue must not fill up.
@@ -38,11 +43,11 @@ inline bool isStalled(const Peers& peers, int seat) {
 }
 
 // Waits under the group's timeout. If this returns false, the caller must see to it that the group has failed.
-template <class Ready>
+template <bool kHeeds = true, class Ready>
 bool await(const Peers& peers, Ready ready) {
   LANEWAY_ROLLED
   for (int half = 0; half < 2; ++half) {
-    const bool came = pollFor(peers, peers.timeoutNs / 2, ready);
+    const bool came = pollFor<kHeeds>(peers, peers.timeoutNs / 2, ready);
     if (came ? half == 1 : half == 0 && !hasFailed(peers)) tellStalled(peers, !came);
     if (came) return true;
   }

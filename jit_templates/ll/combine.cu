@@ -24,11 +24,11 @@ Fp4Record fp4RecordOf(const CombineCall& call) { return {call.rowBytes / 2 / kFp
 
 bool staysInPlace(const CombineCall& call, int rank) { return call.readsOwnRows && rank == call.common.peers.rank; }
 
-// Opens a number of the row map that must be -1 or below `end`. Any other fails the call, and counts as -1.
-int32_t opened(const CombineCall& call, const Exchange& exchange, int32_t word, int32_t end) {
+// Opens a number of the row map that must be -1 or below `end`. Any other spoils the call, and counts as -1.
+int32_t opened(const CombineCall& call, int32_t word, int32_t end) {
   const int32_t number = sealed(call.map, Exchange::salt(), word);
   if (isSound(number, end)) return number;
-  exchange.fail(IncidentKind::kUnprepared, -1, call.tokens, -1);
+  Exchange::spoil();
   return -1;
 }
 
@@ -42,7 +42,7 @@ void sendPiece(const CombineCall& call, const Exchange& exchange, int home, int 
   if (staysInPlace(call, home) || !Exchange::active(home) || call.inputRows == 0) return;
   auto* returns = warpList<Return>(call.map.topk);
   const int count = warpCollect(returns, call.map.topk, [&](int column, Return& found) {
-    found = {opened(call, exchange, rowsOf(call.map, home, token)[column], call.inputRows), column};
+    found = {opened(call, rowsOf(call.map, home, token)[column], call.inputRows), column};
     return found.row >= 0;
   });
   LANEWAY_ROLLED
@@ -78,10 +78,10 @@ int listTerms(const CombineCall& call, const Exchange& exchange, int token, Term
     const int32_t makerWord = call.map.makers[index];
     const int32_t ownWord = rowsOf(call.map, self, token)[column];
     term.weight = call.weights.data == nullptr ? 1 : weightAt(call.weights, index);
-    const int maker = opened(call, exchange, makerWord, spec::kRanks);
+    const int maker = opened(call, makerWord, spec::kRanks);
     if (maker < 0 || (spec::kMasks && Exchange::batches()[maker] != call.tokens)) return false;
     if (staysInPlace(call, maker)) {
-      const int32_t ownRow = opened(call, exchange, ownWord, call.inputRows);
+      const int32_t ownRow = opened(call, ownWord, call.inputRows);
       term.row = inputRow(call, greater(ownRow, 0));
       return ownRow >= 0;
     }

@@ -316,7 +316,7 @@ uint32_t windowsDigest(const DispatchCall& call) {
 template <bool kQuantizes>
 void moveRows(const DispatchCall& call) {
   if (call.common.sends) prefetchInputs(call, chunkOf(call.tokens));
-  const Exchange exchange(call.common, Operation::kDispatch, windowsDigest(call));
+  const Exchange exchange(call.common, Operation::kDispatch, windowsDigest(call), /*writer=*/isDirect(call));
   const BatchOrder order(call, exchange);
   hw::syncBlock();
   const bool sent = !Exchange::failedAtEntry() && (!call.common.sends || send<kQuantizes>(call, exchange, order));

@@ -16,8 +16,9 @@ constexpr uint32_t kSharedStateBytes = sharedStateBytes(spec::kRanks);
 // All calls that are not static are collective over the block.
 class Exchange {
  public:
-  // The block must synchronize before any other call. `salt` must be equal on all ranks, as the signature must.
-  Exchange(const Common& common, Operation operation, uint32_t salt)
+  // The block must synchronize before any other call. `salt` must be equal on all ranks, as the signature must. A
+  // block that is a `writer` must await the greetings, and may then write the peers' outputs.
+  Exchange(const Common& common, Operation operation, uint32_t salt, bool writer = false)
       : common_(common), peers_(common.peers), operation_(operation) {
     blockFor(kWarps, spec::kRanks, [&](int rank) {
       const int place = placeOf(seatOf(peers_, rank));
@@ -27,15 +28,19 @@ class Exchange {
       shared().late[rank] = 0;
     });
     if (hw::warp() == kWarps - 1) startCall(salt);
+    if (hw::warp() != kWarps - 2 || !leadsWarp()) return;
+    shared().writer = writer;
+    if (writer) beginWriting(peers_);
   }
 
   static bool failedAtEntry() { return shared().failedAtEntry; }
   // Whether this block has found that the group has failed. It then tells no peer that its part has been sent.
   static bool failed() { return hw::peek(&shared().failed) != 0; }
-  // For any one thread.
+  // For any one thread. The first is for the hot loops, and leaves it to `post` or `end` to fail the group.
+  static void spoil() { hw::setBits(&shared().failed, 1); }
   void fail(IncidentKind kind, int peer = -1, int64_t found = 0, int64_t limit = 0) const {
-    hw::setBits(&shared().failed, 1);
     failGroup(peers_, {kind, operation_, peer, hw::block(), call(), found, limit});
+    spoil();
   }
   static uint32_t call() { return shared().call; }
   static uint32_t salt() { return shared().salt; }
@@ -76,12 +81,8 @@ class Exchange {
                  [&](int rank) { hw::postCredit(flag(rank, peers_.rank, hw::block()), flagOf(kGreeting)); });
   }
   void awaitGreetings() const {
-    if (hw::warp() == kWarps - 1) {
-      beginWriting(peers_);
-      if (leadsWarp()) shared().writer = true;
-      warpFor(spec::kRanks, [&](int sender) { awaitFlag(sender, hw::block(), /*greetingSuffices=*/true); });
-      if (!peersPersist(peers_)) hw::setBits(&shared().failed, 1);
-    }
+    if (hw::warp() == kWarps / 2 && !peersPersist(peers_)) spoil();
+    fromLastWarp(spec::kRanks, [&](int sender) { awaitFlag(sender, hw::block(), /*greetingSuffices=*/true); });
     hw::syncBlock();
   }
 
@@ -90,7 +91,7 @@ class Exchange {
   template <class BatchFor, class SendRest>
   void post(BatchFor batchFor, SendRest sendRest) const {
     const auto flagFor = [&](int rank) { return flagOf(batchFor(rank)); };
-    hw::syncBlock();
+    syncAndReport();
     fromLastWarp(spec::kRanks, [&](int rank) {
       if (active(rank) && near(rank) && !failed()) hw::postFlag(flag(rank, peers_.rank, hw::block()), flagFor(rank));
     });
@@ -133,7 +134,7 @@ class Exchange {
   // The block's last step. `clear` is as for `endCall`.
   template <class Clear>
   void end(Clear clear) const {
-    hw::syncBlock();
+    syncAndReport();
     if (hw::warp() != 0) return;
     if (shared().writer && leadsWarp()) endWriting(peers_);
     endCall(peers_, !failedAtEntry() && !failed(), [&] {
@@ -216,9 +217,14 @@ class Exchange {
     shared().salt = salt;
     shared().signature = (common_.signature + salt) << common_.batchBits;
     shared().failedAtEntry = !healthy;
-    shared().writer = false;
     shared().failed = shared().pulsedAt = 0;
     shared().nextJobs[0] = shared().nextJobs[1] = kWarps;
+  }
+
+  // Only an unsound row map spoils a call while the group is healthy.
+  void syncAndReport() const {
+    hw::syncBlock();
+    if (threadInBlock() == 0 && failed()) fail(IncidentKind::kUnprepared, -1, 0, -1);
   }
 
   bool finishesLast() const {
