@@ -95,7 +95,8 @@ void runRank(int rank, int pipeEnd) {
   if (rank == 0) expect(ncclGetUniqueId(&id) == ncclSuccess, "cannot start NCCL");
   expect((rank == 0 ? write(pipeEnd, &id, sizeof(id)) : read(pipeEnd, &id, sizeof(id))) == sizeof(id), "no id");
   ncclComm_t comm = nullptr;
-  expect(ncclCommInitRank(&comm, kRanks, id, rank) == ncclSuccess, "cannot make the communicator");
+  const ncclResult_t begun = ncclCommInitRank(&comm, kRanks, id, rank);
+  expect(begun == ncclSuccess || begun == ncclInProgress, "cannot make the communicator");
   checkLayer(comm, rank, stream);
   ncclCommDestroy(comm);
 }

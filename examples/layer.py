@@ -33,9 +33,7 @@ def main() -> None:
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     torch.manual_seed(dist.get_rank())
-    with Group(
-        experts=EXPERTS, topk=TOPK, hidden=HIDDEN, max_tokens=TOKENS, dtype=torch.float32, capacity="exact"
-    ) as group:
+    with Group(experts=EXPERTS, topk=TOPK, hidden=HIDDEN, max_tokens=TOKENS, dtype=torch.float32) as group:
         layer = Layer(group).to(group.device)
         tokens = torch.randn(TOKENS, HIDDEN, device=group.device)
         optimizer = torch.optim.Adam(layer.parameters(), lr=0.02)

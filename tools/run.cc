@@ -47,6 +47,12 @@ fs::path ncclIn(const fs::path& given) {
   fail(ncclInvalidArgument, "--nccl is {}, which is no file and holds no libnccl.so.2.", given.string());
 }
 
+// Transformer Engine opens the library by its path, and looks in $NCCL_EP_HOME/lib first. Where the library's folder
+// has another name, the emulator's has a link to it.
+fs::path homeOf(const fs::path& library) {
+  return (library.parent_path().filename() == "lib" ? library.parent_path() : emulatorFile()).parent_path();
+}
+
 }  // namespace
 
 RunCommand::RunCommand(CLI::App& app) {
@@ -65,6 +71,7 @@ int RunCommand::run() {
     setenv("LANEWAY_EMULATOR_HOST_MEMORY", "1", /*overwrite=*/0);
   }
   preload(files);
+  setenv("NCCL_EP_HOME", homeOf(libraryFile()).c_str(), /*overwrite=*/1);
   std::vector<char*> words;
   words.reserve(command_.size() + 1);
   for (std::string& word : command_) words.push_back(word.data());

@@ -48,9 +48,9 @@ class Rank:
             dtype=self.dtype,
             low_latency=low_latency,
             max_tokens=self.setup.batch if low_latency else PREFILL_TOKENS,
-            capacity=None if low_latency else "exact",
             sms=16 if torch.cuda.is_available() else 1,
             timeout=timedelta(seconds=120),
+            zero_unused_rows=False,
         )
 
     @torch.inference_mode()

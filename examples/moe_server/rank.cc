@@ -27,7 +27,8 @@ class Rank {
     if (rank_ == 0) check(ncclGetUniqueId(&board_.id), "start NCCL");
     meet();
     ncclComm_t comm = nullptr;
-    check(ncclCommInitRank(&comm, options_.ranks, board_.id, rank_), "make the communicator");
+    const ncclResult_t begun = ncclCommInitRank(&comm, options_.ranks, board_.id, rank_);
+    if (begun != ncclInProgress) check(begun, "make the communicator");
     meet();
     Stack stack(options_, model_, comm, stream_);
     meet();

@@ -1,4 +1,4 @@
-"""The C interface on PyTorch's tensors: its structs, and the communicator, group and handles behind one `Group`."""
+"""The C interface on PyTorch's tensors: its structs, and the group and handles behind one `Group`."""
 
 import contextlib
 import ctypes
@@ -10,13 +10,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from laneway._library import Error, check, library
+from laneway._communicator import Communicator
+from laneway._library import Error, library
+from laneway._messages import check, in_python_terms
 
 MAGIC, TENSOR_MAGIC = 0xC00FFFEE, 0xCAFECAFE
 LOW_LATENCY, HIGH_THROUGHPUT = 0, 1
 EXPERT_MAJOR = 1
 OVERFLOW_DROP = 2
 BACKWARD = 1
+USUAL_TIMEOUT_S = 30 * 60
+SHORTEST_CONNECTING_S = 120  # NCCL may take a minute over a large communicator
 DTYPES = {torch.uint8: 1, torch.int32: 2, torch.int64: 4, torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}
 
 
@@ -50,10 +54,6 @@ combine_config = struct("CombineConfig", send_only=c_uint, pass_direction=c_int)
 tensors = struct("Tensors", tokens=Descriptor, topk_weights=Descriptor, scales=Descriptor, topk_idx=Descriptor)
 
 
-class UniqueId(ctypes.Structure):
-    _fields_ = (("internal", ctypes.c_ubyte * 128),)
-
-
 class Status(ctypes.Structure):
     _fields_ = (("size", c_uint), ("incident", c_int), ("failed", c_int), ("peer", c_int), ("message", c_char * 256))
 
@@ -68,14 +68,13 @@ def rows(tokens: torch.Tensor, weights: torch.Tensor | None = None) -> object:
     return tensors(tokens=describe(tokens), topk_weights=None if weights is None else describe(weights))
 
 
-def shared_library(probe: str, name: str) -> ctypes.CDLL:
-    """Return the copy that Laneway uses, once it has loaded it."""
-    process = ctypes.CDLL(None)
-    return process if hasattr(process, probe) else ctypes.CDLL(name)
-
-
-def on_emulator() -> bool:
-    return hasattr(ctypes.CDLL(None), "lanewayEmulatorSetSeed")
+def find_device() -> torch.device:
+    """Return where tensors must be, once all that the library needs has loaded."""
+    emulated = hasattr(ctypes.CDLL(None), "lanewayEmulatorSetSeed")
+    if not emulated and not torch.cuda.is_available():
+        raise Error("PyTorch finds no GPU. To run on the CPU, start the program with `laneway run --emulate --`.")
+    check(library().lanewayCheckLibraries())
+    return torch.device("cpu") if emulated else torch.device("cuda", torch.cuda.current_device())
 
 
 @dataclass(frozen=True)
@@ -86,52 +85,45 @@ class Shape:
     max_tokens: int
     row_bytes: int
     low_latency: bool
-    capacity: int | None  # None sizes the tensors to each routing
+    capacity: int | None  # rows beyond it are dropped
     alignment: int
+    zeroes_unused_rows: bool
 
     @property
     def local_experts(self) -> int:
         return self.experts // self.ranks
 
+    @property
+    def fixed_rows(self) -> int:
+        """The rows of a dispatch that cannot wait for their count: the capacity, or enough for any routing."""
+        local = self.local_experts
+        per_token = local if self.low_latency else min(self.topk, local)
+        return self.capacity or self.ranks * self.max_tokens * per_token + local * (self.alignment - 1)
+
+    @property
+    def eager(self) -> bool:
+        return not self.low_latency and self.capacity is None
+
 
 class Connection:
     """A group and its own communicator. Making it and closing it are collective."""
 
-    def __init__(self, process_group: dist.ProcessGroup, shape: Shape, sms: int, timeout_ns: int) -> None:
-        check(library().lanewayCheckLibraries())
+    def __init__(self, members: dist.ProcessGroup, shape: Shape, sms: int, timeout_ns: int) -> None:
         self.shape = shape
-        self.device = torch.device("cpu") if on_emulator() else torch.device("cuda", torch.cuda.current_device())
-        self._driver = shared_library("cuInit", "libcuda.so.1")
-        self._nccl = shared_library("ncclGetVersion", "libnccl.so.2")
-        self._nccl.ncclGetErrorString.restype = ctypes.c_char_p
-        self._context, self._comm, self._group = c_void_p(), c_void_p(), c_void_p()
+        self.device = find_device()
+        self._group = c_void_p()
         self._handle_config = handle_config(dispatch_output_per_expert_alignment=shape.alignment)
+        timeout_s = max(timeout_ns / 1e9 or USUAL_TIMEOUT_S, SHORTEST_CONNECTING_S)
+        self._comm = Communicator(members, self.device.index or 0, timeout_s)
         try:
-            self._connect(process_group)
             self.routing_bytes = self._create_group(sms, timeout_ns)
         except Error:
-            self.close()
+            with contextlib.suppress(Error):
+                self.close(orderly=False)
             raise
-
-    def _connect(self, process_group: dist.ProcessGroup) -> None:
-        def check_nccl(result: int) -> None:
-            if result != 0:
-                cause = self._nccl.ncclGetErrorString(result).decode()
-                raise Error(f"cannot create the communicator: {cause}. NCCL_DEBUG=WARN shows why.")
-
-        self._driver.cuDevicePrimaryCtxRetain(byref(self._context), self.device.index or 0)
-        self._driver.cuCtxSetCurrent(self._context)
-        rank, own = dist.get_rank(process_group), UniqueId()
-        # Every rank hears of a failure.
-        sent: list[Any] = [self._nccl.ncclGetUniqueId(byref(own)) if rank == 0 else 0, bytes(own)]
-        dist.broadcast_object_list(sent, src=dist.get_global_rank(process_group, 0), group=process_group)
-        check_nccl(sent[0])
-        shared = UniqueId.from_buffer_copy(sent[1])
-        check_nccl(self._nccl.ncclCommInitRank(byref(self._comm), self.shape.ranks, shared, rank))
 
     def _create_group(self, sms: int, timeout_ns: int) -> int:
         shape = self.shape
-        drops = not shape.low_latency and shape.capacity is not None
         config = group_config(
             version=2,
             algorithm=LOW_LATENCY if shape.low_latency else HIGH_THROUGHPUT,
@@ -139,23 +131,27 @@ class Connection:
             num_topk=shape.topk,
             max_dispatch_tokens_per_rank=shape.max_tokens,
             max_token_bytes=shape.row_bytes,
-            max_recv_tokens_per_rank=shape.capacity if drops else 0,
-            overflow_policy=OVERFLOW_DROP if drops else 0,
+            max_recv_tokens_per_rank=shape.capacity or 0,
+            overflow_policy=OVERFLOW_DROP if shape.capacity else 0,
             max_num_sms=sms,
             timeout_ns=timeout_ns,
         )
-        check(library().ncclEpCreateGroup(byref(self._group), self._comm, config))
+        check(library().ncclEpCreateGroup(byref(self._group), self._comm.pointer, config))
         size = c_size_t()
         check(library().ncclEpHandleMemSize(self._group, EXPERT_MAJOR, self._handle_config, byref(size), shape.topk))
         # The first handle of low latency allocates, which a later one inside a graph could not.
         with self.handle(torch.empty(size.value, dtype=torch.uint8, device=self.device)):
             return size.value
 
-    def close(self) -> None:
-        check(library().ncclEpGroupDestroy(self._group))
-        if self._comm:
-            self._nccl.ncclCommDestroy(self._comm)
-        self._group, self._comm = c_void_p(), c_void_p()
+    def close(self, *, orderly: bool) -> None:
+        orderly = orderly and not self.incident()
+        try:
+            check(library().ncclEpGroupDestroy(self._group))
+        except Error:
+            orderly = False
+            raise
+        finally:
+            self._comm.close(orderly=orderly)
 
     @contextlib.contextmanager
     def handle(self, routing: torch.Tensor, routed_tokens: int | None = None) -> Iterator[c_void_p]:
@@ -173,17 +169,22 @@ class Connection:
         finally:
             library().ncclEpHandleDestroy(made)
 
+    def expect_rows(self, handle: c_void_p, count: int) -> None:
+        """Spare the handle's dispatches the wait for a count that is known."""
+        if self.shape.eager:
+            check(library().lanewayExpectRows(handle, c_size_t(count)))
+
     def queue(self, function: str, *arguments: object) -> None:
         """Make a call whose last argument is the stream. PyTorch reads CPU tensors at once, so for those it waits."""
         emulated = self.device.type == "cpu"
         stream = None if emulated else c_void_p(torch.cuda.current_stream(self.device).cuda_stream)
         check(getattr(library(), function)(*arguments, stream))
         if emulated:
-            self._driver.cuCtxSetCurrent(self._context)
-            if self._driver.cuStreamSynchronize(None) != 0:
+            self._comm.make_current()
+            if self._comm.driver.cuStreamSynchronize(None) != 0:
                 raise Error(f"{function}: the emulator refused a kernel.")
 
     def incident(self) -> str:
         status = Status(size=ctypes.sizeof(Status))
         check(library().lanewayGetGroupStatus(self._group, byref(status)))
-        return str(status.message.decode(errors="replace"))
+        return in_python_terms(status.message)

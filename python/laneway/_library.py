@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 from pathlib import Path
 
 
@@ -21,25 +22,27 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
-def check(result: int) -> None:
-    if result != 0:
-        raise Error(library().lanewayGetLastError().decode(errors="replace"))
-
-
 def activate() -> None:
     """Make this process use Laneway in place of NVIDIA's libnccl_ep.so.
 
-    Call it before `import nccl.ep`, or before loading anything else that uses that library. It raises `Error` if
-    another one has come first.
+    Call it before `import nccl.ep`, or before loading anything else that uses that library, such as Transformer Engine.
+    It raises `Error` if another one has come first.
     """
 
-    def address(scope: ctypes.CDLL) -> int | None:
-        function = getattr(scope, "ncclEpCreateGroup", None)
-        return function and ctypes.cast(function, ctypes.c_void_p).value
+    def address(name: str | None) -> int | None:
+        try:
+            function = ctypes.CDLL(name, mode=os.RTLD_NOLOAD).ncclEpCreateGroup
+        except (OSError, AttributeError):
+            return None
+        return ctypes.cast(function, ctypes.c_void_p).value
 
-    if address(ctypes.CDLL(None)) not in (None, address(library())):
+    own = str(library_path())
+    # The process's first, and the first with the soname, which may have been loaded for one user alone.
+    if {address(None), address(library_path().name)} - {None, address(own)}:
         raise Error(
             "another libnccl_ep.so is already loaded. Call laneway.activate() before importing what uses it, or "
             "start the program with `laneway run`."
         )
-    ctypes.CDLL(str(library_path()), mode=ctypes.RTLD_GLOBAL)
+    ctypes.CDLL(own, mode=ctypes.RTLD_GLOBAL)
+    # Transformer Engine opens the library by its path, and looks in this folder's lib/ first.
+    os.environ["NCCL_EP_HOME"] = str(library_path().parents[1])

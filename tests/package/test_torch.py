@@ -36,15 +36,30 @@ dist.destroy_process_group()
 """
 
 
+CHECK_LIBRARIES = """
+import ctypes, torch, laneway
+library = ctypes.CDLL(laneway.library_path())
+library.lanewayCheckLibraries()
+"""
+
+
+def test_a_missing_gpu_is_named():
+    printed = run(sys.executable, "-c", MAKE_A_GROUP, succeeds=False, CUDA_VISIBLE_DEVICES="")
+    assert "finds no GPU" in printed
+    assert "laneway run --emulate" in printed
+
+
 def test_an_old_nccl_of_pytorch_is_named():
-    printed = run(sys.executable, "-c", MAKE_A_GROUP, succeeds=False)
+    gpu = torch.cuda.is_available()
+    printed = run(sys.executable, "-c", MAKE_A_GROUP if gpu else CHECK_LIBRARIES, succeeds=not gpu)
     assert "uses NCCL 2.28.9, but this build needs 2.30.7 or newer" in printed
     assert "laneway run --nccl" in printed
 
 
 def test_a_newer_nccl_takes_its_place():
     gpu = torch.cuda.is_available()
-    printed = run(*laneway_run("gpu"), sys.executable, "-c", MAKE_A_GROUP, succeeds=gpu, NCCL_DEBUG="VERSION")
+    program = MAKE_A_GROUP if gpu else CHECK_LIBRARIES
+    printed = run(*laneway_run("gpu"), sys.executable, "-c", program, NCCL_DEBUG="VERSION")
     # Without a GPU, getting as far as the driver shows that NCCL was accepted.
     assert ("NCCL version 2.3" if gpu else "cannot load libcuda.so.1") in printed
     assert "2.28.9" not in printed
