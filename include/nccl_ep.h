@@ -12,10 +12,18 @@
  * zero, and so do all fields of a NULL config. Structs and descriptors are read during the call only.
  *
  * A call that fails returns ncclInvalidArgument or ncclInvalidUsage before it communicates, logs the cause, and leaves
- * the group usable.
+ * the group usable. What only a kernel can find fails the group on all ranks: the call leaves zeros in its counters and
+ * NaN in its sums, and later calls return an error. laneway/inspect.h lists the causes.
  *
- * All ranks issue a group's collective calls in one order. The calls must not overlap on the device, and the caller
+ * All ranks issue a group's collective calls in one order. Two that overlap on the device fail the group. The caller
  * keeps host threads from using one group at once.
+ *
+ * A call's tensors must live, and its inputs stay unchanged, until its work on the stream has ended. With `send_only`:
+ *
+ *             until the call's own work has ended         until that of its ncclEpComplete has
+ *   dispatch  the inputs, and the handle's `topk_idx`     the outputs, the counters and `handle_mem`
+ *   combine   the inputs                                  the outputs, of which `topk_weights` is read only then, and
+ *                                                         `handle_mem`
  */
 #ifndef NCCL_EP_H_
 #define NCCL_EP_H_
@@ -118,7 +126,7 @@ typedef struct {
   unsigned int max_num_sms;                  /* SMs of each operation; the default is 16 in HT and all in LL */
   ncclEpAllocConfig_t alloc;
   unsigned int enable_mask; /* LL: mask a late rank and go on */
-  uint64_t timeout_ns;      /* bound on each wait for a peer; the default is 30 minutes in HT and 100 s in LL */
+  uint64_t timeout_ns;      /* bound on each wait for a peer; the default is 30 minutes, or 100 s with masks */
   ncclEpZeroCopyMode_t zero_copy;
   ncclEpOverflowPolicy_t overflow_policy;
   unsigned int num_topk; /* the largest K of any handle; 0 allows 64 */
@@ -248,10 +256,13 @@ ncclResult_t ncclEpTensorAlloc(ncclEpTensor_t** tensor, unsigned int ndim, ncclD
 ncclResult_t ncclEpTensorDestroy(ncclEpTensor_t* tensor);
 
 /* Compiles and loads the kernels, allocates the buffers and makes the communicator's device current. Collective and
- * blocking. If the ranks disagree or one of them fails, every rank gets the error. Not for graph capture. */
+ * blocking. If the ranks disagree or one of them fails, every rank gets the error. Not for graph capture. A wait for an
+ * absent rank ends with ncclRemoteError after the timeout, but no sooner than 5 s; abort the communicator then. */
 ncclResult_t ncclEpCreateGroup(ncclEpGroup_t* ep_group, ncclComm_t comm, const ncclEpGroupConfig_t* config);
 
-/* Waits for the device and frees the group. Destroy its handles before and its communicator after. NULL is accepted. */
+/* Waits for the device and frees the group. Destroy its handles before and its communicator after. NULL is accepted.
+ * Peers that still need this rank fail, or mask it. Once this has succeeded, no peer writes this rank's memory. If a
+ * wait times out it returns an error, and the group's memory is leaked. Either way the group is gone. */
 ncclResult_t ncclEpGroupDestroy(ncclEpGroup_t ep_group);
 
 /* Gives the bytes of `handle_mem` for a handle of this layout and K. `config` may be NULL. */
@@ -271,9 +282,10 @@ ncclResult_t ncclEpImportHandle(ncclEpHandle_t* handle, ncclEpGroup_t ep_group, 
                                 const ncclEpTensor_t* handle_mem);
 
 /* Sets the routing. `topk_idx` is [B, K] int32 or int64, with global expert ids; B may change from call to call.
- * A negative id means no expert. An id of E or more is skipped and reported. An expert that a token names twice gets
- * one row with the sum of the weights in HT, and two rows in LL expert-major. `layout_info` may be NULL. Collective in
- * HT; may be captured. LL only keeps the pointer, reads the ids in each dispatch, and takes no counters. */
+ * A negative id means no expert. An id of E or more fails the group. An expert that a token names twice gets one row
+ * with the sum of the weights in HT. In LL expert-major it gets two, which become one if the batch names it more than M
+ * times. `layout_info` may be NULL. Collective in HT; may be captured. LL only keeps the pointer, reads the ids in each
+ * dispatch, and takes no counters. */
 ncclResult_t ncclEpUpdateHandle(ncclEpHandle_t handle, const ncclEpTensor_t* topk_idx,
                                 const ncclEpLayoutInfo_t* layout_info, cudaStream_t stream);
 
@@ -295,8 +307,8 @@ ncclResult_t ncclEpDispatch(ncclEpHandle_t handle, const ncclEpDispatchInputs_t*
 
 /* Sums each token's rows on its source rank. In HT the sum is unweighted, in FP32 and in ascending rank order, after
  * each rank has summed and rounded its own rows of the token. In LL it is in FP32 and in column order, weighted if
- * expert-major, and uses the rows of the latest dispatch. A token without rows gets zeros. `config` may be NULL.
- * Collective; may be captured. */
+ * expert-major, and uses the rows of the handle's latest dispatch, which must be the same on all ranks. A token without
+ * rows gets zeros. `config` may be NULL. Collective; may be captured. */
 ncclResult_t ncclEpCombine(ncclEpHandle_t handle, const ncclEpCombineInputs_t* inputs,
                            const ncclEpCombineOutputs_t* outputs, const ncclEpCombineConfig_t* config,
                            cudaStream_t stream);
@@ -332,10 +344,11 @@ ncclResult_t ncclEpMaskQuery(ncclEpGroup_t ep_group, int* mask_status, cudaStrea
 ncclResult_t ncclEpMaskUpdate(ncclEpGroup_t ep_group, const int* mask, cudaStream_t stream);
 
 /* With enable_mask: meets the active ranks, makes every rank active again and waits for the stream. A masked rank must
- * have finished its queued calls by then. It need not call this unless it has masked others. */
+ * have finished its queued calls by then. It need not call this unless it has masked others. It drops a pending call,
+ * whose ncclEpComplete then returns ncclInvalidUsage. */
 ncclResult_t ncclEpMaskClean(ncclEpGroup_t ep_group, cudaStream_t stream);
 
-/* With enable_mask: gives 1 if a rank has been masked for being late, else 0. It does not synchronize. */
+/* With enable_mask: gives 1 if a rank has been masked by a call, else 0. It does not synchronize. */
 ncclResult_t ncclEpGetAsyncError(ncclEpGroup_t ep_group, int* error_out);
 
 /* With enable_mask: resets what ncclEpGetAsyncError gives. */

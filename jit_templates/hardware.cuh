@@ -103,7 +103,8 @@ inline void tally(uint64_t* word, uint64_t amount) {
 
 // These have order within the GPU: the first acquires, the second releases, and the third does both.
 inline void addAcquiring(uint64_t* word, uint64_t amount) {
-  asm volatile("{ .reg .b64 before; atom.acquire.gpu.global.add.u64 before, [%0], %1; }" ::"l"(word), "l"(amount) : "memory");
+  asm volatile("{ .reg .b64 before; atom.acquire.gpu.global.add.u64 before, [%0], %1; }" ::"l"(word), "l"(amount)
+               : "memory");
 }
 inline void tallyInOrder(uint64_t* word, uint64_t amount) {
   asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(word), "l"(amount) : "memory");

@@ -104,6 +104,7 @@ Lines variableLines(const DeviceLimits& device, Report& report) {
   // Reading a variable marks it as one that has an effect.
   cacheFolder(settings);
   wantsSummary(settings);
+  resolveSetUpTimeout(0, settings);
   Lines lines;
   for (const bool lowLatency : {false, true}) {
     const Shape shape{.ranks = 1, .experts = 8, .topk = 1, .lowLatency = lowLatency};

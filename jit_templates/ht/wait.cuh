@@ -9,8 +9,8 @@
 
 namespace laneway::ht {
 
-// For one thread of each block, in place of `beginCall`. It counts the call among all of the rank's, and in this block's
-// word of those at offset `calls` in the window, which gives `number`. Its loads are all in flight at once.
+// For one thread of each block, in place of `beginCall`. It counts the call among all of the rank's, and in this
+// block's word of those at offset `calls` in the window, which gives `number`. Its loads are all in flight at once.
 inline bool beginCountedCall(const Peers& peers, Operation operation, uint64_t calls, uint32_t& number) {
   uint32_t* word = reinterpret_cast<uint32_t*>(peers.localWindow + calls) + hw::block();
   const uint32_t before = hw::peek(word);
