@@ -87,8 +87,8 @@ embedded_sources = custom_target(
   'embedded_sources',
   input: [
     'jit_templates/ht/route.cu', 'jit_templates/ht/dispatch.cu', 'jit_templates/ht/combine.cu',
-    'jit_templates/ll/dispatch.cu', 'jit_templates/ll/combine.cu', 'jit_templates/ll/masks.cu', 'jit_templates/leave.cu',
-    'jit_templates/baselines/baselines.cu',
+    'jit_templates/ll/dispatch.cu', 'jit_templates/ll/combine.cu', 'jit_templates/ll/masks.cu',
+    'jit_templates/leave.cu', 'jit_templates/baselines/baselines.cu',
   ],
   output: 'embedded_sources.cc',
   depfile: 'embedded_sources.d',

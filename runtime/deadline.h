@@ -20,7 +20,7 @@ class Deadline {
 
   // Polls until `ready()` holds and returns true. The last poll follows the deadline.
   template <class Ready>
-  bool pollFor(Ready ready) const {
+  bool pollFor(const Ready& ready) const {
     constexpr std::chrono::microseconds kLongestPause(500);
     for (std::chrono::microseconds pause(10);; pause = std::min(2 * pause, kLongestPause)) {
       const bool last = left() == Duration::zero();

@@ -16,7 +16,7 @@ SPEC = """#pragma once
 #define NBLOCKS 16
 namespace laneway::spec {
 constexpr int kRanks = 8, kTeamSize = 4, kTailSession = 16, kDispatchWarps = 18;
-constexpr bool kClip = true, kMasks = true;
+constexpr bool kClip = true, kLowLatency = true, kMasks = true;
 constexpr ht::Crew kBf16Crew{7, 13, 1}, kFp16Crew{7, 13, 1}, kFp32Crew{7, 13, 1};
 }
 """

@@ -58,7 +58,8 @@ LANEWAY_APART void clearOutputs(const CombineCall& call) {
 // all tables of returns are free. Other calls need neither, and save the barrier's 3 us. A peer that has given up on
 // the meeting may have reused its rows while they were read.
 bool finishTogether(const CombineCall& call) {
-  if (!(lane().direct || call.weighing != Weighing::kNone) || !finishesLast(call.peers)) return true;
+  const bool meets = lane().direct || call.weighing != Weighing::kNone;
+  if (!meets || !finishesLast(call.peers)) return true;
   return meet(call, spec::kTailSession) && (!lane().direct || peersPersist(call.peers));
 }
 

@@ -50,7 +50,7 @@ def dense(tensor: Tensor) -> Tensor:
 
 
 def new_rows(like: Tensor, shape: Sequence[int], connection: Connection) -> Tensor:
-    """Return room for a number or a row for each received row. Unless that is sized to the routing, some stay unused."""
+    """Return room for an entry for each received row. Unless it is sized to the routing, some stay unused."""
     has_unused = connection.shape.zeroes_unused_rows and shape[0] == connection.shape.fixed_rows
     return like.new_zeros(shape) if has_unused else like.new_empty(shape)
 

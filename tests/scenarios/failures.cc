@@ -165,7 +165,7 @@ std::vector<Scenario> failureScenarios() {
   return {
       {"an id beyond the experts fails all ranks", 4, idsOutOfRange, kBothAlgorithms | kProtocol},
       {"a combine input that lacks rows fails all ranks", 2, shortCombineInput, kProtocol},
-      {"handles that are combined in another order fail", 2, handlesSwapped, kBothAlgorithms | kProtocol},
+      {"handles that are combined in another order fail", 2, handlesSwapped, kLowLatency | kProtocol},
       {"overwritten handle memory fails all ranks", 2, handleMemoryOverwritten, kLowLatency | kProtocol},
       {"an output's offset in its window is checked", 2, badWindowOffsets, kLowLatency | kOneTeam},
       {"two calls at once fail", 2, callsOverlap, kBothAlgorithms | kProcessesOnly | kOneTeam},

@@ -4,6 +4,7 @@
 
 #include "runtime/format.h"
 #include "tests/scenarios/common.h"
+#include "tools/workload/graph.h"
 
 namespace laneway {
 namespace {
@@ -111,8 +112,8 @@ void trapTravels(const Trial& trial) {
   const Layer layer(trial.rank, workload);
   const OwnedHandle handle = initHandle(group, shape);
   trial.rank.meet();
-  layer.update(handle);
-  if (trial.rank.index() != 0) layer.dispatch(handle);
+  const Graph calls(trial.rank, [&] { layer.queueAll(handle); });
+  calls.launch();
   driver().cuStreamSynchronize(trial.rank.stream().get());
   expectFailure(trial, group, LANEWAY_INCIDENT_OVERFLOW, 0, formatted("receives {} rows", shape.ranks * shape.tokens));
   trial.rank.meetOnHost();

@@ -232,6 +232,7 @@ void differentCalls(const Trial& trial) {
   layer.startDispatch(handle);
   trial.rank.meet();
   expectIncident(group, LANEWAY_INCIDENT_MISMATCH, 1, 1 - trial.rank.index());
+  expectError(ncclEpComplete(handle.get(), nullptr, nullptr), ncclInvalidUsage, "top-k");
 }
 
 // Servers give padding, and experts that compute nothing, the id of a real expert with a weight of 0.

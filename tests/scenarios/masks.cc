@@ -209,12 +209,23 @@ void lastCallReachesOneRank(const Trial& trial) {
   trial.rank.meet();
 }
 
+void cleaningDropsAPendingCall(const Trial& trial) {
+  MaskedRun run(trial, /*expertMajor=*/false, std::chrono::seconds(40));
+  run.layer.dispatchConfig.send_only = 1;
+  run.layer.startDispatch(run.handle);
+  run.clean();
+  expectError(ncclEpComplete(run.handle.get(), nullptr, nullptr), ncclInvalidUsage, "has dropped the call");
+  run.layer.run(run.handle);
+  trial.rank.meet();
+}
+
 }  // namespace
 
 std::vector<Scenario> maskScenarios() {
   constexpr int kDeadly = kLowLatency | kProcessesOnly | kFatal;
   return {
       {"a rank is masked by hand and comes back", 4, maskedByHand, kLowLatency | kProtocol},
+      {"cleaning drops a pending call", 4, cleaningDropsAPendingCall, kLowLatency},
       {"a late rank is masked and rejoins", 4, lateRankRejoins, kLowLatency},
       {"a rank is killed in rank-major", 4, [](const Trial& trial) { killedRank(trial, false); }, kDeadly,
        "masked rank 2"},

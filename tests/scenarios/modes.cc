@@ -68,7 +68,7 @@ void eagerRoutingChangesUnseen(const Trial& trial) {
   const auto step = [&] {
     trial.rank.meet();
     update.launch();
-    layer.dispatch(handle);
+    layer.startDispatch(handle);
     trial.rank.meet();
   };
   step();

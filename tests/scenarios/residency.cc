@@ -6,6 +6,16 @@ namespace {
 
 constexpr int kGreenSms = 8;
 
+struct GreenApi {
+  const SharedLibrary& library = driver().library;
+  LANEWAY_IMPORT(cuDeviceGetDevResource);
+  LANEWAY_IMPORT(cuDevSmResourceSplitByCount);
+  LANEWAY_IMPORT(cuDevResourceGenerateDesc);
+  LANEWAY_IMPORT(cuGreenCtxCreate);
+  LANEWAY_IMPORT(cuGreenCtxStreamCreate);
+  LANEWAY_IMPORT(cuGreenCtxDestroy);
+};
+
 // A stream of a green context.
 class NarrowStream {
  public:
@@ -16,29 +26,23 @@ class NarrowStream {
     CUdevResource part{};
     CUdevResourceDesc description = nullptr;
     unsigned groups = 1;
-    check(cuDeviceGetDevResource(device, &whole, CU_DEV_RESOURCE_TYPE_SM), kAction);
-    check(cuDevSmResourceSplitByCount(&part, &groups, &whole, nullptr, 0, kGreenSms), kAction);
-    check(cuDevResourceGenerateDesc(&description, &part, 1), kAction);
-    check(cuGreenCtxCreate(&green_, description, device, CU_GREEN_CTX_DEFAULT_STREAM), kAction);
-    check(cuGreenCtxStreamCreate(&stream_, green_, CU_STREAM_NON_BLOCKING, 0), kAction);
+    check(api_.cuDeviceGetDevResource(device, &whole, CU_DEV_RESOURCE_TYPE_SM), kAction);
+    check(api_.cuDevSmResourceSplitByCount(&part, &groups, &whole, nullptr, 0, kGreenSms), kAction);
+    check(api_.cuDevResourceGenerateDesc(&description, &part, 1), kAction);
+    check(api_.cuGreenCtxCreate(&green_, description, device, CU_GREEN_CTX_DEFAULT_STREAM), kAction);
+    check(api_.cuGreenCtxStreamCreate(&stream_, green_, CU_STREAM_NON_BLOCKING, 0), kAction);
   }
   NarrowStream(const NarrowStream&) = delete;
   NarrowStream& operator=(const NarrowStream&) = delete;
   ~NarrowStream() {
     driver().cuStreamDestroy(stream_);
-    cuGreenCtxDestroy(green_);
+    api_.cuGreenCtxDestroy(green_);
   }
 
   CUstream get() const { return stream_; }
 
  private:
-  const SharedLibrary& library = driver().library;  // NOLINT(readability-identifier-naming): the imports name it
-  LANEWAY_IMPORT(cuDeviceGetDevResource);
-  LANEWAY_IMPORT(cuDevSmResourceSplitByCount);
-  LANEWAY_IMPORT(cuDevResourceGenerateDesc);
-  LANEWAY_IMPORT(cuGreenCtxCreate);
-  LANEWAY_IMPORT(cuGreenCtxStreamCreate);
-  LANEWAY_IMPORT(cuGreenCtxDestroy);
+  GreenApi api_;
   CUgreenCtx green_ = nullptr;
   CUstream stream_ = nullptr;
 };
