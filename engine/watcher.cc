@@ -22,8 +22,8 @@ bool Watcher::posted(int index) const {
   return std::atomic_ref(records()[index].posted).load(std::memory_order_acquire) != 0;
 }
 
-std::optional<Incident> Watcher::gravest() const {
-  for (int index = 0; index < recordCount_; ++index) {
+std::optional<Incident> Watcher::firstPosted(int from) const {
+  for (int index = from; index < recordCount_; ++index) {
     if (!posted(index)) continue;
     logNews();
     return records()[index].incident;
@@ -31,14 +31,9 @@ std::optional<Incident> Watcher::gravest() const {
   return std::nullopt;
 }
 
-bool Watcher::hasMasked() const {
-  for (int index = maskRecord(0); index < recordCount_; ++index) {
-    if (!posted(index)) continue;
-    logNews();
-    return true;
-  }
-  return false;
-}
+std::optional<Incident> Watcher::gravest() const { return firstPosted(kFailureRecord); }
+
+bool Watcher::hasMasked() const { return firstPosted(maskRecord(0)).has_value(); }
 
 void Watcher::forgetMasked() const {
   const std::scoped_lock lock(logging_);

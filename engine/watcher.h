@@ -33,6 +33,7 @@ class Watcher {
 
  private:
   bool posted(int index) const;
+  std::optional<Incident> firstPosted(int from) const;
   void logNews() const;
   void watch(const std::stop_token& stop) const;
   void logIfNew(int index) const;
