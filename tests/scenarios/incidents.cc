@@ -24,14 +24,18 @@ void checkAbsence(const Trial& trial, int calls) {
   replay(trial, [&] {
     for (int call = 0; call < (trial.rank.index() == kAbsent ? calls : 3); ++call) (layer.*sequence[call])(handle);
   });
+  const std::string timedOut = formatted("waited {:g} s for rank 3 ", secondsIn(trial.shortTimeout()));
+  const bool toldByAnother = std::string_view(statusOf(group).message).find("has stopped, since") != std::string::npos;
   if (trial.rank.index() != kAbsent) {
     expectIncident(group, LANEWAY_INCIDENT_TIMEOUT, 1, kAbsent);
     expectAllNan(layer.combined);
     if (calls == 0) expectNoRows(layer.updateCounters);
     if (calls < 2) expectNoRows(layer.dispatchCounters);
     if (calls < 2 && !trial.lowLatency) expectAllNan(layer.receivedTokens);
-    expectError(ncclEpUpdateHandle(handle.get(), layer.ids.get(), nullptr, nullptr), ncclRemoteError, "for rank 3");
+    expectError(ncclEpUpdateHandle(handle.get(), layer.ids.get(), nullptr, nullptr), ncclRemoteError,
+                toldByAnother ? "waited in vain for rank 3." : timedOut);
   }
+  expect(trial.sum(toldByAnother ? 1 : 0) < trial.rank.ranks() - 1, "no rank timed out itself");
   trial.rank.meet();
 }
 

@@ -40,7 +40,7 @@ void peerNeverCreates(const Trial& trial) {
 void peerNeverMakesAHandle(const Trial& trial) {
   const Variable timeout(trial, kSetUpTimeout, "4000");
   OwnedGroup group = createGroup(trial.rank, testConfigFor(trial.fit()));
-  if (trial.rank.index() != 1) expectError(tryHandle(group), ncclRemoteError, " for ");
+  if (trial.rank.index() != 1) expectError(tryHandle(group), ncclRemoteError, "waited 4 s for ");
   trial.rank.meetOnHost();
   if (trial.rank.index() == 1 && !trial.target().acrossTeams())
     expectError(tryHandle(group), ncclRemoteError, "has given up waiting");
