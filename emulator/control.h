@@ -6,7 +6,8 @@
 
 extern "C" {
 
-// What one rank's kernels did to one peer's memory.
+// What one rank's kernels did to one peer's memory. With itself as the peer, `loadedBytes` has the entries that they
+// read and wrote in the row maps of high throughput.
 struct LanewayLinkTraffic {
   uint64_t loadedBytes;
   uint64_t storedBytes;

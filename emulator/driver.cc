@@ -97,6 +97,12 @@ CUresult cuDeviceGetName(char* name, int length, CUdevice /*device*/) {
   return CUDA_SUCCESS;
 }
 
+// All ranks share the one GPU.
+CUresult cuDeviceGetUuid(CUuuid* id, CUdevice /*device*/) {
+  *id = {};
+  return CUDA_SUCCESS;
+}
+
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice /*device*/) {
   switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = kSms; break;

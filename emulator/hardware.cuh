@@ -39,7 +39,16 @@ inline uint32_t warpMin(uint32_t value) {
   }
   return value;
 }
-inline uint64_t shuffle(uint64_t value, int from) { return emulator::exchangeInWarp(value)[from]; }
+inline uint32_t warpSum(uint32_t value) {
+  const uint64_t* values = emulator::exchangeInWarp(value);
+  uint64_t sum = 0;
+  for (int index = 0; index < kWarpWidth; ++index) sum += values[index];
+  return static_cast<uint32_t>(sum);
+}
+template <class Word>
+Word shuffle(Word value, int from) {
+  return static_cast<Word>(emulator::exchangeInWarp(value)[from]);
+}
 inline uint32_t match(uint32_t key) {
   const uint64_t* keys = emulator::exchangeInWarp(key);
   uint32_t bits = 0;
@@ -69,6 +78,11 @@ inline uint32_t exchangeInOrder(uint32_t* word, uint32_t value) {
   return __atomic_exchange_n(word, value, __ATOMIC_ACQ_REL);
 }
 inline void tally(uint64_t* word, uint64_t amount) { __atomic_fetch_add(word, amount, __ATOMIC_RELAXED); }
+inline void raiseTo(int64_t* word, int64_t least) {
+  int64_t seen = __atomic_load_n(word, __ATOMIC_RELAXED);
+  while (seen < least && !__atomic_compare_exchange_n(word, &seen, least, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+  }
+}
 inline void postSignal(int32_t* flag, int32_t value) {
   emulator::checkSignal(flag);
   __atomic_store_n(flag, value, __ATOMIC_RELEASE);
@@ -83,6 +97,17 @@ inline uint64_t compareExchange(uint64_t* word, uint64_t expected, uint64_t valu
   return expected;
 }
 inline uint32_t countFinished(uint32_t* word) { return __atomic_fetch_add(word, 1, __ATOMIC_ACQ_REL); }
+
+template <class Word>
+Word loadEntry(const Word* at) {
+  emulator::countEntry(at, sizeof(Word));
+  return *at;
+}
+template <class Word>
+void storeEntry(Word* at, Word value) {
+  emulator::countEntry(at, sizeof(Word));
+  *at = value;
+}
 
 inline char* peerWindow(const Peers& peers, int place) {
   emulator::useWindow(peers.window, place);
@@ -144,12 +169,13 @@ inline void fenceGlobalProxy() {}
 
 // The word holds the rounds above the bytes that the latest still lacks.
 inline void initLoads(uint64_t* loaded) { *loaded = 0; }
-inline void expectLoads(uint64_t* loaded, uint32_t bytes) { *loaded += uint64_t{1} << 32 | bytes; }
+inline void expectLoads(uint64_t* loaded, uint32_t bytes) { tally(loaded, uint64_t{1} << 32 | bytes); }
 inline void bulkLoad(char* slot, const char* from, uint32_t bytes, uint64_t* loaded, Use /*use*/) {
-  *loaded -= bytes;
+  tally(loaded, -uint64_t{bytes});
   emulator::bulkLoad(slot, from, bytes);
 }
 inline void awaitLoads(const uint64_t* loaded, uint32_t earlierRounds) {
+  syncWarp();
   if (thread() == 0 && *loaded != uint64_t{earlierRounds + 1} << 32) {
     emulator::refuse("a warp awaits other loads than it issued");
   }

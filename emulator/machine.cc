@@ -88,6 +88,13 @@ void checkAccess(const void* at, size_t bytes, size_t alignment, Access access) 
   Grid::current().refuse(formatted("an access of {} bytes is outside every window and allocation", bytes));
 }
 
+void countEntry(const void* at, size_t bytes) {
+  checkAccess(at, bytes, bytes, Access::kLoad);
+  const Window& window = *Grid::current().windows[0];
+  const int rank = window.origins[window.rank];
+  countTraffic(rank, rank, &LanewayLinkTraffic::loadedBytes, bytes);
+}
+
 void checkSignal(const int32_t* flag) {
   if (Grid::current().launch().remoteDomain)
     refuse("a signal crosses memory synchronization domains at the GPU's scope");

@@ -37,6 +37,8 @@ enum class Access : uint8_t { kLoad, kStore, kFlag, kPoll };
 // Refuses an access that is misaligned, or outside the windows and this process's device memory. Counts one that
 // crosses a link.
 void checkAccess(const void* at, size_t bytes, size_t alignment, Access access);
+// The same for an entry of the row map, which is counted as the rank's own work.
+void countEntry(const void* at, size_t bytes);
 // Refuses a flag that is shared with a kernel of the caller's from outside the default memory synchronization domain.
 void checkSignal(const int32_t* flag);
 // Lets the kernel access a window, and returns a teammate's part.

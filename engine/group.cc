@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <cstring>
+#include <set>
 
 #include "engine/agreement.h"
 #include "engine/digest.h"
@@ -70,8 +71,11 @@ Group::Group(ncclComm_t comm, const std::function<ncclEpGroupConfig_t()>& readCo
 void Group::create(const std::function<ncclEpGroupConfig_t()>& readConfig) {
   mailbox_ = std::make_unique<Mailbox>(comm_, topology_);
   seating_ = std::make_unique<Seating>(comm_, topology_, *mailbox_);
+  Wiring wiring = seating_->topology();
+  const std::vector<GpuId> gpus = mailbox_->exchange(device_.id());
+  wiring.gpus = static_cast<int>(std::set(gpus.begin(), gpus.end()).size());
   const uint64_t id = agree(*mailbox_, plan_.config, [&] {
-    const GroupConfig config = resolveGroupConfig(readConfig(), seating_->topology(), device_.limits(), settings_);
+    const GroupConfig config = resolveGroupConfig(readConfig(), wiring, device_.limits(), settings_);
     for (const std::string& warning : settings_.warnings()) logWarningOnce(warning);
     plan_ = GroupPlan(config);
   });
@@ -129,9 +133,11 @@ void Group::logSummary() {
   for (const std::string& warning : settings_.warnings()) logWarningOnce(warning);
   if (topology_.rank != 0 || !wanted) return;
   logInfo(formatted(
-      "{} ranks in teams of {}{}, {} SMs for dispatch and {} for combine, timeout {:g} s, {} bytes of buffers. Set: {}",
+      "{} ranks in teams of {}{}, {} SMs for dispatch and {} for combine, timeout {:g} s, {} bytes of buffers for {}. "
+      "Set: {}",
       topology_.ranks, config().teamSize, seating_->reordered() ? " after ordering them by host" : "",
       config().sms.dispatch, config().sms.combine, static_cast<double>(config().timeoutNs) * 1e-9, bufferBytes(),
+      config().link.sharedGpu ? "a shared GPU" : formatted("links of {:g} GB/s", config().link.gbPerS),
       fmt::join(settings_.found(), " ")));
 }
 

@@ -151,6 +151,8 @@ GroupConfig resolveGroupConfig(const ncclEpGroupConfig_t& given, const Wiring& w
     config.sms.combineBackward = config.sms.combine;
   }
   config.timeoutNs = resolveTimeout(given.timeout_ns, config.masks ? kMaskingTimeoutNs : kDefaultTimeoutNs, settings);
+  config.link = resolveLinkModel(wiring, device.architecture, settings);
+  if (!config.lowLatency) config.pacing = resolvePacing(wiring, settings);
   config.clip = settings.flag("LANEWAY_CLIP", LANEWAY_CLIP_BY_DEFAULT);
   return config;
 }
@@ -184,6 +186,9 @@ AgreedValues agreedValues(const GroupConfig& config) {
           entry("combine_bwd_num_sms or NCCL_EP_COMBINE_BWD_SMS", config.sms.combineBackward),
           entry("timeout_ns or NCCL_EP_TIMEOUT_MS", config.timeoutNs),
           entry("LANEWAY_CLIP", config.clip),
+          entry("the link's MB/s (LANEWAY_LINK_GBPS, or 0 on a shared GPU)",
+                config.link.sharedGpu ? 0 : config.link.bytesIn(1)),
+          entry("whether LANEWAY_PACE_GBPS or LANEWAY_PACE_LATENCY_US is set", config.pacing.wanted()),
           entry("overflow_policy", config.dropOverflow ? NCCL_EP_OVERFLOW_DROP : NCCL_EP_OVERFLOW_TRAP),
           entry("zero_copy", config.windowsRequired ? NCCL_EP_ZERO_COPY_ON : NCCL_EP_ZERO_COPY_AUTO),
           entry("ht_flow", config.flow),

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdint>
 
+#include "engine/link_model.h"
 #include "runtime/device.h"
 #include "runtime/settings.h"
 #include "runtime/sm_budget.h"
@@ -30,6 +31,8 @@ struct GroupConfig {
   uint32_t maxRowBytes = 0;
   SmBudget sms;
   DeviceLimits device;
+  LinkModel link;
+  Pacing pacing;
   uint64_t timeoutNs = 0;
   uint64_t inboxBytes = 0;  // low latency: 0 lets the handles decide
   bool lowLatency = false;
@@ -73,7 +76,7 @@ struct AgreedValue {
   const char* name;
   uint64_t value;
 };
-using AgreedValues = std::array<AgreedValue, 21>;
+using AgreedValues = std::array<AgreedValue, 23>;
 AgreedValues agreedValues(const GroupConfig& config);
 
 }  // namespace laneway

@@ -7,8 +7,6 @@
 namespace laneway {
 namespace {
 
-using ht::Crew;
-
 // Each routing block reads the counts of all blocks, so more of them soon cost more than they save.
 constexpr int kMostRouteBlocks = 16;
 
@@ -22,23 +20,8 @@ int dispatchWorkersFor(const GroupConfig& config) {
   return std::clamp(slots, kFewestWorkers, kMaxWarps - ht::kFlagWarps - gatewaysFor(config));
 }
 
-// Chosen for each format from 512, 768 and 1024 threads; docs/performance.md has the measurements. 1024 threads have
-// too few registers, and 512 are no faster. Narrow rows need more pushers, since each takes as long over the narrowest
-// as over any. With two ranks, half of the terms need no pusher.
-Crew combineCrewFor(const GroupConfig& config) {
-  constexpr int kMostTermsInSmallSlots = 64;
-  if (config.maxRowBytes <= 2 << 10 && config.maxTopk <= kMostTermsInSmallSlots)
-    return {.producers = 15, .consumers = 6};
-  if (config.maxRowBytes <= 4 << 10) return {.producers = 12, .consumers = 9};
-  return config.ranks <= 2 ? Crew{.producers = 5, .consumers = 16} : Crew{.producers = 7, .consumers = 14};
-}
-
-std::array<Crew, kPlainFormats> combineCrewsFor(const GroupConfig& config) {
-  Crew crew = combineCrewFor(config);
-  crew.gateways = gatewaysFor(config);
-  crew.consumers -= crew.gateways;
-  return {crew, crew, crew};
-}
+// Of BF16, FP16 and FP32. With 32 warps a reducer has too few registers for its rows, and spills.
+constexpr std::array<int, kPlainFormats> kCombineWarps{24, 24, 24};
 
 // Only the backend in use is compiled.
 std::string ginLines(ncclGinType_t gin) {
@@ -66,11 +49,11 @@ std::string header(const KernelSpec& spec, int blocks, const std::string& lines)
 std::string rowKernelLines(const KernelSpec& spec) {
   std::string lines = formatted("constexpr bool kClip = {};\n", spec.clip);
   if (spec.lowLatency) return lines;
-  lines += formatted("constexpr int kTailSession = {};\n", spec.tailSession);
+  lines += formatted("constexpr int kTailSession = {};\n", spec.tailSession) + spec.pacing.lines();
   for (const auto& [entry, warps] : {std::pair("Dispatch", spec.dispatchWarps()),
-                                     {"Bf16", spec.combineCrews[0].warps()},
-                                     {"Fp16", spec.combineCrews[1].warps()},
-                                     {"Fp32", spec.combineCrews[2].warps()}}) {
+                                     {"Bf16", spec.combineWarps[0]},
+                                     {"Fp16", spec.combineWarps[1]},
+                                     {"Fp32", spec.combineWarps[2]}}) {
     lines += formatted("constexpr int k{}Warps = {};\n", entry, warps);
   }
   return lines;
@@ -88,20 +71,12 @@ KernelSpec kernelSpecFor(const GroupConfig& config) {
           .clip = config.clip,
           .lowLatency = config.lowLatency,
           .masks = config.masks,
+          .pacing = config.pacing,
           .routeBlocks = std::min(config.sms.dispatch, kMostRouteBlocks),
           .tailSession = BarrierPlan(config.sms).tailSession(),
           .dispatchWorkers = dispatchWorkersFor(config),
           .gateways = gatewaysFor(config),
-          .combineCrews = combineCrewsFor(config)};
-}
-
-// Staging a token takes about one and a half times as long as pulling it, and at the usual top-8 about four peers pull
-// each. Stagers that both quantize and write the final rows have more to do, and leave less to the pullers.
-Crew dispatchCrewFor(const KernelSpec& spec, bool offersWindow, bool quantizes) {
-  const int workers = spec.dispatchWorkers;
-  int stagers = (3 * workers + 2) / (3 + 2 * std::clamp(spec.ranks - 1, 1, 4));
-  if (offersWindow && quantizes) stagers = std::max(stagers, 2 * workers / 5);
-  return {.producers = stagers, .consumers = workers - stagers, .gateways = spec.gateways};
+          .combineWarps = kCombineWarps};
 }
 
 Program programFor(const KernelSpec& spec, Operation operation, int architecture, Pass pass) {

@@ -24,24 +24,22 @@ struct KernelSpec {
   bool clip = false;
   bool lowLatency = false;
   bool masks = false;
+  Pacing pacing;
   // The rest is for high throughput.
   int routeBlocks = 0;
   int tailSession = 0;
   int dispatchWorkers = 0;
   int gateways = 0;
-  std::array<ht::Crew, kPlainFormats> combineCrews{};  // they set the launch bounds of each format's entry
+  std::array<int, kPlainFormats> combineWarps{};  // the launch bounds of each format's entry
 
   bool acrossTeams() const { return teamSize < ranks; }
-  ht::Crew combineCrew(FormatId format) const {
-    return combineCrews[static_cast<int>(format == FormatId::kQuantized ? FormatId::kBf16 : format)];
+  int combineWarpsFor(FormatId format) const {
+    return combineWarps[static_cast<int>(format == FormatId::kQuantized ? FormatId::kBf16 : format)];
   }
   int dispatchWarps() const { return dispatchWorkers + ht::kFlagWarps + gateways; }
 };
 
 KernelSpec kernelSpecFor(const GroupConfig& config);
-
-// How one dispatch splits its workers. Ranks need not agree on it.
-ht::Crew dispatchCrewFor(const KernelSpec& spec, bool offersWindow, bool quantizes);
 
 // The program that holds an operation's kernels. Dispatch and combine on equally many SMs share one, since NVRTC takes
 // a second over NCCL's headers and reads one program at a time.

@@ -23,9 +23,8 @@ Kernels::Kernels(const KernelSpec& spec, const DeviceLimits& device, const Cubin
     const Module combine(cubins.await(Operation::kCombine, pass));
     constexpr std::array kEntries{"combine_bf16", "combine_fp16", "combine_fp32", "combine_quantized"};
     for (size_t format = 0; format < kEntries.size(); ++format) {
-      combine_[pass][format] =
-          load(combine, kEntries[format], spec.combineBlocks[pass],
-               spec.lowLatency ? ll::kWarps : spec.combineCrew(static_cast<FormatId>(format)).warps());
+      combine_[pass][format] = load(combine, kEntries[format], spec.combineBlocks[pass],
+                                    spec.lowLatency ? ll::kWarps : spec.combineWarpsFor(static_cast<FormatId>(format)));
     }
   }
   leave_ = load(Module(cubins.await(Operation::kDispatch)), "leave", 1, 1);

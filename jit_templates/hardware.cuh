@@ -41,7 +41,14 @@ inline uint32_t warpMin(uint32_t value) {
   syncWarp();
   return __reduce_min_sync(~0U, value);
 }
-inline uint64_t shuffle(uint64_t value, int from) { return __shfl_sync(~0U, value, from); }
+inline uint32_t warpSum(uint32_t value) {
+  syncWarp();
+  return __reduce_add_sync(~0U, value);
+}
+template <class Word>
+Word shuffle(Word value, int from) {
+  return __shfl_sync(~0U, value, from);
+}
 // The threads that pass the same key as this one.
 inline uint32_t match(uint32_t key) {
   syncWarp();
@@ -101,6 +108,10 @@ inline void tally(uint64_t* word, uint64_t amount) {
   asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(word), "l"(amount));
 }
 
+inline void raiseTo(int64_t* word, int64_t least) {
+  asm volatile("red.relaxed.gpu.global.max.s64 [%0], %1;" ::"l"(word), "l"(least));
+}
+
 // These have order within the GPU: the first acquires, the second releases, and the third does both.
 inline void addAcquiring(uint64_t* word, uint64_t amount) {
   asm volatile("{ .reg .b64 before; atom.acquire.gpu.global.add.u64 before, [%0], %1; }" ::"l"(word), "l"(amount)
@@ -146,6 +157,17 @@ inline uint64_t compareExchange(uint64_t* word, uint64_t expected, uint64_t valu
                : "l"(word), "l"(expected), "l"(value)
                : "memory");
   return before;
+}
+
+// Entries of the row map. These are ordinary accesses, which the emulator counts.
+
+template <class Word>
+Word loadEntry(const Word* at) {
+  return *at;
+}
+template <class Word>
+void storeEntry(Word* at, Word value) {
+  *at = value;
 }
 
 // Peers.
@@ -240,7 +262,7 @@ inline void initLoads(uint64_t* loaded) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(sharedAddress(loaded)) : "memory");
   fenceSharedProxy();
 }
-// Starts a round whose loads have this many bytes in all.
+// Starts a round whose loads have this many bytes in all. Any threads of the warp may issue them.
 inline void expectLoads(uint64_t* loaded, uint32_t bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(sharedAddress(loaded)), "r"(bytes)
                : "memory");
@@ -270,7 +292,8 @@ inline void bulkStore(char* to, const char* slot, uint32_t bytes, Use use) {
                : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
-// This thread's bulk stores have read their slot. Their bytes may still be on the way.
+// This thread's bulk stores have read their slot. Their bytes may still be on the way, though on sm_90 the two waits
+// are one instruction, so a slot is held for the whole round trip of its store.
 inline void awaitStoresRead() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 inline void awaitStoresLanded() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 

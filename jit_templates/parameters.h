@@ -36,6 +36,9 @@ constexpr int kMaxTokens = 1 << kTokenBits;
 constexpr uint32_t kVectorBytes = 16;
 constexpr uint32_t kLineBytes = 128;
 
+// Of a bitmap.
+constexpr int kBitsPerWord = 32;
+
 // The bytes of a row that a full warp sums in one pass.
 constexpr int kVectorsPerThread = 2;
 constexpr uint32_t kPassBytes = kVectorsPerThread * kThreadsPerWarp * kVectorBytes;
@@ -45,13 +48,25 @@ constexpr uint32_t kPassBytes = kVectorsPerThread * kThreadsPerWarp * kVectorByt
 constexpr uint32_t kCallBeforeFirst = 0xFFFFFFFD;
 constexpr uint64_t kUnwritten = uint64_t{kCallBeforeFirst} << 32 | kCallBeforeFirst;
 
+// In the scale model, the times until which a rank's ways in and out are taken; see pacer.cuh.
+struct LinkClocks {
+  int64_t inNs;
+  int64_t outNs;
+};
+
+// The public figures of an H100's NVLink that do not follow from its bandwidth: the time of a load from a peer, and the
+// share of the bandwidth that loads get when both ways are busy, since their requests go the other way.
+constexpr int64_t kPeerLoadNs = 830;
+constexpr double kLoadsShare = 0.92;
+
 // Offsets of the 64-bit words with which a group's window starts. All are kUnwritten at first.
 struct WindowHead {
   int ranks;
   static constexpr uint64_t notice(int seat) { return sizeof(uint64_t) * seat; }  // see incident.h
   constexpr uint64_t stalled(int seat) const { return notice(ranks + seat); }     // see ht/wait.cuh
   constexpr uint64_t writers() const { return notice(2 * ranks); }                // see writers.cuh
-  constexpr uint64_t bytes() const { return writers() + sizeof(uint64_t); }
+  constexpr uint64_t clocks() const { return writers() + sizeof(uint64_t); }      // LinkClocks
+  constexpr uint64_t bytes() const { return clocks() + sizeof(LinkClocks); }
 };
 
 // RankState::blocks counts the blocks that have ended from this bit up. The bits below are 0 unless some are running.

@@ -81,9 +81,33 @@ struct AddPlain {
   }
 };
 
+// Adds from 1 to `kCount` terms from `first`, whose loads are all in flight at once.
+template <int kCount, class Sum, class OffsetOf, class Load, class Weigh, class Add>
+void addTerms(Sum (&sums)[kVectorsPerThread], int first, int terms, OffsetOf offsetOf, Load load, Weigh weigh,
+              Add add) {
+  // Left undefined, these would be taken for live all through the loops around, and spill.
+  hw::Vector loaded[kCount][kVectorsPerThread] = {};
+  decltype(weigh(0)) weights[kCount];
+  LANEWAY_UNROLL
+  for (int term = 0; term < kCount; ++term) {
+    if (term != 0 && first + term >= terms) break;
+    LANEWAY_UNROLL
+    for (int vector = 0; vector < kVectorsPerThread; ++vector)
+      loaded[term][vector] = load(first + term, offsetOf(vector));
+    weights[term] = weigh(first + term);
+  }
+  LANEWAY_UNROLL
+  for (int term = 0; term < kCount; ++term) {
+    if (term != 0 && first + term >= terms) break;
+    LANEWAY_UNROLL
+    for (int vector = 0; vector < kVectorsPerThread; ++vector) add(sums[vector], weights[term], loaded[term][vector]);
+  }
+}
+
 // Sums bytes `begin` to `end` of `terms` rows over the warp. `load(term, offset)` gives a vector of a row, `add` adds
 // it with `weigh(term)`, and `store(offset, vector)` takes a result. A thread has the loads of `kTerms` rows in flight.
-template <class Format, int kTerms, class Load, class Weigh, class Store, class Add = AddPlain>
+// Before those come `kFirstTerms` rows, which can be more, since no sums take registers yet.
+template <class Format, int kTerms, int kFirstTerms = 0, class Load, class Weigh, class Store, class Add = AddPlain>
 void reduce(int terms, uint32_t begin, uint32_t end, Load load, Weigh weigh, Store store, Add add = {}) {
   constexpr uint32_t kStride = hw::kWarpWidth * kVectorBytes;
   LANEWAY_ROLLED
@@ -91,27 +115,12 @@ void reduce(int terms, uint32_t begin, uint32_t end, Load load, Weigh weigh, Sto
     // A vector beyond the end repeats the first, which costs less than a branch around each load.
     const auto offsetOf = [&](int vector) { return at + vector * kStride < end ? at + vector * kStride : at; };
     VectorSum<Format> sums[kVectorsPerThread];
-    LANEWAY_ROLLED
-    for (int first = 0; first < terms; first += kTerms) {
-      hw::Vector loaded[kTerms][kVectorsPerThread];
-      decltype(weigh(0)) weights[kTerms];
-      LANEWAY_UNROLL
-      for (int term = 0; term < kTerms; ++term) {
-        if (first + term >= terms) break;
-        LANEWAY_UNROLL
-        for (int vector = 0; vector < kVectorsPerThread; ++vector) {
-          loaded[term][vector] = load(first + term, offsetOf(vector));
-        }
-        weights[term] = weigh(first + term);
-      }
-      LANEWAY_UNROLL
-      for (int term = 0; term < kTerms; ++term) {
-        if (first + term >= terms) break;
-        LANEWAY_UNROLL
-        for (int vector = 0; vector < kVectorsPerThread; ++vector)
-          add(sums[vector], weights[term], loaded[term][vector]);
-      }
+    if constexpr (kFirstTerms != 0) {
+      if (terms != 0) addTerms<kFirstTerms>(sums, 0, terms, offsetOf, load, weigh, add);
     }
+    LANEWAY_ROLLED
+    for (int first = kFirstTerms; first < terms; first += kTerms)
+      addTerms<kTerms>(sums, first, terms, offsetOf, load, weigh, add);
     LANEWAY_UNROLL
     for (int vector = 0; vector < kVectorsPerThread; ++vector) {
       if (at + vector * kStride < end) store(at + vector * kStride, sums[vector].rounded());

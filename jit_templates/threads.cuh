@@ -27,7 +27,12 @@ inline uint32_t warpMax(uint32_t value) { return ~hw::warpMin(~value); }
 
 // The value of the thread whose number differs from this one's in `bit`.
 inline float partnersValue(float value, int bit) {
-  return hw::bitCast<float>(static_cast<uint32_t>(hw::shuffle(hw::bitCast<uint32_t>(value), hw::thread() ^ bit)));
+  return hw::bitCast<float>(hw::shuffle(hw::bitCast<uint32_t>(value), hw::thread() ^ bit));
+}
+
+// The pointer of another thread.
+inline char* pointerOf(char* own, int thread) {
+  return hw::bitCast<char*>(hw::shuffle(hw::bitCast<uint64_t>(own), thread));
 }
 
 // How many threads before this one are in `threads`.

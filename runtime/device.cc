@@ -41,6 +41,12 @@ DeviceLimits Device::limits() const {
           .sharedBytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)};
 }
 
+GpuId Device::id() const {
+  CUuuid uuid{};
+  check(driver().cuDeviceGetUuid(&uuid, device_), "identify the GPU");
+  return std::to_array(uuid.bytes);
+}
+
 ContextScope::ContextScope(CUcontext context) {
   driver().cuCtxGetCurrent(&previous_);
   switched_ = previous_ != context;

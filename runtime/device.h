@@ -18,6 +18,9 @@ struct DeviceLimits {
   int sharedBytes = 0;   // the most that one block can have
 };
 
+// Tells a GPU from all others, also on other hosts.
+using GpuId = std::array<char, 16>;
+
 // Holds a device's primary context, which the CUDA runtime uses too, and makes it current on this thread.
 class Device {
  public:
@@ -28,6 +31,7 @@ class Device {
 
   CUcontext context() const { return context_; }
   DeviceLimits limits() const;
+  GpuId id() const;
 
   // Whether a kernel on this device can use the address. Asking costs a twentieth of a launch, so a yes is remembered,
   // even once the memory has been freed.

@@ -20,6 +20,7 @@ struct DriverApi {
   LANEWAY_IMPORT(cuGetErrorString);
   LANEWAY_IMPORT(cuDeviceGet);
   LANEWAY_IMPORT(cuDeviceGetAttribute);
+  LANEWAY_IMPORT(cuDeviceGetUuid);
   LANEWAY_IMPORT(cuDevicePrimaryCtxRetain);
   LANEWAY_IMPORT(cuDevicePrimaryCtxRelease);
   LANEWAY_IMPORT(cuCtxGetCurrent);

@@ -8,6 +8,18 @@
 #include "runtime/format.h"
 
 namespace laneway {
+namespace {
+
+template <class Number>
+std::optional<Number> numberIn(const std::string& text, Number least, Number most) {
+  const char* end = text.data() + text.size();
+  Number number = 0;
+  const auto [rest, error] = std::from_chars(text.data() + (text.front() == '+' ? 1 : 0), end, number);
+  if (error == std::errc() && rest == end && number >= least && number <= most) return number;
+  return std::nullopt;
+}
+
+}  // namespace
 
 Settings::Settings() : Settings([](const char* name) { return std::getenv(name); }) {}
 
@@ -37,12 +49,18 @@ bool Settings::flag(const char* name, bool fallback) {
 std::optional<uint64_t> Settings::count(const char* name, uint64_t largest, const std::string& otherwise) {
   const auto value = text(name);
   if (!value) return std::nullopt;
-  const char* end = value->data() + value->size();
-  uint64_t number = 0;
-  const auto [rest, error] = std::from_chars(value->data() + (value->front() == '+' ? 1 : 0), end, number);
-  if (error == std::errc() && rest == end && number >= 1 && number <= largest) return number;
+  if (const auto number = numberIn<uint64_t>(*value, 1, largest)) return number;
   warnings_.push_back(
       formatted("{}='{}' is not a whole number from 1 to {}. Using {}.", name, *value, largest, otherwise));
+  return std::nullopt;
+}
+
+std::optional<double> Settings::number(const char* name, double least, double most, const std::string& otherwise) {
+  const auto value = text(name);
+  if (!value) return std::nullopt;
+  if (const auto number = numberIn(*value, least, most)) return number;
+  warnings_.push_back(formatted("{}='{}' is not a number from {:g} to {:g}, such as 2 or 2.5. Using {}.", name, *value,
+                                least, most, otherwise));
   return std::nullopt;
 }
 

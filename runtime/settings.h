@@ -25,6 +25,9 @@ class Settings {
   // A whole number from 1 to `largest`. `otherwise` says, for the warning, what is used in its absence.
   std::optional<uint64_t> count(const char* name, uint64_t largest, const std::string& otherwise);
 
+  // The same for a number that may have a decimal point.
+  std::optional<double> number(const char* name, double least, double most, const std::string& otherwise);
+
   const std::vector<std::string>& warnings() const { return warnings_; }
 
   // NAME=value for each variable that was read and is set.

@@ -14,6 +14,7 @@ struct Wiring {
   ncclGinType_t fullGin = NCCL_GIN_TYPE_NONE;  // the backend that connects every pair of ranks
   ncclGinType_t railGin = NCCL_GIN_TYPE_NONE;  // and those with the same place in their teams
   int ncclVersion = NCCL_VERSION_CODE;
+  int gpus = ranks;  // fewer if ranks share them, which NCCL does not tell
 
   int teams() const { return ranks / teamSize; }
 };

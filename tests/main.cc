@@ -40,7 +40,8 @@ struct Counter : TestListener {
 // The tests set these themselves.
 void resetVariables() {
   for (const char* name : {"NCCL_EP_COMM_SMS", "NCCL_EP_DISPATCH_SMS", "NCCL_EP_COMBINE_SMS",
-                           "NCCL_EP_DISPATCH_BWD_SMS", "NCCL_EP_COMBINE_BWD_SMS", "NCCL_EP_TIMEOUT_MS"}) {
+                           "NCCL_EP_DISPATCH_BWD_SMS", "NCCL_EP_COMBINE_BWD_SMS", "NCCL_EP_TIMEOUT_MS",
+                           "LANEWAY_LINK_GBPS", "LANEWAY_PACE_GBPS", "LANEWAY_PACE_LATENCY_US"}) {
     unsetenv(name);
   }
   setenv("LANEWAY_CLIP", "0", /*overwrite=*/1);

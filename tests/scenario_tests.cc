@@ -30,8 +30,14 @@ constexpr Target emulated(int teamSize, bool roundRobin = false) {
 }
 constexpr Target gpuThreads(int teamSize) { return {.emulated = false, .threads = true, .teamSize = teamSize}; }
 
-constexpr std::array<NamedTarget, 14> kTargets{{
+constexpr Target withOwnGpus(Target target) {
+  target.ownGpus = true;
+  return target;
+}
+
+constexpr std::array<NamedTarget, 17> kTargets{{
     {"emulator", "[emulator]", emulated(0)},
+    {"emulator with a link", "[emulator][link]", withOwnGpus(emulated(0))},
     {"emulator in 2 teams of 1", "[emulator][teams][2x1]", emulated(1), 2, 0},
     {"emulator in 2 teams of 2", "[emulator][teams][2x2]", emulated(2), 4, kSeveralTeams | kProtocol},
     {"emulator in 2 teams of 4", "[emulator][teams][2x4]", emulated(4), 8, 0},
@@ -40,9 +46,11 @@ constexpr std::array<NamedTarget, 14> kTargets{{
     {"emulator in 8 teams of 8", "[emulator][teams][8x8]", emulated(8), 64, 0},
     {"emulator in 40 teams of 1", "[emulator][teams][40x1]", emulated(1), 40, 0},
     {"GPU threads", "[gpu][gpu-threads]", gpuThreads(0)},
+    {"GPU with a link", "[gpu][link]", withOwnGpus(gpuThreads(0))},
     {"GPU processes", "[gpu][gpu-processes]", {.emulated = false, .threads = false}},
     {"GPU in 2 teams of 1", "[gpu][teams][2x1]", gpuThreads(1), 2},
     {"GPU in 2 teams of 2", "[gpu][teams][2x2]", gpuThreads(2), 4},
+    {"GPU in 2 teams with a link", "[gpu][teams][link]", withOwnGpus(gpuThreads(2)), 4},
     {"GPU in 2 teams of 4", "[gpu][teams][2x4]", gpuThreads(4), 8},
     {"GPU in 4 teams of 2", "[gpu][teams][4x2]", gpuThreads(2), 8},
 }};
@@ -103,8 +111,9 @@ void addScenarioTests() {
       allTags += scenario.has(kLowLatency) ? "[ll]" : "[ht]";
       // Sanitizers are slow, so across teams they take only the scenarios that are about teams.
       const bool sanitized = scenario.has(kProtocol) && (!target.acrossTeams() || scenario.has(kSeveralTeams));
-      if (target.emulated && sanitized && !target.roundRobin) allTags += "[protocol]";
-      if (target.emulated && scenario.has(kProperty) && !target.acrossTeams()) allTags += "[property]";
+      const bool plainEmulator = target.emulated && !target.roundRobin && !target.ownGpus;
+      if (plainEmulator && sanitized) allTags += "[protocol]";
+      if (plainEmulator && scenario.has(kProperty) && !target.acrossTeams()) allTags += "[property]";
       const int ranks = named.ranks == 0 ? scenario.ranks : named.ranks;
       addTestCase(formatted("{}: {}", named.name, scenario.name), allTags, [=] { runScenario(index, target, ranks); });
     }

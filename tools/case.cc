@@ -1,5 +1,7 @@
 #include "tools/case.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
@@ -48,6 +50,21 @@ ncclEpGroupConfig_t Case::groupConfig() const {
   return config;
 }
 
+// An empty variable counts as unset.
+void Case::exportLink() const {
+  for (const auto& [name, value] :
+       {std::pair(kLinkVariable, link), {kPaceVariable, pacing.gbPerS}, {kPaceLatencyVariable, pacing.addedLatencyUs}})
+    setenv(name, value == 0 ? "" : formatted("{}", value).c_str(), /*overwrite=*/1);
+}
+
+std::string Case::linkWords() const {
+  std::vector<std::string> words;
+  if (scaleModel) words.push_back(pacing.gbPerS == 0 ? "endless link" : formatted("link of {:g} GB/s", pacing.gbPerS));
+  if (pacing.addedLatencyUs != 0) words.push_back(formatted("round trip + {:g} us", pacing.addedLatencyUs));
+  if (link != 0) words.push_back(formatted("rings for {:g} GB/s", link));
+  return formatted("{}", fmt::join(words, ", "));
+}
+
 std::string Case::mode() const {
   std::string name = formatted("{}, {}", shape.lowLatency ? "low latency" : "high throughput", layoutName(shape));
   for (const auto& [used, words] : {std::pair(shape.backward, ", backward"),
@@ -69,6 +86,7 @@ std::string Case::describe() const {
   std::string line = formatted("{} tokens a rank, hidden {} {}, top-{} of {}, {}", tokens, shape.hidden,
                                dtypeName(shape.dtype), shape.topk, shape.experts, mode());
   if (shape.skew != 0) line += formatted(", skew {}", shape.skew);
+  if (const std::string words = linkWords(); !words.empty()) line += ", " + words;
   return tokens == shape.tokens ? line : formatted("{}, sized for {}", line, shape.tokens);
 }
 
@@ -97,6 +115,7 @@ void Case::addTo(nlohmann::ordered_json& json) const {
                {"seed", seed}});
   if (!preset.empty()) json["preset"] = preset;
   if (trace) json["routing"] = trace->name;
+  if (link != 0) json["link_gb_per_s"] = link;
 }
 
 }  // namespace laneway

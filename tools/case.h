@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/link_model.h"
 #include "runtime/device.h"
 #include "tools/trace/trace.h"
 #include "tools/workload/workload.h"
@@ -21,16 +22,23 @@ struct Case {
   int sms = 0;  // 0 leaves it to the library
   bool window = false;
   uint64_t seed = 1;
+  double link = 0;  // GB/s that the rings are sized for; 0 leaves it to the library
+  bool scaleModel = false;
+  Pacing pacing{};
   // For low latency.
   bool sendOnly = false;
   bool masks = false;
 
   ncclEpGroupConfig_t groupConfig() const;
+  // Sets the variables through which the library learns of `link` and `pacing`.
+  void exportLink() const;
   // In high throughput it has the smallest capacity that drops nothing, so that the tensors of all ranks fit one GPU.
   Workload workload() const;
   // The words for what all cases of a sweep share, and one line for all of this one.
   std::string mode() const;
   std::string describe() const;
+  // The link that the case is run or sized for, or nothing.
+  std::string linkWords() const;
   void addTo(nlohmann::ordered_json& json) const;
 };
 

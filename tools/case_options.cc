@@ -171,6 +171,8 @@ std::vector<Case> CaseOptions::cases(bool emulated, bool quiet, const std::funct
   multiply<std::string>(named, std::ranges::count(presets, "all") != 0 ? presetNames() : presets,
                         [](Case& one, std::string name) { one.preset = std::move(name); });
   multiply<double>(named, skews, [](Case& one, double skew) { one.shape.skew = skew; });
+  multiply<double>(named, links, [](Case& one, double link) { one.link = link; });
+  multiply<double>(named, latencies, [](Case& one, double us) { one.pacing.addedLatencyUs = us; });
   multiply<int>(named, numbersIn(sms, "--sms", kLargest), [](Case& one, int count) { one.sms = count; });
   multiply<int>(named, numbersIn(tokens, "--tokens", kMaxTokens), [](Case& one, int count) { one.tokens = count; });
   std::vector<Case> kept;

@@ -17,11 +17,13 @@ constexpr int kUsualRanks = 8;
 
 struct CaseOptions {
   Case chosen{.shape = {.ranks = 0, .tokens = 0, .hidden = 0, .experts = 0, .topk = 0}};
-  // There is a case for each combination of these four.
+  // There is a case for each combination of these.
   std::vector<std::string> presets;
   std::vector<double> skews;
   std::vector<std::string> sms;
   std::vector<std::string> tokens;
+  std::vector<double> links;
+  std::vector<double> latencies;
   std::string algorithm = "ht";
   std::string layout;
   std::string dtype = "bf16";

@@ -27,8 +27,9 @@ commands = static_library(
 laneway = executable(
   'laneway',
   'baselines/all_to_all.cc', 'baselines/loose_checks.cc', 'baselines/meeting_scope.cc', 'baselines/other_library.cc',
-  'baselines/permutation.cc', 'baselines/permuting.cc', 'baselines/row_kernels.cc',
-  'bench/bench.cc', 'bench/json.cc', 'bench/score.cc', 'bench/sizes.cc', 'bench/tables.cc', 'bench/timing.cc',
+  'baselines/paced_copy.cc', 'baselines/permutation.cc', 'baselines/permuting.cc', 'baselines/row_kernels.cc',
+  'bench/bench.cc', 'bench/json.cc', 'bench/scale_model.cc', 'bench/score.cc', 'bench/sizes.cc', 'bench/survey.cc',
+  'bench/tables.cc', 'bench/timing.cc',
   'case.cc', 'demo.cc', 'doctor.cc', 'plan.cc', 'traffic_model.cc',
   cpp_args: version_argument,
   # See baselines/meeting_scope.h.

@@ -4,6 +4,7 @@
 #include <bit>
 #include <set>
 
+#include "engine/ht/call_plan.h"
 #include "tools/workload/router.h"
 
 namespace laneway {
@@ -59,12 +60,19 @@ double pickBytes(const Case& chosen) { return 1.0 * sizeof(uint64_t) * chosen.to
 
 PerStep<LinkBytes> highThroughput(const Case& chosen, const GroupPlan& plan, const Visits& visits) {
   const GroupConfig& config = plan.config;
-  const double counts = 1.0 * sizeof(int32_t) * plan.spec.routeBlocks * (config.localExperts() + 1);
-  const LinkBytes route{
-      .nvlink = (config.ranks - config.teams()) * (pickBytes(chosen) + plan.spec.routeBlocks * counts),
-      .network = (config.teams() - 1) * (pickBytes(chosen) + config.teamSize * counts)};
+  // Every block reads the counts of all blocks, and each of its warps for a home reads the bitmap of its own chunk.
+  const int blocks = plan.spec.routeBlocks;
+  const int chunk = divideUp(chosen.tokens, blocks);
+  const int bitmapWords =
+      chosen.tokens / chunk * divideUp(chunk, kBitsPerWord) + divideUp(chosen.tokens % chunk, kBitsPerWord);
+  const double words =
+      1.0 * blocks * blocks * (config.localExperts() + 1) + std::max(kMaxWarps / config.ranks, 1) * bitmapWords;
+  const double manifests = 1.0 * blocks * config.teamSize * plan.window.route.manifestWords;
+  const LinkBytes route{.nvlink = (config.ranks - config.teams()) * words * sizeof(uint32_t) +
+                                  visits.offRail * pickBytes(chosen) / chosen.tokens,
+                        .network = (config.teams() - 1) * (pickBytes(chosen) + manifests * sizeof(uint32_t))};
   const ht::RowShape rows = dispatchedRows(chosen.shape);
-  const ht::Tiling tiling = ht::dispatchTiling(config, plan.spec, rows);
+  const ht::Tiling tiling = ht::planDispatch(plan, {rows}).pipe.tiling;
   const double record = 1.0 * tiling.tiles * tiling.weightsOffset + tiling.weightBytes;
   const auto row = static_cast<double>(chosen.shape.rowBytes());
   return {route,

@@ -1,4 +1,4 @@
-// Where everything lies in high throughput: in the group's window, in a handle's memory and in shared memory.
+// Where everything lies in high throughput: in the group's window and in a handle's memory.
 #pragma once
 
 #include <cstddef>
@@ -22,40 +22,25 @@ struct WindowPlan {
 
 WindowPlan planWindow(const GroupConfig& config, const KernelSpec& spec);
 
-// The shape of one call's rows.
-struct RowShape {
-  uint32_t bytes;
-  int topk;
-  // The rest is for dispatch.
-  uint32_t scaleBytes = 0;
-  bool weights = false;
-  bool quantized = false;  // the kernel makes the scales, so each tile needs its own
+// How much a rank's rings of one kind hold over all lanes, and the fewest steps that one may have.
+struct RingRule {
+  uint64_t rankBytes;
+  uint64_t shallowest;
 };
-
-// Ranks with equal configs and rows get equal tilings and rings, which always fit shared memory and the window.
-Tiling dispatchTiling(const GroupConfig& config, const KernelSpec& spec, RowShape rows);
-Tiling combineTiling(const GroupConfig& config, Crew crew, RowShape rows);
-Ring dispatchRing(const GroupConfig& config, const Tiling& tiling, const PipeLayout& layout, int lanes);
-Ring combineRing(const GroupConfig& config, const Tiling& tiling, const PipeLayout& layout, int lanes, int topk);
-// Lets the pushers of a planned call take several rows at once, if that pays. Each term must be one plain row. The
-// tiles and the ring stay as they are.
-void bundleRows(const GroupConfig& config, CombineCall& call);
-Slicing combineSlicing(const GroupConfig& config, const CombineCall& call, int lanes);
+RingRule dispatchRule(const GroupConfig& config);
+RingRule combineRule(const GroupConfig& config);
 // Of the sums that cross between teams.
-Ring sumRing(const GroupConfig& config, const Tiling& tiling, const PipeLayout& layout, int lanes, int topk);
-// For a dispatch whose tiles go straight to their rows.
-Ring directRing(const Tiling& tiling, const PipeLayout& layout);
+RingRule networkRule(const GroupConfig& config);
 
-// The slots of a combine that sums straight from the peers' windows.
-struct DirectPlan {
-  Tiling tiling;
-  int workers;
-};
-DirectPlan planDirectCombine(const GroupConfig& config, Crew crew, RowShape rows);
+// Narrow rows would make a ring thousands of steps deep, for no gain.
+constexpr uint64_t kDeepestRing = 64;
 
-inline size_t pipeSharedBytes(const GroupConfig& config, const Tiling& tiling, int slots) {
-  return sharedStateBytes(config.ranks) + size_t{tiling.slotBytes} * slots;
-}
+uint32_t weightBytesFor(int topk);
+// The most ranks of one team, and the most other teams, that a token visits.
+uint32_t termsFor(const GroupConfig& config, int topk);
+uint32_t tripsFor(const GroupConfig& config, int topk);
+// The shared memory that a kernel has beside its fixed state.
+uint32_t sharedRoom(const GroupConfig& config);
 
 struct RouteScratch {
   int bitmapWords;

@@ -1,5 +1,6 @@
 #include "engine/digest.h"
 #include "engine/ht/call.h"
+#include "engine/ht/call_plan.h"
 #include "engine/ht/operations.h"
 #include "engine/offsets.h"
 
@@ -61,7 +62,8 @@ void launchCombine(Handle& handle, const CombineArguments& arguments, bool weigh
   require(!quantizes || input.dtype() == ncclBfloat16, "NCCL_EP_COMB_QUANT_MXFP8 needs bf16 tokens.");
   const RowShape rows{
       .bytes = input.rowBytes(plan.config.maxRowBytes, quantizes ? 2 * blockOf(Fp8::kMx) : kVectorBytes),
-      .topk = handle.shape().topk};
+      .topk = handle.shape().topk,
+      .quantized = quantizes};
   const Tensor output = tokensLike("outputs.tokens", arguments.outputs.tokens, input);
   startCall(call, handle, launch, output);
   call.input = input.data(space, kVectorBytes);
@@ -73,26 +75,17 @@ void launchCombine(Handle& handle, const CombineArguments& arguments, bool weigh
   addSignal(call, arguments, input, space, quantizes);
 
   const FormatId format = quantizes ? FormatId::kQuantized : formatOf(input.dtype());
-  call.crew = plan.spec.combineCrew(format);
-  call.firstSteps = 1;
+  const CombinePlan planned =
+      planCombine(plan, {rows, pass, call.tokens, call.window != nullptr, call.map.expertMajor, format});
+  static_cast<PipePlan&>(call) = planned.pipe;
+  call.sums = planned.sums;
   call.layout = plan.window.combine[pass];
   call.returns = plan.window.returns;
   call.picksPerBatch = plan.window.route.picksPerBatch;
-  call.tiling = combineTiling(plan.config, call.crew, rows);
-  call.ring = combineRing(plan.config, call.tiling, call.layout, plan.spec.combineBlocks[pass], rows.topk);
-  if (!call.map.expertMajor && !quantizes) bundleRows(plan.config, call);
-  call.slices = combineSlicing(plan.config, call, plan.spec.combineBlocks[pass]);
-  if (plan.config.acrossTeams())
-    call.networkRing = sumRing(plan.config, call.tiling, call.layout, plan.spec.combineBlocks[pass], rows.topk);
-  call.signature = digestOf(rows.bytes, format, call.weighing, call.map.expertMajor);
-  size_t sharedBytes = pipeSharedBytes(plan.config, call.tiling, call.crew.producers);
-  if (call.window != nullptr) {
-    const DirectPlan direct = planDirectCombine(plan.config, call.crew, rows);
-    call.directTiling = direct.tiling;
-    call.directWorkers = direct.workers;
-    sharedBytes = std::max(sharedBytes, pipeSharedBytes(plan.config, direct.tiling, direct.workers));
-  }
-  launch.run(handle.group().kernels().combine(format, pass), call, sharedBytes, domainOf(call));
+  call.signature = digestOf(rows.bytes, format, call.weighing, call.map.expertMajor, call.tiling.tileBytes);
+  Kernel kernel = handle.group().kernels().combine(format, pass);
+  kernel.threads = call.crew.warps() * kThreadsPerWarp;
+  launch.run(kernel, call, planned.sharedBytes, domainOf(call));
 }
 
 }  // namespace

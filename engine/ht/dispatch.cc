@@ -2,6 +2,7 @@
 
 #include "engine/digest.h"
 #include "engine/ht/call.h"
+#include "engine/ht/call_plan.h"
 #include "engine/ht/operations.h"
 
 namespace laneway::ht {
@@ -85,19 +86,16 @@ class DispatchBuilder {
   void launch(RowShape rows) {
     if (plan_.config.eager) requireRoomForAllRows();
     call_.layout = plan_.window.dispatch[pass_];
-    call_.tiling = dispatchTiling(plan_.config, plan_.spec, rows);
-    call_.ring = call_.networkRing =
-        dispatchRing(plan_.config, call_.tiling, call_.layout, plan_.spec.dispatchBlocks[pass_]);
-    call_.directRing = directRing(call_.tiling, call_.layout);
-    call_.crew = dispatchCrewFor(plan_.spec, call_.window != nullptr, rows.quantized);
-    call_.firstSteps = std::min<uint32_t>(call_.crew.producers, call_.ring.depth / 2);
+    const DispatchPlan planned = planDispatch(plan_, {rows, pass_, call_.tokens, call_.window != nullptr});
+    static_cast<PipePlan&>(call_) = planned.pipe;
+    call_.directRing = planned.directRing;
     call_.alignedScales =
         (reinterpret_cast<uintptr_t>(call_.outputScales) | call_.tiling.scaleRowBytes | call_.tiling.scaleTileBytes) %
             kVectorBytes ==
         0;
     call_.signature = digestOf(rows.bytes, rows.scaleBytes, rows.weights, call_.fp8, call_.map.expertMajor);
     launch_.run(handle_.group().kernels().dispatch(rows.quantized || call_.forwardRows != nullptr, pass_), call_,
-                pipeSharedBytes(plan_.config, call_.tiling, call_.crew.workers()), domainOf(call_));
+                planned.sharedBytes, domainOf(call_));
   }
 
  private:

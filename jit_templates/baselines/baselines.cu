@@ -1,42 +1,24 @@
-// The kernels that the benchmark measures the library against: permuting rows, unpermuting them, and putting them.
+// The kernels that the benchmark measures the library against: permuting rows, unpermuting them, putting them,
+// and copying them over a paced link.
 #include "jit_templates/baselines/parameters.h"
+#include "jit_templates/copy.cuh"
 #include "jit_templates/poll.cuh"
 #include "jit_templates/reduce.cuh"
 
 namespace laneway::baselines {
 namespace {
 
-// One warp's piece of shared memory. All calls are collective over the warp, and any of its threads may store.
-class Piece {
- public:
-  Piece() {
-    if (leadsWarp()) hw::initLoads(loadCounter());
-    hw::syncWarp();
-  }
+// One warp's piece of shared memory.
+char* ownPiece() { return hw::sharedMemory() + hw::warp() * kLargestPiece; }
+Copy warpsCopy() {
+  return Copy(reinterpret_cast<uint64_t*>(hw::sharedMemory() + kCopyWarps * kLargestPiece) + hw::warp());
+}
 
-  static char* bytes() { return hw::sharedMemory() + hw::warp() * kLargestPiece; }
-
-  static void beginLoad(const char* from, uint32_t size) {
-    hw::awaitStoresRead();
-    hw::syncWarp();
-    if (!leadsWarp()) return;
-    hw::expectLoads(loadCounter(), size);
-    hw::bulkLoad(bytes(), from, size, loadCounter(), hw::Use::kOnce);
-  }
-  void endLoad() { hw::awaitLoads(loadCounter(), rounds_++); }
-
-  static void drain() {
-    hw::awaitStoresLanded();
-    hw::fenceGlobalProxy();
-  }
-
- private:
-  static uint64_t* loadCounter() {
-    return reinterpret_cast<uint64_t*>(hw::sharedMemory() + kCopyWarps * kLargestPiece) + hw::warp();
-  }
-
-  uint32_t rounds_ = 0;
-};
+// Collective over the warp. Starts to fill its piece.
+void beginLoad(Copy& copy, const char* from, uint32_t bytes, Hop hop = {}) {
+  copy.beginLoads(leadsWarp() ? bytes : 0);
+  if (leadsWarp()) copy.load(ownPiece(), from, bytes, hw::Use::kOnce, hop);
+}
 
 // Deals the jobs over the grid so that even a few use every block.
 template <class Visit>
@@ -92,19 +74,19 @@ void meet(const PutCall& call) {
 
 // Reads each row once, and stores it to all of its others.
 LANEWAY_KERNEL(spread, kCopyWarps, FanCall) {
-  Piece piece;
+  Copy copy = warpsCopy();
   forOwnPieces(call, kCopyWarps, [&](uint64_t row, uint32_t begin, uint32_t end) {
-    Piece::beginLoad(call.input + row * call.rowBytes + begin, end - begin);
+    copy.reclaim();
+    beginLoad(copy, call.input + row * call.rowBytes + begin, end - begin);
     const int32_t* others = call.others + row * call.fan;
     hw::prefetchLine(others);
     const int count = call.counts[row];
-    piece.endLoad();
+    copy.endLoads();
     warpFor(count, [&](int index) {
-      hw::bulkStore(call.output + uint64_t{call.rowBytes} * others[index] + begin, Piece::bytes(), end - begin,
-                    hw::Use::kOnce);
+      copy.store(call.output + uint64_t{call.rowBytes} * others[index] + begin, ownPiece(), end - begin,
+                 hw::Use::kOnce);
     });
   });
-  Piece::drain();
 }
 
 // Makes each row the weighted sum of its others.
@@ -114,7 +96,7 @@ LANEWAY_KERNEL(sum_fp32, kSumWarps, FanCall) { sumRows<Fp32>(call); }
 
 // The first meeting says that every receive segment is free, and the second that it is full.
 LANEWAY_KERNEL(put_all, kCopyWarps, PutCall) {
-  Piece piece;
+  Copy copy = warpsCopy();
   meet(call);
   // Each block, and each warp from one round to the next, changes between the ranks. So no skew favours any of them.
   forOwnJobs(kCopyWarps, call.pieces * call.ranks, [&](uint32_t job) {
@@ -124,12 +106,42 @@ LANEWAY_KERNEL(put_all, kCopyWarps, PutCall) {
     const uint64_t begin = uint64_t{index} * call.pieceBytes;
     if (begin >= put.bytes) return;
     const auto size = static_cast<uint32_t>(lesser<uint64_t>(call.pieceBytes, put.bytes - begin));
-    Piece::beginLoad(put.from + begin, size);
-    piece.endLoad();
-    if (leadsWarp()) hw::bulkStore(put.to + begin, Piece::bytes(), size, hw::Use::kOnce);
+    copy.reclaim();
+    beginLoad(copy, put.from + begin, size);
+    copy.endLoads();
+    if (leadsWarp()) copy.store(put.to + begin, ownPiece(), size, hw::Use::kOnce);
   });
-  Piece::drain();
+  copy.drain();
   meet(call);
+}
+
+LANEWAY_KERNEL(paced_copy, kCopyWarps, PacedCall) {
+  Copy copy = warpsCopy();
+  const PacedEnd own = call.ends[call.rank];
+  forOwnJobs(kCopyWarps, call.pieces, [&](uint32_t piece) {
+    const PacedEnd other = call.ends[(call.rank + 1 + piece % (call.ranks - 1)) % call.ranks];
+    const Hop hop{own.clocks, other.clocks};
+    const uint64_t at = uint64_t{piece} * call.pieceBytes;
+    copy.reclaim();
+    beginLoad(copy, (call.loads ? other : own).source + at, call.pieceBytes, call.loads ? hop : Hop{});
+    copy.endLoads();
+    if (leadsWarp())
+      copy.store((call.loads ? own : other).target + at, ownPiece(), call.pieceBytes, hw::Use::kOnce,
+                 call.loads ? Hop{} : hop);
+  });
+}
+
+// One warp loads the first piece of the next rank's source again and again, each time after the last has come.
+LANEWAY_KERNEL(paced_chain, kCopyWarps, PacedCall) {
+  if (hw::block() != 0 || hw::warp() != 0) return;
+  Copy copy = warpsCopy();
+  const PacedEnd own = call.ends[call.rank];
+  const PacedEnd other = call.ends[(call.rank + 1) % call.ranks];
+  LANEWAY_ROLLED
+  for (uint32_t turn = 0; turn < call.pieces; ++turn) {
+    beginLoad(copy, other.source, call.pieceBytes, {own.clocks, other.clocks});
+    copy.endLoads();
+  }
 }
 
 }  // namespace laneway::baselines

@@ -44,4 +44,21 @@ struct PutCall {
   uint32_t pieceBytes;
 };
 
+// One rank's memory, in the scale model.
+struct PacedEnd {
+  const char* source;
+  char* target;
+  LinkClocks* clocks;
+};
+
+// Each piece of a source goes to the same place in a target. The other ranks take turns at the far end.
+struct PacedCall {
+  const PacedEnd* ends;  // [rank]
+  int32_t rank;
+  int32_t ranks;
+  uint32_t pieces;
+  uint32_t pieceBytes;
+  bool loads;  // from the others' sources, and otherwise it stores into their targets
+};
+
 }  // namespace laneway::baselines

@@ -1,30 +1,12 @@
 // Combine: pushers store each rank's row for a token into the ring at its home, and reducers there sum the rows.
 // The ring of a home in another team is at its relay.
-//
-// In a direct call there is no ring: every worker loads its tokens' rows from the peers' windows and sums them.
+#include "jit_templates/ht/direct.cuh"
 #include "jit_templates/ht/pushers.cuh"
 #include "jit_templates/ht/signal.cuh"
 #include "jit_templates/ht/sums.cuh"
-#include "jit_templates/ht/terms.cuh"
 
 namespace laneway::ht {
 namespace {
-
-// The work of one warp in a direct call.
-template <class Format>
-void pullSums(const CombineCall& call, int worker) {
-  if (worker >= call.directWorkers) return;
-  const Tiling& tiling = call.directTiling;
-  Slot slot(tiling);
-  const uint32_t steps = stepsFor(tiling, call.tokens);
-  for (uint32_t step = worker; step < steps; step += call.directWorkers) {
-    const Tile tile = tileAt(tiling, step);
-    // There is no ring to keep in L2, and loads that give way to what is left of one took 4% longer.
-    sumTerms<Format>(slot, tile, listVisits(call, slot, tile.token), hw::Use::kAgain,
-                     [&](Term term) { return offeredRow(tiling, hw::bitCast<Visit>(term.row)); });
-    Slot::store(tileIn(call.output, tiling, tile.token, tile), slot.tile(), tile.bytes, hw::Use::kOnce);
-  }
-}
 
 template <class Format, bool kQuantizes>
 void moveRows(const CombineCall& call, const Pipe& pipe) {
@@ -41,10 +23,10 @@ void moveRows(const CombineCall& call, const Pipe& pipe) {
     pipe.finish();
   } else if (pipe.role() == Pipe::Role::kConsumer) {
     reduceTokens<Format, kQuantizes>(call, pipe, warp - call.crew.producers);
-  } else if (!kQuantizes && call.bundleBits != 0) {
-    pushBundles(call, pipe, warp);
+  } else if constexpr (kQuantizes) {
+    pushQuantized(call, pipe, warp);
   } else {
-    pushTerms<Format, kQuantizes>(call, pipe, warp);
+    pushTerms<Format>(call, pipe, warp);
   }
 }
 

@@ -39,21 +39,18 @@ inline LANEWAY_APART void zeroCounters(const RowMap& map, const Counters& counte
 }
 
 // Collective over a block. Unlike an Update, a flat dispatch counts only the rows that it kept.
-inline LANEWAY_APART void uncountDroppedRows(int warps, const RowMap& map, const Counters& counters) {
+inline LANEWAY_APART void uncountDroppedRows(int warps, const RowMap& map, int self, const Counters& counters) {
   auto* expertRows = static_cast<int32_t*>(counters.expertRows.data);
   if (map.expertMajor || expertRows == nullptr || map.header->totalRows <= map.capacity) return;
   hw::syncBlock();
-  LANEWAY_ROLLED
-  for (int home = 0; home < spec::kRanks; ++home) {
-    blockFor(warps, lesser(map.batches[home], map.maxTokens), [&](int token) {
-      if (!arrivalOf(map, home, token).dropped) return;
-      LANEWAY_ROLLED
-      for (int column = 0; column < map.topk; ++column) {
-        const int32_t expert = columnsOf(map, home, token)[column];
-        if (within(expert, map.localExperts)) hw::add(&expertRows[expert], -1);
-      }
-    });
-  }
+  forEachArrival(warps, map, self, 0, longestBatch(map), 1, [&](int home, int token, Arrival arrival) {
+    if (!arrival.dropped) return;
+    LANEWAY_ROLLED
+    for (int column = 0; column < map.topk; ++column) {
+      const int32_t expert = columnsOf(map, home, token)[column];
+      if (within(expert, map.localExperts)) hw::add(&expertRows[expert], -1);
+    }
+  });
 }
 
 }  // namespace laneway::ht

@@ -14,7 +14,8 @@ inline bool carriesWeights(const Tiling& tiling, const Tile& tile) {
 inline void fetchColumns(const DispatchCall& call, const Slot& slot, int home, const Tile& tile) {
   const RowMap& map = call.map;
   if (!map.expertMajor && !carriesWeights(call.tiling, tile)) return;
-  warpFor(map.topk, [&](int column) { slot.columns()[column] = columnsOf(map, home, tile.token)[column]; });
+  warpFor(map.topk,
+          [&](int column) { slot.columns()[column] = hw::loadEntry(columnsOf(map, home, tile.token) + column); });
 }
 
 // Collective over the warp. Adds the weight of each repeat to that of the column that it repeats.
@@ -49,12 +50,14 @@ inline void listExperts(const DispatchCall& call, const Slot& slot, int row) {
 }
 
 // Stores the slot's scales, and its tile unless that is `there` already, to one row.
-inline void storeRow(const DispatchCall& call, const Slot& slot, int32_t row, const Tile& tile, bool there) {
-  if (!there) Slot::store(tileIn(call.output, call.tiling, row, tile), slot.tile(), tile.bytes, hw::Use::kOnce);
+inline void storeRow(const DispatchCall& call, Copy& copy, const Slot& slot, int32_t row, const Tile& tile,
+                     bool there) {
+  if (!there && leadsWarp())
+    copy.store(tileIn(call.output, call.tiling, row, tile), slot.tile(), tile.bytes, hw::Use::kOnce);
   if (call.tiling.scaleRowBytes == 0) return;
   char* scales = scalesIn(call.outputScales, call.tiling, row, tile);
   const uint32_t bytes = scalesOf(call.tiling, tile).bytes;
-  if (call.alignedScales) return Slot::store(scales, slot.scales(), bytes, hw::Use::kOnce);
+  if (call.alignedScales) return copy.store(scales, slot.scales(), leadsWarp() ? bytes : 0, hw::Use::kOnce);
   warpFor(static_cast<int>(bytes), [&](int at) { hw::storePeer(scales + at, slot.scales()[at]); });
 }
 
@@ -68,11 +71,11 @@ void forEachRow(const DispatchCall& call, const Slot& slot, Arrival arrival, Use
 }
 
 // Stores the record in the slot to each of the token's final rows.
-inline void deliver(const DispatchCall& call, const Slot& slot, const Tile& tile, Arrival arrival) {
+inline void deliver(const DispatchCall& call, Copy& copy, const Slot& slot, const Tile& tile, Arrival arrival) {
   const RowMap& map = call.map;
   // A dropped token keeps its places in the zones, and they read as zeros.
-  if (arrival.dropped && map.expertMajor) slot.clear();
-  forEachRow(call, slot, arrival, [&](int32_t row) { storeRow(call, slot, row, tile, lane().direct); });
+  if (arrival.dropped && map.expertMajor) copy.clear(slot.tile(), call.tiling.recordBytes);
+  forEachRow(call, slot, arrival, [&](int32_t row) { storeRow(call, copy, slot, row, tile, lane().direct); });
   if (!carriesWeights(call.tiling, tile)) return;
   mergeRepeats(slot, map.topk);
   if (!map.expertMajor) {
@@ -86,11 +89,11 @@ inline void deliver(const DispatchCall& call, const Slot& slot, const Tile& tile
 }
 
 // Writes zeros to this warp's share of the rows that pad the zones.
-inline void zeroPadding(const DispatchCall& call, const Slot& slot) {
+inline void zeroPadding(const DispatchCall& call, Copy& copy, const Slot& slot) {
   const RowMap& map = call.map;
   const int longestPadding = lesser(map.alignment - 1, call.rows);
   if (longestPadding == 0) return;
-  slot.clear();
+  copy.clear(slot.tile(), call.tiling.recordBytes);
   const int candidates = map.localExperts * longestPadding;
   LANEWAY_ROLLED
   for (int index = hw::warp() * NBLOCKS + hw::block(); index < candidates; index += call.crew.workers() * NBLOCKS) {
@@ -100,7 +103,7 @@ inline void zeroPadding(const DispatchCall& call, const Slot& slot) {
     if (place >= paddedRows(map, zone.count) || !within(row, call.rows)) continue;
     LANEWAY_ROLLED
     for (uint32_t step = 0; step < call.tiling.tiles; ++step)
-      storeRow(call, slot, row, tileAt(call.tiling, step), false);
+      storeRow(call, copy, slot, row, tileAt(call.tiling, step), false);
     if (leadsWarp() && call.outputWeights != nullptr) call.outputWeights[row] = 0;
   }
 }

@@ -4,11 +4,11 @@
 // In a direct call the stagers write each tile to its final rows instead. Only scales and weights then take the ring,
 // and its flags say that the rows have landed.
 #include "jit_templates/fp8.cuh"
-#include "jit_templates/ht/arrivals.cuh"
 #include "jit_templates/ht/counters.cuh"
 #include "jit_templates/ht/gradient.cuh"
 #include "jit_templates/ht/pipe.cuh"
 #include "jit_templates/ht/signal.cuh"
+#include "jit_templates/ht/walk.cuh"
 
 namespace laneway::ht {
 namespace {
@@ -47,7 +47,7 @@ void quantizeTile(const char* input, uint32_t elements, Fp8 format, char* tile, 
 
 // Fills the slot with the record of one of this rank's tiles, and with the token's columns.
 template <bool kComputes>
-void makeRecord(const DispatchCall& call, Slot& slot, const Tile& tile) {
+void makeRecord(const DispatchCall& call, Copy& copy, const Slot& slot, const Tile& tile) {
   const Tiling& tiling = call.tiling;
   const bool copies = !kComputes || call.fp8 == Fp8::kOff;
   const uint32_t scaleBytes = scalesOf(tiling, tile).bytes;
@@ -55,78 +55,94 @@ void makeRecord(const DispatchCall& call, Slot& slot, const Tile& tile) {
   const char* input =
       call.input + (copies ? 1 : 2) * (static_cast<uint64_t>(tile.token) * tiling.rowBytes + tile.offset);
   if (!copies && leadsWarp() && tile.bytes != 0) hw::prefetch(input, 2 * tile.bytes, hw::Use::kOnce);
-  Slot::beginLoads(copies ? tile.bytes + scaleBytes : 0, hw::Use::kOnce, [&](auto load) {
-    if (!copies) return;
-    load(slot.tile(), input, tile.bytes);
-    load(slot.scales(), scalesIn(call.inputScales, tiling, tile.token, tile), scaleBytes);
-  });
+  const bool loads = copies && leadsWarp();
+  copy.reclaim();
+  copy.beginLoads(loads ? tile.bytes + scaleBytes : 0);
+  if (loads) {
+    copy.load(slot.tile(), input, tile.bytes, hw::Use::kOnce);
+    copy.load(slot.scales(), scalesIn(call.inputScales, tiling, tile.token, tile), scaleBytes, hw::Use::kOnce);
+  }
   if (carriesWeights(tiling, tile)) {
     const int topk = call.map.topk;
     warpFor(topk, [&](int column) { slot.weights()[column] = call.inputWeights[tile.token * topk + column]; });
   }
   fetchColumns(call, slot, ownSeat(call.peers), tile);
   if (!copies) quantizeTile(input, tile.bytes, call.fp8, slot.tile(), slot.scales());
-  slot.endLoad();
-  Slot::seal();
+  copy.endLoads();
+  Copy::seal();
 }
 
 // Stores the tile to its row on each rank that the token visits. Each token starts with another, so that none is hot.
-void pushTile(const DispatchCall& call, const Slot& slot, const Tile& tile) {
+void pushTile(const DispatchCall& call, Copy& copy, const Slot& slot, const Tile& tile) {
   const int terms = termsOf(call.map, 0, tile.token);
-  LANEWAY_ROLLED
-  for (int first = 0; first < terms; first += hw::kWarpWidth) {
-    const int term = (tile.token + first + hw::thread()) % terms;
-    const auto own = hw::bitCast<uint64_t>(offeredRow(call.tiling, visitOf(call.map, tile.token, term)));
-    LANEWAY_ROLLED
-    for (int holder = 0; holder < lesser(terms - first, hw::kWarpWidth); ++holder) {
-      char* row = hw::bitCast<char*>(hw::shuffle(own, holder));
-      if (row != nullptr) Slot::store(row + tile.offset, slot.tile(), tile.bytes, hw::Use::kOnce);
-    }
-  }
+  warpFor(terms, [&](int index) {
+    const Visit visit = visitOf(call.map, tile.token, (tile.token + index) % terms);
+    if (char* row = offeredRow(call.tiling, visit); row != nullptr)
+      copy.store(row + tile.offset, slot.tile(), tile.bytes, hw::Use::kOnce, hopTo(call.peers, placeVisited(visit)));
+  });
 }
 
 // Copies this rank's tokens into its ring. Those that it needs itself go to their rows from the same slot.
 template <bool kComputes>
-void stageTokens(const DispatchCall& call, const Pipe& pipe, Slot& slot, int stager) {
+void stageTokens(const DispatchCall& call, const Pipe& pipe, Copy& copy, int stager) {
+  const Slot slot(call, stager);
   const int self = ownSeat(call.peers);
   const uint32_t steps = stepsFor(call.tiling, call.tokens);
   pipe.reach(stager);
   for (uint32_t step = stager; step < steps; step += call.crew.producers) {
     const Tile tile = tileAt(call.tiling, step);
     const Arrival arrival = arrivalOf(call.map, self, tile.token);
-    makeRecord<kComputes>(call, slot, tile);
+    makeRecord<kComputes>(call, copy, slot, tile);
     if (call.window != nullptr && !awaitGreetings(call)) return;
-    if (!kAcrossTeams && lane().direct) pushTile(call, slot, tile);
+    if (!kAcrossTeams && lane().direct) pushTile(call, copy, slot, tile);
     const Staged staged = stagedPart(call, slot, tile);
     if (staged.bytes != 0 && !pipe.awaitOwnRoom(staged.ring, step)) return;
-    Slot::store(pipe.record(staged.ring, self, step), staged.inSlot, staged.bytes, hw::Use::kAgain);
-    Slot::drain();
+    if (leadsWarp()) copy.store(pipe.record(staged.ring, self, step), staged.inSlot, staged.bytes, hw::Use::kAgain);
+    copy.drain();
     // Finishing now saves the herald a release.
     pipe.reach(step + call.crew.producers < steps ? step + call.crew.producers : kFinished);
-    if (arrival.row >= 0 && call.forwardRows == nullptr) deliver(call, slot, tile, arrival);
+    if (arrival.row >= 0 && call.forwardRows == nullptr) deliver(call, copy, slot, tile, arrival);
   }
   pipe.finish();
 }
 
-// Copies each token that this rank needs from the ring at its home to its final rows. The next job is found during the
-// load, so that the credit goes out as soon as the ring has been read.
+// Collective over the warp. Calls `visit(slot, job, tile)` for each job of a bundle in turn.
+template <class Visit>
+void forEachJob(const DispatchCall& call, const Bundle& bundle, int firstSlot, Visit visit) {
+  LANEWAY_ROLLED
+  for (int holder = 0; holder < bundle.jobs; ++holder) {
+    const Job job = bundle.job.of(holder);
+    visit(Slot(call, firstSlot + holder), job, tileAt(call.tiling, job.step));
+  }
+}
+
+// Copies each token that this rank needs from the ring at its home to its final rows. The next bundle is found during
+// the loads, so that the credit goes out as soon as the ring has been read.
 template <bool kComputes>
-void pullRows(const DispatchCall& call, const Pipe& pipe, Slot& slot, int puller) {
+void pullRows(const DispatchCall& call, const Pipe& pipe, Copy& copy, int puller, int firstSlot) {
   const bool weighs = kComputes && call.forwardRows != nullptr;
-  Arrivals arrivals(call,
-                    {puller, call.crew.consumers, weighs ? Own::kAll : Own::kNone, weighs && call.tiling.tiles > 1});
-  Job next = arrivals.next();
-  pipe.reach(next.step);
-  while (next.step != kFinished) {
-    const Job job = next;
-    if (!pipe.awaitProduced(job.home, job.step)) return;
-    const Staged staged = stagedPart(call, slot, job.tile);
-    Slot::beginLoad(staged.inSlot, pipe.record(staged.ring, job.home, job.step), staged.bytes, hw::Use::kAgain);
-    fetchColumns(call, slot, job.home, job.tile);
-    next = arrivals.next();
-    slot.endLoad();
-    pipe.reach(next.step);
-    weighs ? deliverGradients(call, slot, job.tile, job.arrival) : deliver(call, slot, job.tile, job.arrival);
+  Walk walk(call, {.skipped = weighs ? Skipped::kNone : Skipped::kSelf,
+                   .keeper = weighs && call.tiling.tiles > 1 ? puller : -1});
+  Bundle next = walk.next();
+  pipe.reach(next.firstStep());
+  while (next.jobs != 0) {
+    const Bundle bundle = next;
+    const Job& own = bundle.job;
+    if (!pipe.awaitProduced(own.home, own.step)) return;
+    const Staged staged = stagedPart(call, Slot(call, firstSlot + hw::thread()), tileAt(call.tiling, own.step));
+    const uint32_t bytes = bundle.holds() ? staged.bytes : 0;
+    copy.reclaim();
+    copy.beginLoads(bytes);
+    copy.load(staged.inSlot, pipe.record(staged.ring, own.home, own.step), bytes, hw::Use::kAgain,
+              hopTo(call.peers, placeOf(own.home)));
+    forEachJob(call, bundle, firstSlot,
+               [&](const Slot& slot, const Job& job, const Tile& tile) { fetchColumns(call, slot, job.home, tile); });
+    next = walk.next();
+    copy.endLoads();
+    pipe.reach(next.firstStep());
+    forEachJob(call, bundle, firstSlot, [&](const Slot& slot, const Job& job, const Tile& tile) {
+      weighs ? deliverGradients(call, copy, slot, tile, job.arrival()) : deliver(call, copy, slot, tile, job.arrival());
+    });
   }
 }
 
@@ -134,13 +150,13 @@ template <bool kComputes>
 void moveRows(const DispatchCall& call, const Pipe& pipe) {
   const int warp = hw::warp();
   if (warp < call.crew.workers()) {
-    Slot slot(call.tiling);
-    if (pipe.role() == Pipe::Role::kProducer) {
-      stageTokens<kComputes>(call, pipe, slot, warp);
-    } else {
-      pullRows<kComputes>(call, pipe, slot, warp - call.crew.producers);
-    }
-    zeroPadding(call, slot);
+    Copy copy = warpsCopy();
+    // A stager has one slot, and a puller one for each job of a bundle.
+    const int puller = warp - call.crew.producers;
+    const int firstSlot = puller < 0 ? warp : call.crew.producers + puller * call.slots.bundle;
+    puller < 0 ? stageTokens<kComputes>(call, pipe, copy, warp)
+               : pullRows<kComputes>(call, pipe, copy, puller, firstSlot);
+    zeroPadding(call, copy, Slot(call, firstSlot));
   } else {
     pipe.passFlags(/*publishes=*/false, [&](int team, uint32_t step) { return stagedParcel(call, team, step); });
   }
@@ -165,7 +181,7 @@ void runDispatch(const DispatchCall& call) {
     moveRows<kComputes>(call, pipe);
     if (hw::block() == NBLOCKS - 1) {
       writeCounters(spec::kDispatchWarps, call.map, call.counters);
-      uncountDroppedRows(spec::kDispatchWarps, call.map, call.counters);
+      uncountDroppedRows(spec::kDispatchWarps, call.map, ownSeat(call.peers), call.counters);
     }
   }
   hw::syncBlock();

@@ -47,15 +47,16 @@ float weighTile(const char* tile, const char* forward, char* output, uint32_t by
 }
 
 // Like `deliver`. One warp must get all tiles of a row, so that its dot product has one order.
-inline void deliverGradients(const DispatchCall& call, const Slot& slot, const Tile& tile, Arrival arrival) {
-  if (arrival.dropped) slot.clear();
+inline void deliverGradients(const DispatchCall& call, Copy& copy, const Slot& slot, const Tile& tile,
+                             Arrival arrival) {
+  if (arrival.dropped) copy.clear(slot.tile(), call.tiling.recordBytes);
   forEachRow(call, slot, arrival, [&](int32_t row) {
     const char* forward = tileIn(call.forwardRows, call.tiling, row, tile);
     char* output = tileIn(call.output, call.tiling, row, tile);
     const float weight = call.forwardWeights[row];
     float product = 0;
     if (arrival.dropped) {
-      Slot::store(output, slot.tile(), tile.bytes, hw::Use::kOnce);
+      if (leadsWarp()) copy.store(output, slot.tile(), tile.bytes, hw::Use::kOnce);
     } else if (call.format == FormatId::kBf16) {
       product = weighTile<Bf16>(slot.tile(), forward, output, tile.bytes, weight);
     } else if (call.format == FormatId::kFp16) {

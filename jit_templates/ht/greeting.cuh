@@ -22,6 +22,7 @@ inline LANEWAY_APART void greet(const PipeCall& call, bool publishes) {
   const int self = ownSeat(call.peers);
   forOtherTeams(call.peers,
                 [&](int team) { Link(call.peers, team).putWord(greetingAt(call, hw::block(), self), flag); });
+  paceFlag();
   warpFor(spec::kTeamSize, [&](int place) {
     Greeting* greeting = greetingIn(lane().windows[place], call, self);
     if (offers) {
@@ -105,9 +106,11 @@ inline LANEWAY_APART bool hearGreetings(const PipeCall& call) {
 // Collective over a warp. Returns false if the group has failed.
 inline bool awaitGreetings(const PipeCall& call) { return warpAll(awaitWord(call, &lane().greeted, 1)); }
 
+inline int placeVisited(Visit visit) { return static_cast<int>(visit.rank % spec::kTeamSize); }
+
 // In a direct call, the row that one of this rank's tokens has on a rank, or null if it was dropped there.
 inline char* offeredRow(const Tiling& tiling, Visit visit) {
-  const Offer& offer = lane().offers[visit.rank % spec::kTeamSize];
+  const Offer& offer = lane().offers[placeVisited(visit)];
   return visit.place < offer.rows ? offer.first + uint64_t{visit.place} * tiling.rowBytes : nullptr;
 }
 

@@ -1,6 +1,7 @@
 // What the warps of one CTA of a dispatch or combine share, and their waits for it.
 #pragma once
 
+#include "jit_templates/copy.cuh"
 #include "jit_templates/ht/tiles.cuh"
 #include "jit_templates/ht/wait.cuh"
 
@@ -35,6 +36,7 @@ struct Lane {
   uint32_t heard[2][spec::kRanks];  // [side]: the steps that each seat has finished
   LinkState links[kTeams];
   uint32_t relayed[kAcrossTeams ? spec::kRanks : 1];  // [team][place]: the landed steps that a teammate knows of
+  int32_t claimedBundles;                             // see walk.cuh
   uint32_t call;
   uint32_t signature;
   uint32_t greeted;  // by every rank, which makes `offers` valid, and `direct` if this rank offers a window
@@ -46,6 +48,16 @@ struct Lane {
 };
 static_assert(sizeof(Lane) <= kSharedStateBytes);
 inline Lane& lane() { return *reinterpret_cast<Lane*>(hw::sharedMemory()); }
+
+inline Copy warpsCopy() { return Copy(&lane().loaded[hw::warp()]); }
+
+// From this rank to the memory of a teammate.
+inline Hop hopTo(const Peers& peers, int place) {
+  const auto clocksIn = [](char* window) {
+    return reinterpret_cast<LinkClocks*>(window + WindowHead{spec::kRanks}.clocks());
+  };
+  return {clocksIn(lane().windows[ownPlace(peers)]), clocksIn(lane().windows[place])};
+}
 
 inline uint64_t* flagIn(char* window, const PipeLayout& layout, Side side, int laneIndex, int seat) {
   const uint64_t flags = side == kProduced ? layout.produced : layout.consumed;

@@ -18,6 +18,9 @@ struct Crew {
   constexpr int warps() const { return workers() + kFlagWarps + gateways; }
 };
 
+// Words of the bitmap that says, for one token number, from which homes that token arrives.
+constexpr int homeWords(int ranks) { return divideUp(ranks, kBitsPerWord); }
+
 // What one token of one home means to this rank.
 struct alignas(8) Arrival {
   int32_t row;   // its row, or the row of its first column here; -1 if it does not come here
@@ -55,6 +58,8 @@ struct RowMap {
   uint16_t* terms;     // [team][token]: how many ranks here a token of the home on this rail visits
   Visit* visits;       // [own token][term], in one team
   uint16_t* trips;     // [own token][1 + mostTrips]: how many other teams it visits, and which, ascending
+  uint32_t* homes;     // [token][homeWords]: see row_map.cuh
+  // These two are written only for the tokens that arrive, and for all tokens of the homes on this rail.
   uint64_t* arrivals;  // [token][home]: each an Arrival, kept as a word so that it moves in one access
   int32_t* columns;    // [home][token][column]: see row_map.cuh
   uint32_t stamp;      // a digest of all that the map depends on but the routing
@@ -80,16 +85,18 @@ struct Counters {
   Counter totalRows;
 };
 
-// Offsets in the window. Flags, counts and picks have two banks each.
+// Offsets in the window. Flags, manifests and picks have two banks each. A manifest is what one block of a home has
+// for one rank; see picks.cuh.
 struct RouteLayout {
-  uint64_t calls;   // uint32_t[block]
-  uint64_t flags;   // uint64_t[bank][home][block]
-  uint64_t counts;  // int32_t[bank][block][key]
-  uint64_t picks;   // uint64_t[team][bank][picksPerBatch], of the homes on this rail
+  uint64_t calls;      // uint32_t[block]
+  uint64_t flags;      // uint64_t[bank][home][block]
+  uint64_t manifests;  // uint32_t[bank][block][seat][manifestWords]
+  uint64_t picks;      // uint64_t[team][bank][picksPerBatch], of the homes on this rail
   uint64_t picksPerBatch;
   // What the homes on this rail send from the other teams.
-  uint64_t relayedFlags;   // uint64_t[bank][team][block]
-  uint64_t relayedCounts;  // int32_t[bank][team][block][key of this team]
+  uint64_t relayedFlags;      // uint64_t[bank][team][block]
+  uint64_t relayedManifests;  // uint32_t[bank][team][block][place][manifestWords]
+  int32_t manifestWords;
 };
 // A block's signals for each team: one for each bank.
 constexpr int kRouteSignals = 2;
@@ -148,7 +155,7 @@ struct Ring {
 };
 
 // How one call cuts rows into tiles and lays them out. A lane moves one tile in each step. A record in the ring is a
-// tile, its scales and, after a token's first tile, its weights. A slot is a record, spare room and a list.
+// tile, its scales and, after a token's first tile, its weights.
 struct Tiling {
   uint32_t rowBytes;
   uint32_t tileBytes;
@@ -158,9 +165,15 @@ struct Tiling {
   Divisor byTiles;
   uint32_t weightsOffset;
   uint32_t weightBytes;
-  uint32_t spareOffset;  // the end of the record, or of a bundle of them; then comes room for the other rows of a sum
+  uint32_t recordBytes;
+};
+
+// The workers' shared memory. A slot holds the rows of one job, then spare room, and then a list.
+struct Slots {
+  uint32_t rowsBytes;
   uint32_t listOffset;
-  uint32_t slotBytes;
+  uint32_t bytes;
+  int32_t bundle;  // the slots of a puller or pusher, which takes that many jobs at once
 };
 
 // One row of a sum, as a slot lists it. A dispatch lists a token's columns there.
@@ -169,10 +182,10 @@ struct Term {
   float weight;
 };
 
-// One row of a bundle, as a slot lists it.
-struct Push {
-  const char* row;  // null if it was dropped
-  char* record;
+// One row of a sum, as a reducer lists it.
+struct alignas(kVectorBytes) Addend {
+  const char* row;
+  float weight;
 };
 
 // Flags that a kernel of the caller's polls or sets.
@@ -182,17 +195,22 @@ struct Signal {
   int32_t rowsPerPart;  // of a dispatch
 };
 
-// What dispatch and combine have in common.
-struct PipeCall {
-  Peers peers;
-  DevCommBytes devComm;
-  PipeLayout layout;
+// How one call moves its rows. Ranks agree on the tiling and the rings, and need not on the rest.
+struct PipePlan {
   Crew crew;
   // The producers' first round, which ends at about one time. A flag for less would only hold up the one for the rest.
   uint32_t firstSteps;  // from 1 to half of the ring
   Tiling tiling;
+  Slots slots;
   Ring ring;
   Ring networkRing;  // of the records that cross to other teams
+};
+
+// What dispatch and combine have in common.
+struct PipeCall : PipePlan {
+  Peers peers;
+  DevCommBytes devComm;
+  PipeLayout layout;
   RowMap map;
   Signal signal;
   void* window;  // if not null, the tensor of received rows lies at `windowOffset` in it, and peers may use it there
@@ -225,6 +243,12 @@ struct DispatchCall : PipeCall {
 // What the weights of the received rows are to a combine.
 enum class Weighing : uint8_t { kNone, kApply, kReturn };
 
+// The MXFP8 record of a tile of BF16 has a byte for each element, and then the scales.
+constexpr uint32_t mxScalesOffset(uint32_t tileBytes) { return tileBytes / 2; }
+constexpr uint32_t mxRecordBytes(uint32_t tileBytes) {
+  return mxScalesOffset(tileBytes) + divideUp(tileBytes / 2 / kElementsPerScaleByte, kVectorBytes) * kVectorBytes;
+}
+
 // How the reducers share a tile.
 struct Slicing {
   uint32_t bytes;
@@ -232,11 +256,18 @@ struct Slicing {
   Divisor byCount;
 };
 
-struct CombineCall : PipeCall {
+// How one combine sums its rows at their home.
+struct SumPlan {
   Slicing slices;
-  int32_t bundleBits;   // a pusher moves up to 2 to this power rows at once
-  Tiling directTiling;  // for summing straight from the peers' windows
+  uint32_t listsOffset;  // among the slots, of Addend[reducer][mostTerms + mostTrips]
+  // For summing straight from the peers' windows.
+  Tiling directTiling;
+  Slots directSlots;
   int32_t directWorkers;
+};
+
+struct CombineCall : PipeCall {
+  SumPlan sums;
   uint64_t returns;  // offset in the window of float[team][picksPerBatch]; see returns.cuh
   uint64_t picksPerBatch;
   Weighing weighing;

@@ -3,6 +3,9 @@
 // Tokens are counted under keys: each seat has one for each of its experts and, after them, one for itself. Block b
 // takes the b-th chunk of the batch and says, for each column of each token, how many tokens before it in the chunk
 // share its keys.
+//
+// For each seat the block also writes a manifest: the counts under that seat's keys, and then a bitmap of the chunk's
+// tokens that visit it. So a rank reads the picks of only those tokens that come to it.
 #pragma once
 
 #include "jit_templates/ht/row_map.cuh"
@@ -55,23 +58,26 @@ class ChunkOrder {
         bitmaps_(memory + keys_),
         failed_(failed) {}
 
-  // Writes the chunk's picks into `picks`, which holds the whole batch, and its token count for each key.
-  void write(uint64_t* picks, int32_t* counts) const {
+  // Writes the chunk's picks into `picks`, which holds the whole batch, and its manifest for each seat.
+  void write(uint64_t* picks, uint32_t* manifests) const {
     const Chunk chunk = chunkOf(call_.tokens);
     const int roundTokens = call_.bitmapWords * kBitsPerWord;
     blockFor(kMaxWarps, keys_, [&](int key) { counts_[key] = 0; });
     LANEWAY_ROLLED
     for (int done = 0; done < chunk.tokens; done += roundTokens) {
-      order({chunk.first + done, lesser(roundTokens, chunk.tokens - done)}, picks);
+      order({chunk.first + done, lesser(roundTokens, chunk.tokens - done)}, picks,
+            manifests + keysPerRank(call_.map) + done / kBitsPerWord);
     }
-    blockFor(kMaxWarps, keys_, [&](int key) { counts[key] = static_cast<int32_t>(counts_[key]); });
+    blockFor(kMaxWarps, keys_, [&](int key) {
+      manifests[key / keysPerRank(call_.map) * call_.layout.manifestWords + key % keysPerRank(call_.map)] =
+          counts_[key];
+    });
     hw::syncBlock();
   }
 
  private:
-  static constexpr int kBitsPerWord = 32;
-
-  void order(Chunk round, uint64_t* picks) const {
+  // `visitors` is the round's first word in the bitmap of the first manifest.
+  void order(Chunk round, uint64_t* picks, uint32_t* visitors) const {
     const int topk = call_.map.topk;
     const int words = divideUp(round.tokens, kBitsPerWord);
     blockFor(kMaxWarps, keys_, [&](int key) {
@@ -88,6 +94,11 @@ class ChunkOrder {
       const int team = ownTeam(call_.peers);
       termsWord(call_.map, team, round.first + token) = static_cast<uint16_t>(visits(team, spec::kTeamSize, token));
       if constexpr (kAcrossTeams) listTrips(round.first, token);
+    });
+    blockFor(kMaxWarps, spec::kRanks * words, [&](int index) {
+      const int seat = index % spec::kRanks;
+      const int word = index / spec::kRanks;
+      visitors[seat * call_.layout.manifestWords + word] = bitmaps_[word * keys_ + rankKey(seat)];
     });
     hw::syncBlock();
     blockFor(kMaxWarps, keys_, [&](int key) {

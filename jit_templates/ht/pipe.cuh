@@ -20,6 +20,7 @@ namespace laneway::ht {
 // fails.
 inline LANEWAY_APART bool meet(const PipeCall& call, int session) {
   hw::Barrier barrier(call.devComm, session);
+  paceFlag();
   barrier.arrive();
   return warpAll(awaitPeers(call, [&] { return barrier.passed(); }));
 }
@@ -121,6 +122,7 @@ class Pipe {
     lane().signature = signatureOf(call_.signature, header.update);
     lane().operation = operation;
     lane().greeted = lane().entered = 0;
+    lane().claimedBundles = 0;
     lane().direct = false;
     lane().writer = proceeds && operation == Operation::kDispatch && call_.window != nullptr;
     lane().failedAtEntry = proceeds ? 0 : 1;
@@ -178,6 +180,7 @@ class Pipe {
   // Its first flag says that this rank has made the call, so that no peer blames it for another's absence.
   void herald(Side side) const {
     for (uint32_t position = 0;;) {
+      paceFlag();
       warpFor(spec::kTeamSize, [&](int place) {
         uint64_t* flag = flagIn(lane().windows[place], call_.layout, side, hw::block(), ownSeat(call_.peers));
         const uint64_t value = flagValue(lane().call, position);

@@ -52,14 +52,12 @@ inline void sendGradients(const CombineCall& call, int home, int token, Arrival 
 
 // Collective over the block.
 inline LANEWAY_APART void sendReturns(const CombineCall& call) {
-  blockFor(call.crew.warps(), laneTokens(longestBatch(call.map)) * spec::kRanks, [&](int index) {
-    const int home = index % spec::kRanks;
-    const int token = index / spec::kRanks * NBLOCKS + hw::block();
-    const Arrival arrival = arrivalOf(call.map, home, token);
-    if (token >= call.map.batches[home] || arrival.row < 0) return;
+  const auto send = [&](int home, int token, Arrival arrival) {
     call.weighing == Weighing::kApply ? sendWeight(call, home, token, arrival)
                                       : sendGradients(call, home, token, arrival);
-  });
+  };
+  forEachArrival(call.crew.warps(), call.map, ownSeat(call.peers), hw::block(), laneTokens(longestBatch(call.map)),
+                 NBLOCKS, send);
   hw::syncBlock();
 }
 

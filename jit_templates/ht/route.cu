@@ -1,4 +1,4 @@
-// Routing: every home publishes its picks and counts, and every rank turns those that name it into its row map.
+// Routing: every home publishes its picks and manifests, and every rank turns those that name it into its row map.
 #include "jit_templates/ht/counters.cuh"
 #include "jit_templates/ht/route_bank.cuh"
 
@@ -40,12 +40,13 @@ class Starts {
   void sumChunks(const Bank& bank, int index, int self) const {
     const int receiver = index - keyCount(map_);
     const int home = receiver < 0 ? index / keys_ : self;
-    const int key = receiver < 0 ? self * keys_ + index % keys_ : receiver * keys_ + map_.localExperts;
+    const int key = receiver < 0 ? index % keys_ : map_.localExperts;
     int32_t before = 0;
     int32_t total = 0;
     LANEWAY_UNROLL
     for (int block = 0; block < NBLOCKS; ++block) {
-      const int32_t count = hw::loadPeer(bank.count(home, block, key));
+      const auto count =
+          static_cast<int32_t>(hw::loadPeer(bank.manifest(home, block, receiver < 0 ? self : receiver) + key));
       before += block < hw::block() ? count : 0;
       total += count;
     }
@@ -86,39 +87,40 @@ class Starts {
   int32_t* zoneStarts_;   // [expert], then the end
 };
 
-// Deals the homes over the warps. `visit(home, first, stride)` takes every `stride`-th item of the home from `first`.
-template <class Visit>
-void forEachHome(int self, Visit visit) {
-  constexpr int kWarpsPerHome = greater(kMaxWarps / spec::kRanks, 1);
+// Deals `kHomes` homes over the warps. `visit(number, first, stride)` takes the items of one in runs of a warp's width,
+// from `first` and at a distance of `stride`.
+template <int kHomes, class Visit>
+void dealHomes(Visit visit) {
+  constexpr int kWarpsPerHome = greater(kMaxWarps / kHomes, 1);
   LANEWAY_ROLLED
-  for (int share = hw::warp(); share < spec::kRanks * kWarpsPerHome; share += kMaxWarps) {
-    visit((share + self) % spec::kRanks, share / spec::kRanks * hw::kWarpWidth + hw::thread(),
-          kWarpsPerHome * hw::kWarpWidth);
-  }
+  for (int share = hw::warp(); share < kHomes * kWarpsPerHome; share += kMaxWarps)
+    visit(share % kHomes, share / kHomes * hw::kWarpWidth, kWarpsPerHome * hw::kWarpWidth);
 }
 
-void clearArrivals(const RouteCall& call) {
-  forEachHome(ownSeat(call.peers), [&](int home, int first, int stride) {
+// Any block may set the bits of any token, but only once all blocks have passed their flags.
+void clearHomes(const RowMap& map) {
+  const Chunk chunk = chunkOf(map.maxTokens);
+  blockFor(kMaxWarps, chunk.tokens * kHomeWords,
+           [&](int word) { hw::storeEntry(homesOf(map, chunk.first) + word, 0U); });
+}
+
+// The homes on this rail have an entry for every token, since this rank stages or sums them all.
+void clearRail(const RouteCall& call) {
+  dealHomes<kTeams>([&](int team, int first, int stride) {
+    const int home = railSeat(call.peers, team);
     const Chunk chunk = chunkOf(shared().batches[home]);
     LANEWAY_ROLLED
-    for (int token = first; token < chunk.tokens; token += stride) {
+    for (int token = first + hw::thread(); token < chunk.tokens; token += stride) {
       setArrival(call.map, home, chunk.first + token, kNoArrival);
-      if (relaysFor(call.peers, home)) termsWord(call.map, teamOf(home), chunk.first + token) = 0;
+      if (relaysFor(call.peers, home)) termsWord(call.map, team, chunk.first + token) = 0;
     }
   });
 }
 
-// Notes where this rank's own tokens go, so that they can be written or read there.
-void enterVisits(const RouteCall& call, const Bank& bank) {
-  const RowMap& map = call.map;
-  const Chunk chunk = chunkOf(call.tokens);
-  blockFor(kMaxWarps, chunk.tokens * map.topk, [&](int index) {
-    const auto pick = hw::bitCast<Pick>(hw::loadPeer(bank.picks(call.peers.rank) + chunk.first * map.topk + index));
-    if (pick.leads == 0) return;
-    const uint32_t rank = static_cast<uint32_t>(pick.key) / keysPerRank(map);
-    visitOf(map, chunk.first + index / map.topk, pick.term) = {
-        rank, static_cast<uint32_t>(shared().sentBefore[rank] + pick.rankPlace)};
-  });
+// Notes where one of this rank's own tokens goes, so that it can be written or read there.
+void enterVisit(const RowMap& map, int token, const Pick& pick) {
+  const uint32_t rank = static_cast<uint32_t>(pick.key) / keysPerRank(map);
+  visitOf(map, token, pick.term) = {rank, static_cast<uint32_t>(shared().sentBefore[rank] + pick.rankPlace)};
 }
 
 // Enters one pick into the row map. `index` counts the home's columns from its first token.
@@ -141,33 +143,63 @@ void enterPick(const RouteCall& call, const Starts& starts, int home, int index,
                   .term = static_cast<uint8_t>(pick.term),
                   .several = map.expertMajor && pick.several != 0,
                   .dropped = dropped});
+      const int bit = bitOfHome(home, ownSeat(call.peers));
+      hw::setBits(homesOf(map, index / map.topk) + bit / kBitsPerWord, 1U << bit % kBitsPerWord);
     }
     const bool lost = map.expertMajor ? column >= (dropped ? 0 : map.capacity) : dropped && pick.leads != 0;
     if (lost) hw::tally(&call.peers.state->droppedRows, 1);
   }
-  columnsOf(map, home, 0)[index] = column;
+  hw::storeEntry(columnsOf(map, home, 0) + index, column);
+  if (!kAcrossTeams && !map.expertMajor && home == ownSeat(call.peers) && pick.leads != 0)
+    enterVisit(map, index / map.topk, pick);
 }
 
-void enterPicks(const RouteCall& call, const Bank& bank, const Starts& starts) {
+// Collective over the warp. Enters its share of the picks of those tokens of a home that `tokens` has, counted from
+// `firstToken`.
+void enterPicks(const RouteCall& call, const Bank& bank, const Starts& starts, int home, int firstToken,
+                const WarpBitmap& tokens, int first, int stride) {
   // Each load crosses a link, so several are in flight at once.
-  constexpr int kBatch = 8;
-  forEachHome(ownSeat(call.peers), [&](int home, int first, int stride) {
-    const Chunk chunk = chunkOf(shared().batches[home]);
-    const int end = (chunk.first + chunk.tokens) * call.map.topk;
-    LANEWAY_ROLLED
-    for (int index = chunk.first * call.map.topk + first; index < end; index += kBatch * stride) {
-      uint64_t picks[kBatch] = {};
-      LANEWAY_UNROLL
-      for (int next = 0; next < kBatch; ++next) {
-        if (index + next * stride < end) picks[next] = hw::loadPeer(bank.picks(home) + index + next * stride);
-      }
-      LANEWAY_UNROLL
-      for (int next = 0; next < kBatch; ++next) {
-        if (index + next * stride < end) {
-          enterPick(call, starts, home, index + next * stride, hw::bitCast<Pick>(picks[next]));
-        }
-      }
+  constexpr int kBatch = 4;
+  const int topk = call.map.topk;
+  const int end = tokens.count() * topk;
+  LANEWAY_ROLLED
+  for (; first < end; first += kBatch * stride) {
+    int indices[kBatch];
+    uint64_t picks[kBatch] = {};
+    LANEWAY_UNROLL
+    for (int next = 0; next < kBatch; ++next) {
+      const int item = first + next * stride + hw::thread();
+      const int token = firstToken + tokens.find(lesser(item, end - 1) / topk);
+      indices[next] = item < end ? token * topk + item % topk : -1;
+      if (item < end) picks[next] = hw::loadPeer(bank.picks(home) + indices[next]);
     }
+    LANEWAY_UNROLL
+    for (int next = 0; next < kBatch; ++next) {
+      if (indices[next] >= 0) enterPick(call, starts, home, indices[next], hw::bitCast<Pick>(picks[next]));
+    }
+  }
+}
+
+// Collective over the block. Enters the tokens of its chunk of each home that come here, and all of those on this rail.
+void enterHomes(const RouteCall& call, const Bank& bank, const Starts& starts) {
+  const int self = ownSeat(call.peers);
+  const auto enter = [&](int home, int first, int stride, auto tokensIn) {
+    const Chunk chunk = chunkOf(shared().batches[home]);
+    LANEWAY_ROLLED
+    for (int word = 0; word * kBitsPerWord < chunk.tokens; word += hw::kWarpWidth) {
+      const uint32_t all = bitsBelow(chunk.tokens, word + hw::thread());
+      const WarpBitmap tokens(all == 0 ? 0 : all & tokensIn(word + hw::thread()));
+      enterPicks(call, bank, starts, home, chunk.first + word * kBitsPerWord, tokens, first, stride);
+    }
+  };
+  dealHomes<spec::kRanks>([&](int number, int first, int stride) {
+    const int home = (number + self) % spec::kRanks;
+    const uint32_t* visitors = bank.manifest(home, hw::block(), self) + keysPerRank(call.map);
+    if (placeOf(home) != placeOf(self))
+      enter(home, first, stride, [&](int word) { return hw::loadPeer(visitors + word); });
+  });
+  dealHomes<kTeams>([&](int team, int first, int stride) {
+    enter(railSeat(call.peers, team), first, stride, [](int /*word*/) { return ~0U; });
   });
 }
 
@@ -192,13 +224,13 @@ void writeSummary(const RouteCall& call, const Starts& starts) {
 bool buildRowMap(const RouteCall& call) {
   const Bank bank(call);
   const int self = ownSeat(call.peers);
+  clearHomes(call.map);
   ChunkOrder(call, shared().call, scratch(), &shared().failedAlone)
-      .write(bank.picks(self), bank.count(self, hw::block(), 0));
+      .write(bank.picks(self), bank.manifest(self, hw::block(), 0));
   if (shared().failedAlone != 0 || !bank.exchangeFlags()) return false;
-  clearArrivals(call);
+  clearRail(call);
   const Starts starts(call, bank);
-  enterPicks(call, bank, starts);
-  if (!kAcrossTeams && !call.map.expertMajor) enterVisits(call, bank);
+  enterHomes(call, bank, starts);
   if (hw::block() != NBLOCKS - 1) return true;
   writeSummary(call, starts);
   const int32_t rows = starts.totalRows();

@@ -1,5 +1,5 @@
-// Where routing's picks and counts lie, and the flags that say so. A home leaves them in its own window and puts them
-// into those of its relays, so every rank reads them inside its team.
+// Where routing's picks and manifests lie, and the flags that say so. A home leaves them in its own window and puts
+// them into those of its relays, so every rank reads them inside its team.
 //
 // Calls alternate between two banks. A bank is free again two calls later, because every block signals and awaits
 // every block of every rank in each call.
@@ -27,10 +27,11 @@ class Bank {
   explicit Bank(const RouteCall& call)
       : call_(call), peers_(call.peers), layout_(call.layout), bank_(static_cast<int>(shared().call % 2)) {}
 
-  // How many tokens of one block's chunk of a home count under a key. For a home elsewhere it must be this team's.
-  int32_t* count(int home, int block, int key) const {
-    if (isTeammate(peers_, home)) return at<int32_t>(placeOf(home), ownCounts(block)) + key;
-    return at<int32_t>(placeOf(home), relayedCounts(teamOf(home), block)) + key % keysPerTeam(call_.map);
+  // What one block of a home has for a seat. For a home elsewhere the seat must be in this team.
+  uint32_t* manifest(int home, int block, int seat) const {
+    if (isTeammate(peers_, home))
+      return at<uint32_t>(placeOf(home), ownManifests(block)) + seat * layout_.manifestWords;
+    return at<uint32_t>(placeOf(home), relayedManifests(teamOf(home), block)) + placeOf(seat) * layout_.manifestWords;
   }
   uint64_t* picks(int home) const { return at<uint64_t>(placeOf(home), picksOf(teamOf(home))); }
 
@@ -64,11 +65,12 @@ class Bank {
   int64_t shapeIn(const uint64_t* word) const { return progressIn(shared().call, hw::loadFlag(word)); }
 
   // Offsets in a window.
-  uint64_t ownCounts(int block) const {
-    return layout_.counts + sizeof(int32_t) * (bank_ * NBLOCKS + block) * keyCount(call_.map);
+  uint64_t teamsManifestBytes() const { return sizeof(uint32_t) * spec::kTeamSize * layout_.manifestWords; }
+  uint64_t ownManifests(int block) const {
+    return layout_.manifests + (bank_ * NBLOCKS + block) * kTeams * teamsManifestBytes();
   }
-  uint64_t relayedCounts(int team, int block) const {
-    return layout_.relayedCounts + sizeof(int32_t) * relayedIndex(team, block) * keysPerTeam(call_.map);
+  uint64_t relayedManifests(int team, int block) const {
+    return layout_.relayedManifests + relayedIndex(team, block) * teamsManifestBytes();
   }
   uint64_t relayedFlag(int team) const {
     return layout_.relayedFlags + sizeof(uint64_t) * relayedIndex(team, hw::block());
@@ -81,11 +83,10 @@ class Bank {
     const Link link(peers_, team);
     const Chunk chunk = chunkOf(call_.tokens);
     const uint64_t first = picksOf(ownTeam(peers_)) + sizeof(Pick) * chunk.first * call_.map.topk;
-    const uint32_t countBytes = sizeof(int32_t) * keysPerTeam(call_.map);
     chunk.tokens == 0 ? link.raise(bank_, 1)
                       : link.put(first, first, sizeof(Pick) * chunk.tokens * call_.map.topk, bank_);
-    link.put(relayedCounts(ownTeam(peers_), hw::block()), ownCounts(hw::block()) + team * countBytes, countBytes,
-             bank_);
+    link.put(relayedManifests(ownTeam(peers_), hw::block()), ownManifests(hw::block()) + team * teamsManifestBytes(),
+             static_cast<uint32_t>(teamsManifestBytes()), bank_);
     link.putWord(relayedFlag(ownTeam(peers_)), own);
   }
 

@@ -1,6 +1,7 @@
 // Reading the row map, which says where each arriving token lies on this rank.
 #pragma once
 
+#include "jit_templates/bitmap.cuh"
 #include "jit_templates/ht/parameters.h"
 #include "jit_templates/teams.cuh"
 
@@ -18,19 +19,47 @@ constexpr int32_t repeatOf(int column) { return -4 - column; }
 
 constexpr Arrival kNoArrival{.row = -1, .term = 0, .several = false, .dropped = false};
 
-inline uint64_t& arrivalWord(const RowMap& map, int home, int token) {
-  return map.arrivals[token * spec::kRanks + home];
+// For each token number a bitmap has a bit for every home, which is set if that home's token arrives here. The bits
+// start with the home after this rank, so that ranks which follow them do not all turn to one link at once.
+constexpr int kHomeWords = homeWords(spec::kRanks);
+inline uint32_t* homesOf(const RowMap& map, int token) { return map.homes + token * kHomeWords; }
+constexpr int bitOfHome(int home, int self) { return (home + spec::kRanks - 1 - self) % spec::kRanks; }
+constexpr int homeOfBit(int bit, int self) { return (bit + self + 1) % spec::kRanks; }
+
+inline uint64_t arrivalEntry(const RowMap& map, int home, int token) {
+  return hw::loadEntry(map.arrivals + token * spec::kRanks + home);
 }
 inline Arrival arrivalOf(const RowMap& map, int home, int token) {
-  return hw::bitCast<Arrival>(arrivalWord(map, home, token));
+  return hw::bitCast<Arrival>(arrivalEntry(map, home, token));
 }
 inline void setArrival(const RowMap& map, int home, int token, Arrival arrival) {
-  arrivalWord(map, home, token) = hw::bitCast<uint64_t>(arrival);
+  hw::storeEntry(map.arrivals + token * spec::kRanks + home, hw::bitCast<uint64_t>(arrival));
+}
+
+// Deals the arrivals of `count` token numbers, from `first` at a distance of `stride`, over a block of `warps` warps.
+template <class Visit>
+void forEachArrival(int warps, const RowMap& map, int self, int first, int count, int stride, Visit visit) {
+  // Each of four threads takes every fourth bit of a word.
+  constexpr int kSharers = 4;
+  blockFor(warps, count * kHomeWords * kSharers, [&](int index) {
+    const int token = first + index / (kHomeWords * kSharers) * stride;
+    const int word = index / kSharers % kHomeWords;
+    const uint32_t own = bitsBelow(spec::kRanks, word) & 0x11111111U << index % kSharers;
+    LANEWAY_ROLLED
+    for (uint32_t bits = hw::loadEntry(homesOf(map, token) + word) & own; bits != 0; bits &= bits - 1) {
+      const int home = homeOfBit(word * kBitsPerWord + firstAmong(bits), self);
+      visit(home, token, arrivalOf(map, home, token));
+    }
+  });
 }
 
 inline int32_t* columnsOf(const RowMap& map, int home, int token) {
   return map.columns + (static_cast<int64_t>(home) * map.maxTokens + token) * map.topk;
 }
+
+// Handle memory is the caller's, so a batch that is read from it needs bounds.
+inline int boundedBatch(const RowMap& map, int batch) { return lesser(greater(batch, 0), map.maxTokens); }
+inline int longestBatch(const RowMap& map) { return boundedBatch(map, map.header->longestBatch); }
 
 inline Visit& visitOf(const RowMap& map, int token, int term) { return map.visits[token * map.mostTerms + term]; }
 inline uint16_t& termsWord(const RowMap& map, int team, int token) { return map.terms[team * map.maxTokens + token]; }

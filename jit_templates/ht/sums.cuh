@@ -8,15 +8,14 @@
 #include "jit_templates/fp8.cuh"
 #include "jit_templates/ht/pipe.cuh"
 #include "jit_templates/ht/returns.cuh"
+#include "jit_templates/ht/slot.cuh"
 #include "jit_templates/reduce.cuh"
 
 namespace laneway::ht {
 
-// The rows that a reducer has in flight: as many as 80 registers a thread hold.
-constexpr int kTerms = 3;
-
-// An MXFP8 record has a byte for each element of the tile, and then the scales.
-inline uint32_t mxScalesOffset(const Tile& tile) { return tile.bytes / 2; }
+// The rows that a reducer has in flight: as many as 80 registers a thread hold, before and beside the sums.
+constexpr int kFirstTerms = 5;
+constexpr int kLaterTerms = 2;
 
 // The gradients of a token's weights cross the network behind its first tile.
 inline bool carriesGradients(const CombineCall& call, const Tile& tile) {
@@ -56,15 +55,15 @@ inline Sources sourcesOf(const CombineCall& call, const Sum& sum) {
   const int token = tileAt(call.tiling, sum.tileStep).token;
   const int home = railSeat(call.peers, sum.team);
   if (!sum.begun || token >= (sum.leaves ? lesser(call.map.batches[home], call.map.maxTokens) : call.tokens)) return {};
-  return {arrivalWord(call.map, home, token), termsWord(call.map, sum.team, token), true};
+  return {arrivalEntry(call.map, home, token), termsWord(call.map, sum.team, token), true};
 }
 
 // With few ranks, this rank's own row is most of what a reducer waits for, since it alone comes from DRAM.
 inline void prefetchOwnRow(const CombineCall& call, const Sources& sources, const Tile& tile, uint32_t begin) {
   const auto own = hw::bitCast<Arrival>(sources.ownArrival);
   if (!leadsWarp() || !sources.exist || own.several || !within(own.row, call.rows) || begin >= tile.bytes) return;
-  hw::prefetch(tileIn(call.input, call.tiling, own.row, tile) + begin, lesser(call.slices.bytes, tile.bytes - begin),
-               hw::Use::kOnce);
+  hw::prefetch(tileIn(call.input, call.tiling, own.row, tile) + begin,
+               lesser(call.sums.slices.bytes, tile.bytes - begin), hw::Use::kOnce);
 }
 
 // One warp's part of one sum: bytes `begin` to `end` of the tile. All calls are collective over the warp.
@@ -77,7 +76,7 @@ class Slice {
         tile_(tileAt(call.tiling, sum.tileStep)),
         records_(records),
         begin_(begin),
-        end_(lesser(begin + call.slices.bytes, tile_.bytes)),
+        end_(lesser(begin + call.sums.slices.bytes, tile_.bytes)),
         terms_(static_cast<int>(lesser(sources.terms, call.ring.recordsPerStep))),
         trips_(call.map, tile_.token),
         tripCount_(sum_.leaves ? 0 : trips_.count()),
@@ -94,46 +93,42 @@ class Slice {
     return warpAll(came);
   }
 
-  // A single row of this rank's own is read where it lies.
+  // A single row of this rank's own is read where it lies, or left out if it was dropped.
   template <class Format>
-  void reducePlain() const {
-    const int ownTerm = own_.row >= 0 && !own_.several ? own_.term : -1;
-    const bool ownKept = within(own_.row, call_.rows) && !own_.dropped;
-    const char* ownRow = tileIn(call_.input, call_.tiling, ownKept ? own_.row : 0, tile_);
-    // A dropped row of this rank's own is left out, and the terms after it move up.
-    const int skipped = ownTerm >= 0 && !ownKept ? 1 : 0;
-    const auto termAt = [&](int index) { return index + (index >= ownTerm ? skipped : 0); };
-    reduce<Format, kTerms>(
-        terms_ + tripCount_ - skipped, begin_, end_,
-        [&](int index, uint32_t offset) {
-          const int term = termAt(index);
-          return hw::loadVector((term == ownTerm ? ownRow : recordOf(term)) + offset, hw::Use::kOnce);
-        },
-        [&](int index) { return weightOf(termAt(index)); },
-        [&](uint32_t offset, const hw::Vector& sum) { store(offset, sum); });
+  void reducePlain(Addend* list) const {
+    const int addends = warpCollect(list, terms_ + tripCount_, [&](int term, Addend& addend) {
+      addend = addendOf(term);
+      if (own_.row < 0 || own_.several || term != own_.term) return true;
+      addend.row = tileIn(call_.input, call_.tiling, own_.row, tile_);
+      return own_.row < call_.rows && !own_.dropped;
+    });
+    reduce<Format, kLaterTerms, kFirstTerms>(
+        addends, begin_, end_,
+        [&](int index, uint32_t offset) { return hw::loadVector(list[index].row + offset, hw::Use::kOnce); },
+        [](int index) { return index; }, [&](uint32_t offset, const hw::Vector& sum) { store(offset, sum); },
+        [&](VectorSum<Format>& sum, int index, const hw::Vector& loaded) { sum.add(list[index].weight, loaded); });
   }
 
   // For MXFP8 records, which this rank's own terms have too. The other teams' sums are BF16.
-  void reduceQuantized() const {
-    struct Factor {
-      float weight;
-      bool plain;
-    };
-    reduce<Bf16, kTerms>(
-        terms_ + tripCount_, begin_, end_,
-        [&](int term, uint32_t offset) {
-          const char* record = recordOf(term);
-          if (fromOtherTeam(term)) return hw::loadVector(record + offset, hw::Use::kOnce);
+  void reduceQuantized(Addend* list) const {
+    const int addends = warpCollect(list, terms_ + tripCount_, [&](int term, Addend& addend) {
+      addend = addendOf(term);
+      return true;
+    });
+    reduce<Bf16, kLaterTerms, kFirstTerms>(
+        addends, begin_, end_,
+        [&](int index, uint32_t offset) {
+          const char* record = list[index].row;
+          if (fromOtherTeam(index)) return hw::loadVector(record + offset, hw::Use::kOnce);
           const uint64_t bytes = hw::loadPeer(reinterpret_cast<const uint64_t*>(record + offset / 2));
-          const auto* scales = reinterpret_cast<const uint8_t*>(record + mxScalesOffset(tile_));
+          const auto* scales = reinterpret_cast<const uint8_t*>(record + mxScalesOffset(tile_.bytes));
           return hw::Vector{{static_cast<uint32_t>(bytes), static_cast<uint32_t>(bytes >> 32),
                              hw::loadPeer(scales + offset / 2 / kElementsPerScaleByte), 0}};
         },
-        [&](int term) { return Factor{weightOf(term), fromOtherTeam(term)}; },
-        [&](uint32_t offset, const hw::Vector& sum) { store(offset, sum); },
-        [](VectorSum<Bf16>& sum, Factor factor, const hw::Vector& loaded) {
-          if (factor.plain) return sum.add(factor.weight, loaded);
-          sum.add(hw::bitCast<float>(loaded.words[2] << 23) * factor.weight, [&](int element) {
+        [](int index) { return index; }, [&](uint32_t offset, const hw::Vector& sum) { store(offset, sum); },
+        [&](VectorSum<Bf16>& sum, int index, const hw::Vector& loaded) {
+          if (fromOtherTeam(index)) return sum.add(1, loaded);
+          sum.add(hw::bitCast<float>(loaded.words[2] << 23) * list[index].weight, [&](int element) {
             return hw::widenE4m3(static_cast<uint8_t>(loaded.words[element / 4] >> element % 4 * 8));
           });
         });
@@ -163,7 +158,9 @@ class Slice {
     return call_.peers.localWindow +
            recordAt(call_.layout.inboxes, call_.networkRing, trips_.team(term - terms_), sum_.tileStep);
   }
-  float weightOf(int term) const { return fromOtherTeam(term) ? 1 : weightOfTerm(call_, sum_.team, tile_.token, term); }
+  Addend addendOf(int term) const {
+    return {recordOf(term), fromOtherTeam(term) ? 1 : weightOfTerm(call_, sum_.team, tile_.token, term)};
+  }
   void store(uint32_t offset, const hw::Vector& sum) const {
     hw::storeVector(output_ + offset, sum, sum_.leaves ? hw::Use::kAgain : hw::Use::kOnce);
   }
@@ -185,14 +182,17 @@ class Slice {
 template <class Format, bool kQuantizes>
 void reduceTokens(const CombineCall& call, const Pipe& pipe, uint32_t reducer) {
   const uint32_t steps = stepsFor(call.tiling, kAcrossTeams ? longestBatch(call.map) : call.tokens) + lagOf(call);
-  const auto sumOf = [&](uint32_t index) { return call.slices.byCount.divide(index); };
+  const Slicing& slices = call.sums.slices;
+  const auto sumOf = [&](uint32_t index) { return slices.byCount.divide(index); };
+  Addend* list = reinterpret_cast<Addend*>(firstSlot() + call.sums.listsOffset) +
+                 reducer * (call.map.mostTerms + call.map.mostTrips);
   Sources ahead = sourcesOf(call, Sum(call, sumOf(reducer)));
   for (uint32_t index = reducer; sumOf(index) / kTeams < steps; index += call.crew.consumers) {
     const uint32_t step = sumOf(index) / kTeams;
     const Sources sources = ahead;
     pipe.reach(step);
     ahead = sourcesOf(call, Sum(call, sumOf(index + call.crew.consumers)));
-    const uint32_t begin = (index - sumOf(index) * call.slices.count) * call.slices.bytes;
+    const uint32_t begin = (index - sumOf(index) * slices.count) * slices.bytes;
     if constexpr (spec::kRanks <= 2 && !kAcrossTeams) prefetchOwnRow(call, sources, tileAt(call.tiling, step), begin);
     if (!pipe.awaitProduced(step)) return;
     if (kAcrossTeams && !sources.exist) continue;
@@ -204,7 +204,7 @@ void reduceTokens(const CombineCall& call, const Pipe& pipe, uint32_t reducer) {
       if (!slice.needed()) continue;
       slice.passGradients();
     }
-    kQuantizes ? slice.reduceQuantized() : slice.reducePlain<Format>();
+    kQuantizes ? slice.reduceQuantized(list) : slice.reducePlain<Format>(list);
   }
   pipe.finish();
 }

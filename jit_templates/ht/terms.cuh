@@ -1,65 +1,64 @@
-// Summing rows inside a slot: those that a token has on this rank, or in a direct call those on all ranks.
+// Summing rows through a slot: those that a token has on this rank, or in a direct call those on all ranks.
+//
+// Bulk loads bring the same piece of every row into the slot, and the sums go from registers to their place. So the
+// slot is free for the next piece at once, and never waits for a link.
 #pragma once
 
-#include "jit_templates/ht/greeting.cuh"
-#include "jit_templates/ht/returns.cuh"
 #include "jit_templates/ht/slot.cuh"
 #include "jit_templates/reduce.cuh"
 
 namespace laneway::ht {
 
-// The rows of the input that hold an arriving token, in column order.
-inline int listRows(const CombineCall& call, const Slot& slot, int home, int token) {
-  return warpCollect(slot.terms(), call.map.topk, [&](int column, Term& term) {
-    term.row = columnsOf(call.map, home, token)[column];
-    if (!within(term.row, call.rows)) return false;
-    term.weight = call.weighing == Weighing::kApply ? call.inputWeights[term.row] : 1;
-    return true;
-  });
-}
+// How the listed terms of one sum pass through a slot. A thread without a sum has no bytes.
+struct Pieces {
+  int terms = 0;
+  uint32_t tileBytes = 0;
+  uint32_t pieceBytes = 0;
 
-// The rows in all windows that hold one of this rank's tokens, in rank order. A term's `row` is a Visit.
-inline int listVisits(const CombineCall& call, const Slot& slot, int token) {
-  const int terms = termsOf(call.map, 0, token);
-  return warpCollect(slot.terms(), call.map.mostTerms, [&](int index, Term& term) {
-    const Visit visit = visitOf(call.map, token, index);
-    if (index >= terms) return false;
-    term = {hw::bitCast<int32_t>(visit), weightOfTerm(call, 0, token, index)};
-    return offeredRow(call.tiling, visit) != nullptr;
-  });
-}
-
-// Leaves the sum of the listed terms in the slot's tile. `rowOf(term)` says where each lies. The first is loaded in
-// place and the others into the spare room, in as few pieces as that allows.
-template <class Format, class RowOf>
-void sumTerms(Slot& slot, const Tile& tile, int terms, hw::Use use, RowOf rowOf) {
-  if (terms == 0) return slot.clear();
-  constexpr uint32_t kWarpBytes = kThreadsPerWarp * kVectorBytes;
-  const uint32_t room = slot.spareBytes() / greater(terms - 1, 1);
-  const uint32_t unit = room < kWarpBytes ? kVectorBytes : kWarpBytes;
-  const uint32_t units = divideUp(tile.bytes, unit);
-  const uint32_t pieceBytes = divideUp(units, divideUp(units, room / unit)) * unit;
-  const auto piece = [&](int term, uint32_t at) {
-    return term == 0 ? slot.tile() + at : slot.spare() + (term - 1) * pieceBytes;
-  };
-  LANEWAY_ROLLED
-  for (uint32_t at = 0; at < tile.bytes; at += pieceBytes) {
-    const uint32_t bytes = lesser(pieceBytes, tile.bytes - at);
-    Slot::beginLoads(terms * bytes, use, [&](auto load) {
-      LANEWAY_ROLLED
-      for (int term = 0; term < terms; ++term)
-        load(piece(term, at), rowOf(slot.terms()[term]) + tile.offset + at, bytes);
-    });
-    slot.endLoad();
-    const auto vectorAt = [&](int term, uint32_t offset) {
-      return reinterpret_cast<hw::Vector*>(piece(term, at) + offset);
-    };
-    reduce<Format, 2>(
-        terms, 0, bytes, [&](int term, uint32_t offset) { return *vectorAt(term, offset); },
-        [&](int term) { return slot.terms()[term].weight; },
-        [&](uint32_t offset, const hw::Vector& sum) { *vectorAt(0, offset) = sum; });
+  // As few pieces as fit, of about equal size.
+  static Pieces of(const Slots& slots, int terms, uint32_t tileBytes) {
+    const uint32_t lines = divideUp(tileBytes, kLineBytes);
+    const uint32_t room = slots.rowsBytes / kLineBytes;
+    if (terms * lines <= room) return {terms, tileBytes, lines * kLineBytes};
+    return {terms, tileBytes, divideUp(lines, divideUp(lines, room / terms)) * kLineBytes};
   }
-  Slot::seal();
+
+  uint32_t offsetIn(uint32_t round) const { return round * pieceBytes; }
+  uint32_t bytesIn(uint32_t round) const { return lesser(pieceBytes, tileBytes - lesser(offsetIn(round), tileBytes)); }
+
+  // Collective over the warp. The pieces of another thread.
+  Pieces of(int thread) const {
+    return {hw::shuffle(terms, thread), hw::shuffle(tileBytes, thread), hw::shuffle(pieceBytes, thread)};
+  }
+};
+
+// Where a term's tile lies.
+struct Origin {
+  const char* tile;
+  Hop hop;
+};
+
+// Collective over the warp. Each thread starts the loads of one round of its own sum, into its own slot.
+template <class OriginOf>
+void loadPieces(Copy& copy, const Slot& slot, const Pieces& pieces, uint32_t round, hw::Use use, OriginOf originOf) {
+  const uint32_t bytes = pieces.bytesIn(round);
+  copy.beginLoads(pieces.terms * bytes);
+  LANEWAY_ROLLED
+  for (int term = 0; bytes != 0 && term < pieces.terms; ++term) {
+    const Origin origin = originOf(slot.terms()[term]);
+    copy.load(slot.tile() + term * pieces.pieceBytes, origin.tile + pieces.offsetIn(round), bytes, use, origin.hop);
+  }
+}
+
+// Collective over the warp, for one slot. `store(offset, vector)` takes the sums, with offsets in the piece.
+template <class Format, class Store>
+void sumPieces(const Slot& slot, const Pieces& pieces, uint32_t round, Store store) {
+  reduce<Format, 1, 1>(
+      pieces.terms, 0, pieces.bytesIn(round),
+      [&](int term, uint32_t offset) {
+        return *reinterpret_cast<const hw::Vector*>(slot.tile() + term * pieces.pieceBytes + offset);
+      },
+      [&](int term) { return slot.terms()[term].weight; }, store);
 }
 
 }  // namespace laneway::ht

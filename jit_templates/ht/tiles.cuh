@@ -32,10 +32,6 @@ inline Tile scalesOf(const Tiling& tiling, const Tile& tile) {
 inline int laneTokens(int batch) { return divideUp(batch - hw::block(), NBLOCKS); }
 inline uint32_t stepsFor(const Tiling& tiling, int batch) { return laneTokens(batch) * tiling.tiles; }
 
-// Handle memory is the caller's, so a batch that is read from it needs bounds.
-inline int boundedBatch(const RowMap& map, int batch) { return lesser(greater(batch, 0), map.maxTokens); }
-inline int longestBatch(const RowMap& map) { return boundedBatch(map, map.header->longestBatch); }
-
 template <class Byte>
 Byte* tileIn(Byte* tensor, const Tiling& tiling, int row, const Tile& tile) {
   return tensor + static_cast<uint64_t>(row) * tiling.rowBytes + tile.offset;

@@ -272,7 +272,7 @@ void closeBlocks(const DispatchCall& call, const Exchange& exchange) {
   const int ids = call.map.maxTokens * call.map.topk;
   LANEWAY_ROLLED
   for (int home = kWarps - 1 - hw::warp(); home < spec::kRanks; home += kWarps) {
-    const auto rows = static_cast<int32_t>(hw::shuffle(leadsWarp() ? countFrom(call, exchange, home, 0) : 0, 0));
+    const int32_t rows = hw::shuffle(leadsWarp() ? countFrom(call, exchange, home, 0) : 0, 0);
     if (call.counters != nullptr && hw::block() == NBLOCKS - 1 && leadsWarp()) call.counters[home] = rows;
     const int first = rows * call.map.topk + hw::block() * hw::kWarpWidth + hw::thread();
     LANEWAY_ROLLED

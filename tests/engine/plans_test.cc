@@ -2,6 +2,7 @@
 
 #include "engine/agreement.h"
 #include "engine/group.h"
+#include "engine/ht/call_plan.h"
 #include "tests/catch.h"
 #include "tests/configs.h"
 
@@ -10,14 +11,12 @@ namespace {
 
 using namespace ht;  // NOLINT(google-build-using-namespace): its plans are the subject here
 
-void checkSlots(const Tiling& tiling, int slots, const GroupConfig& config) {
+void checkTiling(const Tiling& tiling) {
   CHECK(tiling.tileBytes % kVectorBytes == 0);
   CHECK(uint64_t{tiling.tileBytes} * tiling.tiles >= tiling.rowBytes);
   CHECK(uint64_t{tiling.scaleTileBytes} * tiling.tiles >= tiling.scaleRowBytes);
   CHECK(tiling.weightsOffset >= tiling.tileBytes + tiling.scaleTileBytes);
-  CHECK(tiling.spareOffset >= tiling.weightsOffset + tiling.weightBytes);
-  CHECK(tiling.listOffset >= tiling.spareOffset);
-  CHECK(pipeSharedBytes(config, tiling, slots) <= static_cast<size_t>(config.device.sharedBytes));
+  CHECK(tiling.recordBytes >= tiling.weightsOffset + tiling.weightBytes);
 }
 
 void checkRing(const Ring& ring, const Rings& rings) {
@@ -25,62 +24,66 @@ void checkRing(const Ring& ring, const Rings& rings) {
   CHECK(uint64_t{ring.depth} * ring.recordsPerStep * ring.recordBytes <= rings.laneBytes);
 }
 
-void checkDispatch(const GroupPlan& plan, Pass pass, RowShape rows) {
+void checkPipe(const PipePlan& pipe, const Rings& rings, int mostWarps) {
+  checkTiling(pipe.tiling);
+  checkRing(pipe.ring, rings);
+  CHECK(pipe.crew.warps() <= mostWarps);
+  CHECK(std::min({pipe.crew.producers, pipe.crew.consumers, pipe.slots.bundle}) >= 1);
+  CHECK((pipe.firstSteps >= 1 && pipe.firstSteps <= pipe.ring.depth / 2));
+  CHECK(pipe.slots.rowsBytes >= pipe.tiling.recordBytes);
+}
+
+void checkDispatch(const GroupPlan& group, CallShape shape, RowShape rows) {
   CAPTURE(rows.bytes, rows.scaleBytes);
-  const Tiling tiling = dispatchTiling(plan.config, plan.spec, rows);
-  checkSlots(tiling, plan.spec.dispatchWorkers, plan.config);
-  const PipeLayout& layout = plan.window.dispatch[pass];
-  const Ring ring = dispatchRing(plan.config, tiling, layout, plan.spec.dispatchBlocks[pass]);
-  checkRing(ring, layout.rings);
-  CHECK((ring.depth % kChunks == 0 || !plan.config.acrossTeams()));
-  checkRing(directRing(tiling, layout), layout.rings);
+  shape.rows = rows;
+  const auto [pipe, directRing, sharedBytes] = planDispatch(group, shape);
+  const Rings& rings = group.window.dispatch[shape.pass].rings;
+  checkPipe(pipe, rings, group.spec.dispatchWarps());
+  checkRing(directRing, rings);
+  CHECK((pipe.ring.depth % kChunks == 0 || !group.config.acrossTeams()));
+  CHECK(pipe.slots.bytes >= pipe.slots.listOffset + rows.topk * sizeof(int32_t));
+  CHECK(sharedBytes <= static_cast<size_t>(group.config.device.sharedBytes));
 }
 
-void checkSums(const Tiling& tiling, int slots, int terms, const GroupConfig& config) {
-  checkSlots(tiling, slots, config);
+void checkSums(const Tiling& tiling, const Slots& slots, int terms) {
   CHECK(uint64_t{tiling.tileBytes} * (tiling.tiles - 1) < tiling.rowBytes);
-  CHECK(tiling.listOffset - tiling.spareOffset >= std::max(terms * kVectorBytes, tiling.tileBytes));
-  CHECK(tiling.slotBytes - tiling.listOffset >= terms * sizeof(Term));
+  CHECK(slots.rowsBytes >= terms * kLineBytes);
+  CHECK(slots.bytes >= slots.listOffset + terms * sizeof(Term));
 }
 
-// No run on the emulator could show that a bundle waits for itself, since its warps are narrow.
-void checkBundles(CombineCall call, const GroupConfig& config) {
-  bundleRows(config, call);
-  if (call.bundleBits == 0) return;
-  checkSlots(call.tiling, call.crew.producers, config);
-  CHECK(call.tiling.listOffset >= call.ring.recordBytes << call.bundleBits);
-  CHECK(call.tiling.slotBytes - call.tiling.listOffset >= sizeof(Push) << call.bundleBits);
-  CHECK(call.crew.consumers >= 1);
-  CHECK(call.firstSteps >= 1);
-  CHECK(call.firstSteps + divideUp(kThreadsPerWarp, config.ranks) <= call.ring.depth);
+void checkCombine(const GroupPlan& group, const CallShape& shape) {
+  const GroupConfig& config = group.config;
+  const int topk = shape.rows.topk;
+  const auto [pipe, sums, sharedBytes] = planCombine(group, shape);
+  const PipeLayout& layout = group.window.combine[shape.pass];
+  checkPipe(pipe, layout.rings, group.spec.combineWarpsFor(shape.format));
+  checkSums(pipe.tiling, pipe.slots, shape.expertMajor ? std::min(topk, config.localExperts()) : 1);
+  CHECK(pipe.slots.listOffset - pipe.slots.rowsBytes >=
+        (shape.rows.quantized ? mxRecordBytes(pipe.tiling.tileBytes) : 0));
+  if (config.acrossTeams()) checkRing(pipe.networkRing, layout.inboxes);
+  if (shape.offersWindow) checkSums(sums.directTiling, sums.directSlots, std::min(topk, config.teamSize));
+  CHECK(sharedBytes <= static_cast<size_t>(config.device.sharedBytes));
+  // Another rank has another batch, and may offer no window.
+  const PipePlan other = planCombine(group, {shape.rows, shape.pass, 1, false, shape.expertMajor}).pipe;
+  CHECK((other.tiling.tileBytes == pipe.tiling.tileBytes && other.ring.depth == pipe.ring.depth));
 }
 
-void checkCalls(const GroupPlan& plan, Pass pass) {
-  const GroupConfig& config = plan.config;
-  const Crew crew = plan.spec.combineCrews[0];
+void checkCalls(const GroupPlan& group, Pass pass) {
+  const GroupConfig& config = group.config;
   for (const uint32_t bytes : {16U, 2112U, 4096U, 14336U, 16384U, 16448U, config.maxRowBytes}) {
     for (const int topk : {1, 9, config.maxTopk}) {
       if (bytes > config.maxRowBytes) continue;
       CAPTURE(bytes, topk);
-      checkDispatch(plan, pass, {.bytes = bytes, .topk = topk, .weights = true});
+      const CallShape shape{{bytes, topk}, pass, kMaxTokens, /*offersWindow=*/topk != 9};
+      checkDispatch(group, shape, {.bytes = bytes, .topk = topk, .weights = true});
       if (bytes > 16) {
-        checkDispatch(plan, pass, {.bytes = 16, .topk = topk, .scaleBytes = bytes - 16, .weights = true});
-        checkDispatch(plan, pass, {.bytes = bytes - 16, .topk = topk, .scaleBytes = 16, .weights = true});
-        checkDispatch(plan, pass, {bytes / 2, topk, bytes / 64, /*weights=*/true, /*quantized=*/true});
+        checkDispatch(group, shape, {.bytes = 16, .topk = topk, .scaleBytes = bytes - 16, .weights = true});
+        checkDispatch(group, shape, {.bytes = bytes - 16, .topk = topk, .scaleBytes = 16, .weights = true});
+        checkDispatch(group, shape, {bytes / 2, topk, bytes / 64, /*weights=*/true, /*quantized=*/true});
       }
-      const Tiling staged = combineTiling(config, crew, {bytes, topk});
-      checkSums(staged, crew.producers, topk, config);
-      const PipeLayout& layout = plan.window.combine[pass];
-      const int lanes = plan.spec.combineBlocks[pass];
-      CombineCall call{};
-      call.crew = crew;
-      call.tiling = staged;
-      call.ring = combineRing(config, staged, layout, lanes, topk);
-      checkRing(call.ring, layout.rings);
-      checkBundles(call, config);
-      if (config.acrossTeams()) checkRing(sumRing(config, staged, layout, lanes, topk), layout.inboxes);
-      const DirectPlan direct = planDirectCombine(config, crew, {bytes, topk});
-      checkSums(direct.tiling, direct.workers, std::min(topk, config.teamSize), config);
+      checkCombine(group, shape);
+      for (const bool quantized : {false, true})
+        checkCombine(group, {{.bytes = bytes, .topk = topk, .quantized = quantized}, pass, kMaxTokens, false, true});
     }
   }
 }
@@ -98,14 +101,9 @@ TEST_CASE("every call's tiling fits the window and shared memory") {
   CAPTURE(sharedBytes, shape.ranks, hidden, sms);
   const GroupPlan plan(resolvedFor(shape, {{"NCCL_EP_COMM_SMS", sms}, {"NCCL_EP_COMBINE_BWD_SMS", "17"}},
                                    {132, 90, sharedBytes}, teamSize));
-  for (const bool busy : {false, true}) {
-    const Crew crew = dispatchCrewFor(plan.spec, busy, busy);
-    CHECK(crew.warps() <= kMaxWarps);
-    CHECK(std::min(crew.producers, crew.consumers) >= 1);
-  }
   CHECK(plan.routeScratch.sharedBytes <= static_cast<size_t>(sharedBytes));
   const WindowPlan& window = plan.window;
-  CHECK(window.controlBytes <= window.route.counts);
+  CHECK(window.controlBytes <= window.route.manifests);
   CHECK(window.route.picks + 2 * window.route.picksPerBatch * sizeof(uint64_t) <= window.returns);
   for (const Pass pass : {kForward, kBackward}) {
     const Rings& dispatch = window.dispatch[pass].rings;
@@ -155,6 +153,62 @@ TEST_CASE("the rings grow with neither the batch nor the ranks") {
     return window.bytes - window.dispatch[kForward].rings.offset;
   };
   CHECK(ringBytes(64, 65536) == ringBytes(8, 128));
+}
+
+TEST_CASE("the rings follow the link, and an eighth of a rank has those of the whole") {
+  const auto depths = [](const char* link, const char* sms, int architecture) {
+    const GroupPlan group(resolvedFor(kDeepSeekV3, {{"LANEWAY_LINK_GBPS", link}, {"NCCL_EP_COMM_SMS", sms}},
+                                      {132, architecture, kH100.sharedBytes}));
+    const CallShape shape{{.bytes = 14336, .topk = 8}};
+    return std::pair(planDispatch(group, shape).pipe.ring.depth, planCombine(group, shape).pipe.ring.depth);
+  };
+  const auto hopper = depths("", "16", 90);
+  CHECK(depths("370", "16", 90) == hopper);
+  CHECK(depths("46", "2", 90) == hopper);
+  CHECK(depths(" 46.25 ", "2", 90) == hopper);
+  const auto blackwell = depths("", "16", 100);
+  CHECK((blackwell.first >= 2 * hopper.first && blackwell.second >= 2 * hopper.second));
+  CHECK(depths("750", "16", 90) == blackwell);
+}
+
+TEST_CASE("in one team at 370 GB/s a rank's buffers stay under 64 MiB") {
+  for (const int ranks : {2, 8, 64}) {
+    for (const char* sms : {"8", "16", "32"}) {
+      Shape shape = kDeepSeekV3;
+      shape.ranks = ranks;
+      ncclEpGroupConfig_t config = groupConfigFor(shape);
+      config.num_topk = ranks == 64 ? shape.topk : 0;
+      Settings settings = settingsWith({{"NCCL_EP_COMM_SMS", sms}});
+      const GroupPlan plan(resolveGroupConfig(config, {ranks}, kH100, settings));
+      CHECK(plan.groupBytes() + HandlePool::slabBytes(handleBytes(plan.config, shape.topk)) < size_t{64} << 20);
+    }
+  }
+}
+
+TEST_CASE("ranks that share a GPU have no link, unless the variable gives them one") {
+  const auto linkWith = [](int gpus, const char* value) {
+    Settings settings = settingsWith({{"LANEWAY_LINK_GBPS", value}});
+    const LinkModel link = resolveLinkModel({.ranks = 8, .gpus = gpus}, 90, settings);
+    return std::tuple(link.sharedGpu, link.gbPerS, settings.warnings().size());
+  };
+  CHECK(linkWith(8, "") == std::tuple(false, 370, 0));
+  CHECK(linkWith(4, "") == std::tuple(true, 370, 0));
+  CHECK(linkWith(1, "46") == std::tuple(false, 46, 0));
+  for (const char* bad : {"0", "-5", "46,25", "370GB", "nan", "inf", "1e9"})
+    CHECK(linkWith(1, bad) == std::tuple(true, 370, 1));
+}
+
+TEST_CASE("pacing is compiled in only on request, and only for one team on one GPU") {
+  const auto specWith = [](const char* pace, const Wiring& wiring) {
+    Settings settings = settingsWith({{"LANEWAY_PACE_GBPS", pace}});
+    const GroupConfig config = resolveGroupConfig(groupConfigFor(kDeepSeekV3), wiring, kH100, settings);
+    return programFor(kernelSpecFor(config), Operation::kCombine, 90).spec;
+  };
+  CHECK_THAT(specWith("", {.ranks = 8, .gpus = 1}), contains("kPaced = false"));
+  CHECK_THAT(specWith("46", {.ranks = 8, .gpus = 1}), contains("kPaced = true"));
+  CHECK_THROWS_WITH(specWith("46", {.ranks = 8}), contains("the group has 8 GPUs"));
+  CHECK_THROWS_WITH(specWith("46", {.ranks = 8, .teamSize = 4, .fullGin = NCCL_GIN_TYPE_PROXY, .gpus = 1}),
+                    contains("in 2 teams"));
 }
 
 TEST_CASE("across teams the window grows no faster than the teams, and its rings not with the batch") {
@@ -219,8 +273,6 @@ TEST_CASE("the set-up has the given timeout, at least 5 s, unless it has one of 
 
 TEST_CASE("sizes beyond a limit are refused by the plan, before any allocation") {
   CHECK_THROWS_WITH(resolvedFor({.ranks = 1025, .experts = 1025}), contains("the limit is 1024"));
-  CHECK_THROWS_WITH(GroupPlan(resolvedFor({.ranks = 1024, .experts = 1024, .topk = 256}, {}, {132, 90, 101376}, 8)),
-                    contains("Lower num_topk"));
   CHECK_THROWS_WITH(resolvedFor({.ranks = 256, .tokens = kMaxTokens, .experts = 16384}),
                     contains("the limit is 1073741824"));
   CHECK_THROWS_WITH(resolvedFor({}, {}, {108, 80, 166912}), contains("sm_80, but Laneway needs sm_90"));

@@ -27,7 +27,7 @@ double meanOf(const nlohmann::json& links, std::initializer_list<const char*> ke
 void checkAgainstEmulator(const std::string& options, bool lean) {
   INFO(options);
   const nlohmann::json plan = resultOf("plan " + options);
-  const nlohmann::json run = resultOf("bench --emulate " + options);
+  const nlohmann::json run = resultOf("bench --emulate --link 370 " + options);
   CHECK(plan["buffer_bytes"] == run["buffer_bytes"]);
   CHECK(plan["team_size"] == run["team_size"]);
   double network = 0;

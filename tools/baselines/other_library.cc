@@ -27,8 +27,12 @@ Pairs wantedColumns(const Workload& workload, int rank, const ReceivedRow& row) 
 
 class OtherContender : public Contender {
  public:
-  OtherContender(const OtherLibrary& library, const Rank& rank, Layer& layer)
-      : library_(library), rank_(rank), layer_(layer), shape_(layer.workload().shape()) {}
+  OtherContender(const OtherLibrary& library, const Rank& rank, Layer& layer, bool countersInDispatch)
+      : library_(library),
+        rank_(rank),
+        layer_(layer),
+        shape_(layer.workload().shape()),
+        countersInDispatch_(countersInDispatch || shape_.lowLatency) {}
 
   ~OtherContender() override {
     if (std::uncaught_exceptions() != 0 && !refused_) return;
@@ -63,12 +67,11 @@ class OtherContender : public Contender {
       expect(result == ncclSuccess, "{} returned {}", name, static_cast<int>(result));
     };
     if (step == kRouteStep) {
-      const auto* counters = shape_.lowLatency ? nullptr : &layer_.updateCounters.info;
+      const auto* counters = countersInDispatch_ ? nullptr : &layer_.updateCounters.info;
       return call("ncclEpUpdateHandle", library_.ncclEpUpdateHandle(handle_, layer_.ids.get(), counters, stream));
     }
     if (step == kDispatchStep) {
-      // In high throughput the interface lets a dispatch leave its counters alone.
-      const auto* counters = shape_.lowLatency ? &layer_.dispatchCounters.info : nullptr;
+      const auto* counters = countersInDispatch_ ? &layer_.dispatchCounters.info : nullptr;
       call("ncclEpDispatch", library_.ncclEpDispatch(handle_, &layer_.dispatchInputs, &layer_.dispatchOutputs, counters,
                                                      &layer_.dispatchConfig, stream));
     } else {
@@ -79,11 +82,11 @@ class OtherContender : public Contender {
   }
 
   void check(Step step) override {
-    if (step == kRouteStep) return layer_.checkUpdate();
+    if (step == kRouteStep) return countersInDispatch_ ? void() : layer_.checkUpdate();
     if (step == kCombineStep) return checkSumsLoosely(layer_.combined, layer_.reference(), rank_.index());
     const Received& received = layer_.reference().received(rank_.index());
     const std::vector<ReceivedRow> rows = checkRowsLoosely(layer_.receivedTokens, layer_.workload(), received.rows);
-    if (shape_.lowLatency) {
+    if (countersInDispatch_) {
       expect(std::ranges::equal(layer_.dispatchCounters.expertRows.readNumbers(), received.rowsAfterDispatch),
              "the row counters are wrong");
     }
@@ -157,6 +160,7 @@ class OtherContender : public Contender {
   const Rank& rank_;
   Layer& layer_;
   Shape shape_;
+  bool countersInDispatch_;
   ncclEpGroup_t group_ = nullptr;
   ncclEpHandle_t handle_ = nullptr;
   bool refused_ = false;
@@ -174,8 +178,8 @@ std::string OtherLibrary::version() const {
 }
 
 std::unique_ptr<Contender> runWith(const OtherLibrary& library, const Rank& rank, Layer& layer,
-                                   const ncclEpGroupConfig_t& config) {
-  auto contender = std::make_unique<OtherContender>(library, rank, layer);
+                                   const ncclEpGroupConfig_t& config, bool countersInDispatch) {
+  auto contender = std::make_unique<OtherContender>(library, rank, layer, countersInDispatch);
   contender->start(config);
   return contender;
 }

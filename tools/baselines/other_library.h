@@ -28,8 +28,9 @@ struct OtherLibrary {
   LANEWAY_IMPORT(ncclEpComplete);
 };
 
-// Collective. Makes a group and a handle, and the first of each call, with the layer's tensors.
+// Collective. Makes a group and a handle, and the first of each call, with the layer's tensors. In high
+// throughput the counters go to the Update, or to the dispatch, which lets a library fuse the two.
 std::unique_ptr<Contender> runWith(const OtherLibrary& library, const Rank& rank, Layer& layer,
-                                   const ncclEpGroupConfig_t& config);
+                                   const ncclEpGroupConfig_t& config, bool countersInDispatch);
 
 }  // namespace laneway

@@ -9,8 +9,9 @@
 namespace laneway {
 namespace {
 
-BaselineKernel load(const Device& device, const char* name, int blocks, int warps, int sharedBytes) {
-  const Program program = baselineProgram(blocks, device.limits().architecture);
+BaselineKernel load(const Device& device, const char* name, int blocks, int warps, int sharedBytes,
+                    const Pacing& pacing = {}) {
+  const Program program = baselineProgram(blocks, device.limits().architecture, pacing);
   Settings settings;
   const Module module(cached(cacheFolder(settings), cacheKey(program), [&] { return compile(program); }));
   return {module.load(name, blocks, warps * kThreadsPerWarp, sharedBytes), static_cast<size_t>(sharedBytes)};
@@ -18,15 +19,16 @@ BaselineKernel load(const Device& device, const char* name, int blocks, int warp
 
 }  // namespace
 
-Program baselineProgram(int blocks, int architecture) {
-  return {{"jit_templates/baselines/baselines.cu"},
-          formatted("#pragma once\n#define NBLOCKS {}\nnamespace laneway::spec {{ constexpr bool kClip = false; }}\n",
-                    blocks),
-          architecture};
+Program baselineProgram(int blocks, int architecture, const Pacing& pacing) {
+  return {
+      {"jit_templates/baselines/baselines.cu"},
+      formatted("#pragma once\n#define NBLOCKS {}\nnamespace laneway::spec {{\nconstexpr bool kClip = false;\n{}}}\n",
+                blocks, pacing.lines()),
+      architecture};
 }
 
-BaselineKernel BaselineKernel::copying(const Device& device, const char* name, int blocks) {
-  return load(device, name, blocks, baselines::kCopyWarps, baselines::kCopySharedBytes);
+BaselineKernel BaselineKernel::copying(const Device& device, const char* name, int blocks, const Pacing& pacing) {
+  return load(device, name, blocks, baselines::kCopyWarps, baselines::kCopySharedBytes, pacing);
 }
 
 BaselineKernel BaselineKernel::summing(const Device& device, ncclDataType_t dtype, int blocks) {

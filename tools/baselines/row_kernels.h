@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "engine/link_model.h"
 #include "jit_templates/baselines/parameters.h"
 #include "runtime/compiler.h"
 #include "runtime/device.h"
@@ -13,11 +14,11 @@
 
 namespace laneway {
 
-Program baselineProgram(int blocks, int architecture);
+Program baselineProgram(int blocks, int architecture, const Pacing& pacing = {});
 
 // A kernel of that program, which is compiled or taken from the kernel cache.
 struct BaselineKernel : Kernel {
-  static BaselineKernel copying(const Device& device, const char* name, int blocks);
+  static BaselineKernel copying(const Device& device, const char* name, int blocks, const Pacing& pacing = {});
   static BaselineKernel summing(const Device& device, ncclDataType_t dtype, int blocks);
 
   size_t sharedBytes = 0;

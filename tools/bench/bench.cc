@@ -4,6 +4,7 @@
 #include <set>
 
 #include "tools/baselines/other_library.h"
+#include "tools/baselines/paced_copy.h"
 #include "tools/baselines/permuting.h"
 
 namespace laneway {
@@ -73,6 +74,7 @@ class CaseRun {
       if (!options_.baselines.against.empty()) runOther(OtherLibrary(options_.baselines.against), layer);
     }
     runPermuting();
+    if (chosen.pacing.wanted()) runPacedCopies();
     return result_;
   }
 
@@ -107,7 +109,8 @@ class CaseRun {
     config.num_topk = workload_.shape().topk;
     addBaseline({"against", "libnccl_ep " + library.version()}, stepsOf(workload_.shape()), [&](Score& score) {
       std::unique_ptr<Contender> other;
-      score.startup = measureStartup(rank_, [&] { other = runWith(library, rank_, layer, config); });
+      score.startup = measureStartup(
+          rank_, [&] { other = runWith(library, rank_, layer, config, options_.baselines.countersInDispatch); });
       layer.load(workload_);
       return other;
     });
@@ -136,6 +139,14 @@ class CaseRun {
     }
   }
 
+  void runPacedCopies() {
+    const Pacing& pacing = result_.chosen.pacing;
+    if (!machine_.emulated) result_.selfCheck = checkLink(rank_, pacing);
+    if (pacing.gbPerS == 0) return;
+    addBaseline({"link", "the link's floor"}, {kDispatchStep, kCombineStep},
+                [&](Score&) { return linkFloor(rank_, pacing, busiestBytes(workload_)); });
+  }
+
   void addBaseline(const Entrant& entrant, const std::vector<Step>& steps, const MakeContender& make) {
     result_.baselines.push_back(scoreBaseline(rank_, entrant, steps, options_.rounds, make));
   }
@@ -151,13 +162,30 @@ class CaseRun {
 
 Machine::Machine(const Rank& rank) : device(deviceName(0)), emulated(onEmulator()), ranks(rank.ranks()) {
   std::multiset<GpuId> gpus;
-  for (const std::vector<GpuId>& gpu : rank.gather(std::vector{rank.gpu()})) gpus.insert(gpu[0]);
+  for (const std::vector<GpuId>& gpu : rank.gather(std::vector{rank.device().id()})) gpus.insert(gpu[0]);
   devices = static_cast<int>(std::set(gpus.begin(), gpus.end()).size());
-  smsPerRank = emulated ? 1 : std::max(rank.device().limits().sms / static_cast<int>(gpus.count(rank.gpu())), 1);
+  smsPerRank =
+      emulated ? 1 : std::max(rank.device().limits().sms / static_cast<int>(gpus.count(rank.device().id())), 1);
+}
+
+std::vector<Step> timedSteps(const Case& chosen) {
+  return chosen.scaleModel ? std::vector{kDispatchStep, kCombineStep} : stepsOf(chosen.shape);
 }
 
 BenchResult runCase(Rank& rank, const Machine& machine, const Case& chosen, const BenchOptions& options) {
-  return CaseRun(rank, machine, chosen, options).run();
+  rank.meet();
+  const Case part = runnable(chosen, rank.device().limits());
+  // No rank reads the variables meanwhile.
+  rank.meet();
+  part.exportLink();
+  rank.meet();
+  BenchResult result = CaseRun(rank, machine, part, options).run();
+  if (!chosen.scaleModel) return result;
+  result.chosen = chosen;
+  result.dispatchSms *= kModelScale;
+  result.combineSms *= kModelScale;
+  result.payloadBytes *= kModelScale;
+  return result;
 }
 
 }  // namespace laneway

@@ -6,12 +6,14 @@
 #include <vector>
 
 #include "emulator/control.h"
+#include "tools/bench/scale_model.h"
 #include "tools/bench/score.h"
 
 namespace laneway {
 
 struct Baselines {
-  std::string against;  // the path of another library
+  std::string against;              // the path of another library
+  bool countersInDispatch = false;  // that library gets them there, and not in its Update
   bool allToAll = false;
   bool oneSided = false;
   bool floor = false;
@@ -38,6 +40,7 @@ struct Machine {
   int smsPerRank = 0;  // that each can use while the others do too
 };
 
+// In the scale model the SMs and the payload are those of a whole rank, and the memory is that of the eighth.
 struct BenchResult {
   Case chosen;
   int teamSize = 0;
@@ -50,9 +53,13 @@ struct BenchResult {
   int compiledPrograms = 0;
   Score laneway{};
   std::vector<Score> baselines{};
+  SelfCheck selfCheck{};  // of a paced link
   // Only from the emulator: [rank][peer].
   PerStep<std::vector<std::vector<LanewayLinkTraffic>>> traffic{};
 };
+
+// Those that have a time. The scale model cannot show routing, which does not run in lanes.
+std::vector<Step> timedSteps(const Case& chosen);
 
 // Collective. Every rank gets the result.
 BenchResult runCase(Rank& rank, const Machine& machine, const Case& chosen, const BenchOptions& options);

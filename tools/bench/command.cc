@@ -1,11 +1,14 @@
 #include "tools/bench/command.h"
 
 #include <CLI/CLI.hpp>
+#include <set>
 
 #include "engine/group_config.h"
 #include "jit_templates/parameters.h"
+#include "runtime/log.h"
 #include "tools/baselines/other_library.h"
 #include "tools/bench/report.h"
+#include "tools/bench/survey.h"
 
 namespace laneway {
 namespace {
@@ -71,8 +74,37 @@ BenchCommand::BenchCommand(CLI::App& app) {
       ->excludes("--skew");
   declareModes(app);
   declareBaselines(app);
+  declareLinks(app);
   app.add_option("--root", root_, "Under a launcher: HOST or HOST:PORT of rank 0, if it does not say");
   app.add_flag("--emulate", emulate_, "Run on the CPU, and print the traffic on each link in place of times");
+  CLI::Option* report =
+      app.add_option("--report", report_, "Check and time a fixed set of cases, into a file that you can send us");
+  for (CLI::Option* option : app.get_options()) {
+    const std::set<std::string> allowed{"--help", "--report", "--ranks", "--team-size", "--root", "--emulate"};
+    if (!allowed.contains(option->get_name())) report->excludes(option);
+  }
+}
+
+void BenchCommand::declareLinks(CLI::App& app) {
+  // A link must stay within the library's limits when the scale model divides it.
+  const CLI::Range speeds(1.0, kFastestLink);
+  app.add_option("--link", cases_.links, "GB/s that the rings are sized for, as LANEWAY_LINK_GBPS. Takes lists")
+      ->delimiter(',')
+      ->check(speeds);
+  CLI::Option* model =
+      app.add_flag("--scale-model", cases_.chosen.scaleModel,
+                   "Model a node on one GPU: run an eighth of each rank, and give the time of the whole")
+          ->excludes("--team-size", "--bytes", "--all-to-all", "--one-sided", "--baselines");
+  // Another library cannot be paced.
+  app.add_option("--nvlink", cases_.chosen.pacing.gbPerS, "Pace the model's link to this many GB/s each way")
+      ->check(speeds)
+      ->needs(model)
+      ->excludes("--against");
+  app.add_option("--latency", cases_.latencies, "Add this many us to the round trip of the model's link. Takes lists")
+      ->delimiter(',')
+      ->check(CLI::Range(0.0, kLongestLatencyUs))
+      ->needs(model)
+      ->excludes("--against");
 }
 
 void BenchCommand::declareModes(CLI::App& app) {
@@ -101,6 +133,9 @@ void BenchCommand::declareModes(CLI::App& app) {
 void BenchCommand::declareBaselines(CLI::App& app) {
   Baselines& baselines = options_.baselines;
   app.add_option("--against", baselines.against, "Also time the libnccl_ep.so at this path");
+  app.add_flag("--fused-counters", baselines.countersInDispatch,
+               "ht: give that library the counters in dispatch, not in Update")
+      ->needs("--against");
   app.add_flag("--all-to-all", baselines.allToAll, "Also time permute, NCCL's all-to-all and unpermute");
   app.add_flag("--one-sided", baselines.oneSided, "Also time the same with puts into windows in place of NCCL's");
   app.add_flag("--floor", baselines.floor, "Also time a plain copy of the bytes that must move, on the same SMs");
@@ -116,6 +151,7 @@ void BenchCommand::run() {
   if (!routing_.empty()) cases_.chosen.trace = std::make_shared<Trace>(readTrace(routing_));
   prepareMachine();
   const Device device(0);
+  if (!report_.empty()) return runSurvey();
   sizes_.empty() ? runCases() : runSizes();
 }
 
@@ -130,6 +166,10 @@ void BenchCommand::prepareMachine() {
     setenv("NCCL_COMM_ID", launched_->root.c_str(), /*overwrite=*/1);
   }
   if (ranks == 0) ranks = kUsualRanks;
+  cases_.chosen.link = settings.number(kLinkVariable, kSlowestLink, kFastestLink, "the GPU's usual link").value_or(0);
+  for (const std::string& warning : settings.warnings()) logWarningOnce(warning);
+  // Each case sets these again, which is safe beside NCCL's threads only if they exist by then.
+  Case{}.exportLink();
   if (cases_.teamSize != 0) setenv("NCCL_LSA_TEAM_SIZE", std::to_string(cases_.teamSize).c_str(), /*overwrite=*/1);
   const bool nccl = options_.baselines.allToAll;
   prepareRanks(!launched_ || launched_->oneMachine(), /*fewCtas=*/!nccl);
@@ -139,6 +179,9 @@ void BenchCommand::prepareMachine() {
   } catch (const Error& error) {
     fail(error.code(), "{} Without a GPU, add --emulate.", error.what());
   }
+  require(
+      !cases_.chosen.scaleModel || (!launched_ && (onEmulator() || deviceCount() == 1)),
+      "--scale-model runs in one process on one GPU. Start it without a launcher, and with CUDA_VISIBLE_DEVICES=0.");
   // NCCL's kernels spin too, so ranks that share a GPU each get their share of it and no more.
   if (nccl && roommates() > 1) setenv("NCCL_MAX_CTAS", std::to_string(smsPerRank()).c_str(), /*overwrite=*/0);
 }
@@ -163,10 +206,11 @@ void BenchCommand::adjust(Case& chosen) const {
   if (shape.lowLatency && chosen.sms == 0 && (roommates() > 1 || onEmulator()))
     chosen.sms = onEmulator() ? kUsualSms : smsPerRank();
   Settings settings;
-  const GroupConfig config = resolveGroupConfig(chosen.groupConfig(), {shape.ranks}, Device(0).limits(), settings);
+  const Case part = runnable(chosen, Device(0).limits());
+  const GroupConfig config = resolveGroupConfig(part.groupConfig(), {shape.ranks}, Device(0).limits(), settings);
   require(onEmulator() || config.sms.largest() <= smsPerRank(),
           "{} ranks share a GPU, so each can have only {} SMs. Lower --sms.", roommates(), smsPerRank());
-  requireFreeMemory(tensorBytes(shape, options_.baselines) * (onEmulator() ? shape.ranks : roommates()),
+  requireFreeMemory(tensorBytes(part.shape, options_.baselines) * (onEmulator() ? shape.ranks : roommates()),
                     "Use fewer tokens or ranks.");
 }
 
@@ -177,16 +221,60 @@ void BenchCommand::onRanks(const std::function<void(Rank&, const Machine&)>& bod
   runThreadRanks(ranks, withMachine);
 }
 
+std::vector<BenchCommand::Run> BenchCommand::runs() const {
+  std::vector<Run> all;
+  for (const Case& chosen :
+       cases_.cases(onEmulator(), /*quiet=*/launched_ && launched_->rank != 0, [&](Case& one) { adjust(one); }))
+    all.push_back({chosen, options_});
+  return all;
+}
+
+void BenchCommand::runSurvey() {
+  const bool writes = !launched_ || launched_->rank == 0;
+  std::vector<Run> all;
+  for (const std::string& options : surveyOptions(cases_.chosen.shape.ranks, Device(0).limits().architecture)) {
+    CLI::App app;
+    BenchCommand part(app);
+    app.parse(options);
+    part.cases_.chosen.shape.ranks = cases_.chosen.shape.ranks;
+    part.cases_.chosen.link = cases_.chosen.link;
+    part.cases_.teamSize = cases_.teamSize;
+    part.launched_ = launched_;
+    try {
+      std::ranges::copy(part.runs(), std::back_inserter(all));
+    } catch (const Error& error) {
+      if (writes) printTo(stderr, "laneway: leaving out {}: {}\n", options, error.what());
+    }
+  }
+  require(!all.empty(), "no case of the report fits this machine.");
+  SurveyFile file(writes ? report_ : "", all.size());
+  onRanks([&](Rank& rank, const Machine& machine) {
+    try {
+      for (size_t index = 0; index < all.size(); ++index) {
+        const auto& [chosen, options] = all[index];
+        if (rank.index() == 0) printTo(stderr, "[{}/{}] {}\n", index + 1, all.size(), chosen.describe());
+        const BenchResult result = runCase(rank, machine, chosen, options);
+        if (rank.index() == 0) file.add(machine, result, options.rounds);
+      }
+    } catch (const std::exception& error) {
+      file.addFailure(error.what());
+      throw;
+    }
+  });
+  if (writes) printTo(stdout, "Every row of {} cases was right. The results are in {}.\n", all.size(), report_);
+}
+
 void BenchCommand::runCases() {
-  const std::vector<Case> cases =
-      cases_.cases(onEmulator(), /*quiet=*/launched_ && launched_->rank != 0, [&](Case& chosen) { adjust(chosen); });
+  const std::vector<Run> all = runs();
   // Loading it now refuses a wrong path before anything runs.
   if (!options_.baselines.against.empty()) OtherLibrary(options_.baselines.against).version();
   onRanks([&](Rank& rank, const Machine& machine) {
-    Printer printer(rank, machine, options_.rounds, cases_.json, cases.size());
-    for (const Case& chosen : cases) {
+    Printer printer(rank, machine, options_.rounds, cases_.json, all.size());
+    for (const auto& [chosen, options] : all) {
       printer.announce(chosen.describe());
-      printer.print(runCase(rank, machine, chosen, options_));
+      const BenchResult result = runCase(rank, machine, chosen, options);
+      printer.print(result);
+      if (rank.index() == 0) requirePassed(result.selfCheck);
     }
   });
 }

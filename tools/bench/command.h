@@ -13,11 +13,19 @@ class BenchCommand {
   void run();
 
  private:
+  struct Run {
+    Case chosen;
+    BenchOptions options;
+  };
+
   void declareModes(CLI::App& app);
   void declareBaselines(CLI::App& app);
+  void declareLinks(CLI::App& app);
   void prepareMachine();
   void adjust(Case& chosen) const;
+  std::vector<Run> runs() const;
   void runCases();
+  void runSurvey();
   void runSizes();
   void onRanks(const std::function<void(Rank&, const Machine&)>& body) const;
   int roommates() const;
@@ -28,6 +36,7 @@ class BenchCommand {
   std::string routing_;
   std::vector<std::string> sizes_;
   std::string root_;
+  std::string report_;
   bool emulate_ = false;
   std::optional<Launched> launched_;
 };

@@ -7,10 +7,8 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr int kFormatVersion = 1;
-
 Json startObject(const Machine& machine, const Rounds& rounds) {
-  Json json{{"format_version", kFormatVersion}, {"emulated", machine.emulated}, {"device", machine.device}};
+  Json json{{"format_version", kBenchFormatVersion}, {"emulated", machine.emulated}, {"device", machine.device}};
   if (machine.emulated) return json;
   json.update({{"gpus", machine.devices},
                {"ranks_share_gpu", machine.shared()},
@@ -41,7 +39,7 @@ Json scoreAsJson(const Machine& machine, const Score& score, const BenchResult& 
   Json json = outcomeOf(score);
   if (score.startup && !machine.emulated)
     json.update({{"device_bytes", score.startup->deviceBytes}, {"startup_s", score.startup->seconds}});
-  for (const Step step : stepsOf(result.chosen.shape)) {
+  for (const Step step : timedSteps(result.chosen)) {
     if (const auto& timing = score.timings[step])
       json[kStepNames[step]] = timingAsJson(*timing, step == kRouteStep ? 0 : result.payloadBytes);
   }
@@ -67,10 +65,26 @@ Json linksAsJson(const std::vector<std::vector<LanewayLinkTraffic>>& links) {
   return list;
 }
 
+Json scaleModelAsJson(const BenchResult& result) {
+  const Pacing& pacing = result.chosen.pacing;
+  Json json{{"added_latency_us", pacing.addedLatencyUs}};
+  if (pacing.gbPerS != 0) json["nvlink_gb_per_s"] = pacing.gbPerS;
+  for (const LinkFigure& figure : result.selfCheck)
+    json["self_check"][figure.key] = {{"wanted", figure.wanted}, {"measured", figure.measured}};
+  return json;
+}
+
 // A trace's name need not be UTF-8.
 std::string asLine(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n"; }
 
 }  // namespace
+
+double rowMapBytes(const BenchResult& result, Step step) {
+  const auto& links = result.traffic[step];
+  uint64_t bytes = 0;
+  for (size_t rank = 0; rank < links.size(); ++rank) bytes += links[rank][rank].loadedBytes;
+  return static_cast<double>(bytes) / static_cast<double>(links.size());
+}
 
 std::string asJson(const Machine& machine, const BenchResult& result, const Rounds& rounds) {
   Json json = startObject(machine, rounds);
@@ -84,8 +98,11 @@ std::string asJson(const Machine& machine, const BenchResult& result, const Roun
                {"compiled_programs", result.compiledPrograms}});
   json.update(scoreAsJson(machine, result.laneway, result));
   for (const Step step : stepsOf(result.chosen.shape)) {
-    if (machine.emulated) json[kStepNames[step]]["links"] = linksAsJson(result.traffic[step]);
+    if (!machine.emulated) break;
+    json[kStepNames[step]]["links"] = linksAsJson(result.traffic[step]);
+    json[kStepNames[step]]["row_map_bytes"] = rowMapBytes(result, step);
   }
+  if (result.chosen.scaleModel) json["scale_model"] = scaleModelAsJson(result);
   for (const Score& score : result.baselines) json["baselines"][score.key] = scoreAsJson(machine, score, result);
   return asLine(json);
 }

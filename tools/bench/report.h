@@ -5,6 +5,11 @@
 
 namespace laneway {
 
+constexpr int kBenchFormatVersion = 1;
+
+// From the emulator: the entries of the row map that a rank reads and writes in a step, as the mean over the ranks.
+double rowMapBytes(const BenchResult& result, Step step);
+
 // Everything about one case.
 std::string asTable(const Machine& machine, const BenchResult& result, const Rounds& rounds);
 

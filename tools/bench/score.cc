@@ -21,7 +21,7 @@ Startup measureStartup(const Rank& rank, const std::function<void()>& start) {
   start();
   const std::chrono::duration<double> time = std::chrono::steady_clock::now() - begin;
   rank.meet();
-  const Own own{time.count(), freeBefore - std::min(freeBefore, freeDeviceBytes()), rank.gpu()};
+  const Own own{time.count(), freeBefore - std::min(freeBefore, freeDeviceBytes()), rank.device().id()};
   rank.meet();
   Startup startup;
   std::set<GpuId> gpus;

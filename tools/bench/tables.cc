@@ -7,8 +7,12 @@ namespace {
 constexpr const char* kSharedGpu = "The ranks shared one GPU, so no time or ratio here is NVLink's or a network's.\n";
 constexpr const char* kNoTimes = "The emulator runs on the CPU, so there are no times.\n";
 
-std::string caveat(const Machine& machine) {
+constexpr const char* kModelled =
+    "These times are modelled: an eighth of each rank ran on one GPU, and no real link was used.\n";
+
+std::string caveat(const Machine& machine, bool scaleModel = false) {
   if (machine.emulated) return kNoTimes;
+  if (scaleModel) return kModelled;
   return machine.shared() ? kSharedGpu : "";
 }
 
@@ -23,7 +27,7 @@ const char* graphWords(const Rounds& rounds) { return rounds.graph ? ", in a gra
 std::string timeTable(const BenchResult& result) {
   std::string text = formatted("{:<10}{:>11}{:>10}{:>10}{:>13}{:>9}\n", "", "median us", "fastest", "slowest",
                                "GB/s a rank", "host us");
-  for (const Step step : stepsOf(result.chosen.shape)) {
+  for (const Step step : timedSteps(result.chosen)) {
     const Timing timing = result.laneway.timings[step].value_or(Timing());
     text += formatted("{:<10}{:>11.1f}{:>10.1f}{:>10.1f}{:>13}{:>9.1f}\n", kStepNames[step], timing.medianUs,
                       timing.fastestUs, timing.slowestUs,
@@ -47,6 +51,28 @@ std::string trafficTable(const BenchResult& result) {
       }
     }
   }
+  if (result.chosen.shape.lowLatency) return text;
+  return text + formatted(
+                    "\nBytes of its row map that a rank reads and writes: {:.0f} in route, {:.0f} in dispatch, {:.0f} "
+                    "in combine\n",
+                    rowMapBytes(result, kRouteStep), rowMapBytes(result, kDispatchStep),
+                    rowMapBytes(result, kCombineStep));
+}
+
+// What plain copies gave back, and Laneway's share of the link.
+std::string linkLines(const BenchResult& result) {
+  std::string text;
+  for (const Score& score : result.baselines) {
+    if (score.key != std::string_view("link") || !score.timings[kDispatchStep]) continue;
+    const auto share = [&](Step step) {
+      return 100 * score.timings[step].value_or(Timing()).medianUs /
+             result.laneway.timings[step].value_or(Timing()).medianUs;
+    };
+    text += formatted("\nShare of the link: {:.0f}% in dispatch, {:.0f}% in combine\n", share(kDispatchStep),
+                      share(kCombineStep));
+  }
+  for (const LinkFigure& figure : result.selfCheck)
+    text += formatted("Self-check of {}: {:.3g} for {:.3g}\n", figure.name, figure.measured, figure.wanted);
   return text;
 }
 
@@ -55,7 +81,7 @@ std::string scoreCells(const Score& score, const BenchResult& result) {
   if (!score.refusal.empty()) return formatted("{:<19}did not run: {}\n", score.name, score.refusal);
   std::string text = formatted("{:<19}", score.name);
   if (!score.timings[kDispatchStep]) return text + "checked\n";
-  for (const Step step : stepsOf(result.chosen.shape)) {
+  for (const Step step : timedSteps(result.chosen)) {
     const auto& timing = score.timings[step];
     const auto& own = result.laneway.timings[step];
     text += formatted("{:>12}{:>8}", timing ? formatted("{:.1f}", timing->medianUs) : "-",
@@ -69,15 +95,15 @@ std::string scoreCells(const Score& score, const BenchResult& result) {
   return text + "\n";
 }
 
-std::string scoreHeading(const Machine& machine, const Shape& shape) {
+std::string scoreHeading(const Machine& machine, const Case& chosen) {
   std::string text(19, ' ');
-  for (const Step step : stepsOf(shape)) text += formatted("{:>12}{:8}", formatted("{} us", kStepNames[step]), "");
+  for (const Step step : timedSteps(chosen)) text += formatted("{:>12}{:8}", formatted("{} us", kStepNames[step]), "");
   return machine.emulated ? "\n" : text.erase(text.find_last_not_of(' ') + 1) + "\n";
 }
 
 std::string comparison(const Machine& machine, const BenchResult& result) {
   if (result.baselines.empty()) return "";
-  std::string text = (machine.emulated ? "" : "\n") + scoreHeading(machine, result.chosen.shape);
+  std::string text = (machine.emulated ? "" : "\n") + scoreHeading(machine, result.chosen);
   text += scoreCells(result.laneway, result);
   for (const Score& score : result.baselines) text += scoreCells(score, result);
   return text;
@@ -110,13 +136,16 @@ std::string asTable(const Machine& machine, const BenchResult& result, const Rou
   return formatted("{}, {} SMs for dispatch and {} for combine\n{}{}\nEvery row was checked.\n\n{}{}{}{}",
                    ranksOn(machine, result.teamSize), result.dispatchSms, result.combineSms, result.chosen.describe(),
                    graphWords(rounds), machine.emulated ? trafficTable(result) : timeTable(result),
-                   comparison(machine, result), memoryAndStartup(machine, result), caveat(machine));
+                   comparison(machine, result),
+                   result.chosen.scaleModel ? linkLines(result) : memoryAndStartup(machine, result),
+                   caveat(machine, result.chosen.scaleModel));
 }
 
 std::string sweepHeading(const Machine& machine, const BenchResult& first, const Rounds& rounds) {
   return formatted("{}, {}, {}{}\nEvery row is checked. {}\n{}{}", ranksOn(machine, first.teamSize),
-                   dtypeName(first.chosen.shape.dtype), first.chosen.mode(), graphWords(rounds), caveat(machine),
-                   caseCells("model", "skew", "SMs", "tokens"), scoreHeading(machine, first.chosen.shape));
+                   dtypeName(first.chosen.shape.dtype), first.chosen.mode(), graphWords(rounds),
+                   caveat(machine, first.chosen.scaleModel), caseCells("model", "skew", "SMs", "tokens"),
+                   scoreHeading(machine, first.chosen));
 }
 
 std::string sweepLines(const Machine& /*machine*/, const BenchResult& result) {
@@ -124,8 +153,8 @@ std::string sweepLines(const Machine& /*machine*/, const BenchResult& result) {
   const Shape& shape = chosen.shape;
   const std::string model =
       chosen.preset.empty() ? formatted("{}, {} of {}", shape.hidden, shape.topk, shape.experts) : chosen.preset;
-  std::string text =
-      caseCells(model, shape.skew, result.dispatchSms, chosen.tokens) + scoreCells(result.laneway, result);
+  std::string text = chosen.linkWords().empty() ? "" : chosen.linkWords() + ":\n";
+  text += caseCells(model, shape.skew, result.dispatchSms, chosen.tokens) + scoreCells(result.laneway, result);
   for (const Score& score : result.baselines) text += caseCells("", "", "", "") + scoreCells(score, result);
   return text;
 }

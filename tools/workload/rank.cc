@@ -42,7 +42,7 @@ void runRank(int index, int ranks, int localRank, const ncclUniqueId& id, std::f
 }  // namespace
 
 Rank::Rank(int rank, int ranks, int device, const ncclUniqueId& id, std::function<void()> meet)
-    : index_(rank), ranks_(ranks), meet_(std::move(meet)), ordinal_(device), device_(device) {
+    : index_(rank), ranks_(ranks), meet_(std::move(meet)), device_(device) {
   if (meet_) meet_();
   const ncclResult_t begun = startApi().ncclCommInitRank(&comm_, ranks, id, rank);
   finish(begun, "create the communicator");
@@ -93,13 +93,6 @@ std::vector<char> Rank::gatherBytes(std::span<const char> own) const {
   stream_.copy(all.data(), memory.get(), all.size());
   stream_.synchronize();
   return all;
-}
-
-GpuId Rank::gpu() const {
-  if (onEmulator()) return {};
-  CUuuid id{};
-  check(driver().library.find<decltype(cuDeviceGetUuid)>("cuDeviceGetUuid_v2")(&id, ordinal_), "identify the GPU");
-  return std::to_array(id.bytes);
 }
 
 std::vector<LanewayLinkTraffic> Rank::takeTraffic() const {

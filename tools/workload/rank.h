@@ -1,7 +1,6 @@
 // One rank of a program, and ranks as threads or as processes.
 #pragma once
 
-#include <array>
 #include <cstring>
 #include <functional>
 #include <span>
@@ -13,8 +12,6 @@
 #include "tools/workload/backend.h"
 
 namespace laneway {
-
-using GpuId = std::array<char, 16>;
 
 // A rank's device, stream and communicator.
 //
@@ -39,8 +36,6 @@ class Rank {
   // Waits for the other ranks only.
   void meetOnHost() const;
   bool meetsOnHost() const { return meet_ != nullptr; }
-  // All zeros on the emulator.
-  GpuId gpu() const;
 
   // Collective, through NCCL. Gives each rank's items, of which all must have equally many.
   template <class Item>
@@ -68,7 +63,6 @@ class Rank {
   int index_;
   int ranks_;
   std::function<void()> meet_;
-  int ordinal_;
   Device device_;
   Stream stream_;
   DeviceMemory word_ = allocateDevice(sizeof(uint32_t) * ranks_);

@@ -1,0 +1,224 @@
+#include "engine/ht/call_plan.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "engine/offsets.h"
+
+namespace laneway::ht {
+namespace {
+
+constexpr int kLongestBundle = 16;
+
+template <class Item>
+uint32_t listBytesFor(uint32_t items) {
+  return roundUp(static_cast<uint32_t>(items * sizeof(Item)), kLineBytes);
+}
+
+// Cuts a row and its scales into equal tiles whose records fit into `room`.
+Tiling cutRows(RowShape rows, uint32_t room) {
+  Tiling tiling{};
+  tiling.rowBytes = rows.bytes;
+  tiling.scaleRowBytes = rows.scaleBytes;
+  tiling.weightBytes = rows.weights ? weightBytesFor(rows.topk) : 0;
+  const uint32_t fitting = std::min(kLargestTile, roundDown(room - tiling.weightBytes, kLineBytes));
+  const uint32_t bytes = rows.bytes + roundUp(rows.scaleBytes, kVectorBytes);
+  // Rounding up both parts of a cut row takes room.
+  const uint32_t largest = rows.scaleBytes == 0 || bytes <= fitting ? fitting : fitting - 2 * kLineBytes;
+  tiling.tiles = divideUp(bytes, largest);
+  tiling.byTiles = Divisor::of(tiling.tiles);
+  const auto share = [&](uint32_t all, uint32_t unit) {
+    return std::min(all, roundUp(divideUp(all, tiling.tiles), unit));
+  };
+  tiling.tileBytes = share(rows.bytes, kLineBytes);
+  tiling.scaleTileBytes =
+      rows.quantized ? tiling.tileBytes / kElementsPerScaleByte : share(rows.scaleBytes, kVectorBytes);
+  tiling.weightsOffset = tiling.tileBytes + roundUp(tiling.scaleTileBytes, kVectorBytes);
+  tiling.recordBytes = roundUp(tiling.weightsOffset + tiling.weightBytes, kLineBytes);
+  return tiling;
+}
+
+Ring ringOf(uint32_t recordBytes, uint32_t recordsPerStep, uint64_t steps) {
+  const auto depth = static_cast<uint32_t>(steps);
+  return {recordBytes, recordsPerStep, depth, Divisor::of(depth)};
+}
+
+Ring fitRing(uint32_t recordBytes, uint32_t recordsPerStep, const Rings& rings, RingRule rule, int lanes) {
+  const uint64_t stepBytes = uint64_t{recordBytes} * recordsPerStep;
+  const uint64_t wanted = std::clamp(rule.rankBytes / lanes / stepBytes, rule.shallowest, kDeepestRing);
+  return ringOf(recordBytes, recordsPerStep, std::min(wanted, rings.laneBytes / stepBytes));
+}
+
+Ring inWholeChunks(Ring ring) { return ringOf(ring.recordBytes, ring.recordsPerStep, roundDown(ring.depth, kChunks)); }
+
+// What a rank has to do for one token of each home, if the routing is even.
+struct Load {
+  Load(const GroupConfig& config, int topk)
+      : arrivals(config.ranks * (1 - std::pow(1 - 1.0 / config.ranks, topk))),
+        singles(topk * std::pow(1 - 1.0 / config.ranks, topk - 1)),
+        offRail(1 - 1.0 / config.teamSize) {}
+
+  double arrivals;
+  double singles;  // the arrivals that name one expert here
+  double offRail;  // the share of either that is not of a home on this rail
+};
+
+// A round takes about as long for several narrow rows as for one. But no warp is to idle while another has a bundle.
+int bundleFor(uint32_t fitting, const Load& load, uint32_t laneSteps, int warps) {
+  const auto even = static_cast<int>(std::min(std::ceil(laneSteps * load.arrivals / warps), 1.0 * kLongestBundle));
+  return std::max(std::min(static_cast<int>(fitting), even), 1);
+}
+
+// Staging a token takes about one and a half times as long as pulling it, and at the usual top-8 about four peers pull
+// each. Stagers that both quantize and write the final rows have more to do, and leave less to the pullers.
+Crew dispatchCrew(const KernelSpec& spec, const CallShape& shape) {
+  const int workers = spec.dispatchWorkers;
+  int stagers = (3 * workers + 2) / (3 + 2 * std::clamp(spec.ranks - 1, 1, 4));
+  if (shape.offersWindow && shape.rows.quantized) stagers = std::max(stagers, 2 * workers / 5);
+  return {.producers = stagers, .consumers = workers - stagers, .gateways = spec.gateways};
+}
+
+// The least that a slot needs for a sum of that many terms: a line of each, and their list.
+uint32_t leastSumBytes(uint32_t terms) { return terms * kLineBytes + listBytesFor<Term>(terms); }
+uint32_t addendBytes(const GroupConfig& config, int topk) {
+  return (termsFor(config, topk) + tripsFor(config, topk)) * sizeof(Addend);
+}
+uint32_t mxSpareBytes(uint32_t tileBytes) { return roundUp(mxRecordBytes(tileBytes), kLineBytes); }
+
+// The reducers' loads in flight take lines of L1, which has what shared memory leaves of the SM's 256 KiB. This is the
+// largest size that leaves it 60.
+constexpr uint32_t kCombinesSharedBytes = 195 << 10;
+
+uint32_t combinesRoom(const GroupConfig& config) {
+  return std::min(sharedRoom(config), kCombinesSharedBytes - sharedStateBytes(config.ranks));
+}
+
+// The most rows of a term.
+uint32_t rowsPerTerm(const GroupConfig& config, const CallShape& shape) {
+  return shape.expertMajor ? std::min(shape.rows.topk, config.localExperts()) : 1;
+}
+
+// Splits the workers by the microseconds that each side takes over a step of wide rows: a pusher for each row that it
+// copies, which waits for the link, and for each that it sums, and a reducer for each sum of any number of terms.
+int wantedPushers(const GroupConfig& config, const CallShape& shape, const Load& load, int workers) {
+  constexpr double kCopyUs = 4.2;
+  constexpr double kRowUs = 2.5;
+  constexpr double kSumUs = 14;
+  const double copies = (shape.expertMajor ? load.singles : load.arrivals) * (shape.rows.quantized ? 1 : load.offRail);
+  const double pushing = kCopyUs * copies + (shape.expertMajor ? kRowUs * (shape.rows.topk - load.singles) : 0);
+  const double summing = kSumUs * std::min<double>(config.teams(), load.arrivals);
+  return std::clamp(static_cast<int>(std::lround(workers * pushing / (pushing + summing))), 2, workers - 4);
+}
+
+// How a combine's pushers share their room.
+struct Pushers {
+  int count;
+  Tiling tiling;
+  Slots slots;
+};
+
+// Whole rows beat more pushers, down to half of those wanted.
+Pushers fitPushers(const GroupConfig& config, const CallShape& shape, const Load& load, int wanted, uint32_t room,
+                   int lanes) {
+  const bool quantized = shape.rows.quantized;
+  const uint32_t terms = rowsPerTerm(config, shape);
+  const uint32_t listBytes = listBytesFor<Term>(terms);
+  const auto spareFor = [&](uint32_t tile) { return quantized ? mxSpareBytes(tile) : 0; };
+  const auto slotFor = [&](uint32_t tile) { return std::max(tile, terms * kLineBytes) + spareFor(tile) + listBytes; };
+  uint32_t tile = roundUp(std::min(shape.rows.bytes, kLargestTile), kLineBytes);
+  const auto fitting = [&](uint32_t bytes) { return static_cast<int>(room / slotFor(bytes)); };
+  const int count = std::min({wanted, std::max(fitting(tile), divideUp(wanted, 2)), fitting(kLineBytes)});
+  while (fitting(tile) < count) tile -= kLineBytes;
+  const Tiling tiling = cutRows({shape.rows.bytes, shape.rows.topk}, tile);
+  const uint32_t laneSteps = divideUp(shape.tokens, lanes) * tiling.tiles;
+  const int bundle = quantized ? 1 : bundleFor(fitting(tiling.recordBytes) / count, load, laneSteps, count);
+  const uint32_t bytes = roundDown(room / (count * bundle), kLineBytes);
+  return {count, tiling, {bytes - listBytes - spareFor(tiling.recordBytes), bytes - listBytes, bytes, bundle}};
+}
+
+// A slice costs its reducer a wait and a look at the row map, so few long ones are fastest. But the steps that reducers
+// hold cannot be filled, so they share each tile until those are under half of the ring. A small batch is shared too.
+Slicing slicingFor(const GroupConfig& config, const PipePlan& pipe, uint32_t laneSteps) {
+  const uint32_t heldSums = std::max(std::min(pipe.ring.depth / 2, laneSteps + 1), 2U) - 1;
+  const uint32_t sharers = divideUp<uint32_t>(pipe.crew.consumers, heldSums * config.teams());
+  const uint32_t bytes = roundUp(divideUp(pipe.tiling.tileBytes, sharers), kPassBytes);
+  const uint32_t count = divideUp(pipe.tiling.tileBytes, bytes);
+  return {bytes, count, Divisor::of(count)};
+}
+
+// All workers have a slot, and a tile is a third of it, so that a small batch has work for them all.
+void addDirect(const GroupConfig& config, RowShape rows, CombinePlan& plan) {
+  constexpr uint32_t kTilesInSlot = 3;
+  const uint32_t terms = termsFor(config, rows.topk);
+  const uint32_t workers = std::min<uint32_t>(plan.pipe.crew.workers(), combinesRoom(config) / leastSumBytes(terms));
+  const uint32_t bytes = roundDown(combinesRoom(config) / workers, kLineBytes);
+  const uint32_t rowsBytes = bytes - listBytesFor<Term>(terms);
+  plan.sums.directTiling = cutRows(rows, std::max(rowsBytes / kTilesInSlot, kLineBytes));
+  plan.sums.directSlots = {rowsBytes, rowsBytes, bytes, 1};
+  plan.sums.directWorkers = static_cast<int32_t>(workers);
+  plan.sharedBytes = std::max<size_t>(plan.sharedBytes, sharedStateBytes(config.ranks) + workers * bytes);
+}
+
+}  // namespace
+
+DispatchPlan planDispatch(const GroupPlan& group, const CallShape& shape) {
+  const GroupConfig& config = group.config;
+  const Rings& rings = group.window.dispatch[shape.pass].rings;
+  const int lanes = group.spec.dispatchBlocks[shape.pass];
+  const Crew crew = dispatchCrew(group.spec, shape);
+  const uint32_t listBytes = listBytesFor<int32_t>(shape.rows.topk);
+  const Tiling tiling = cutRows(shape.rows, roundDown(sharedRoom(config) / crew.workers(), kLineBytes) - listBytes);
+  const uint32_t slotBytes = tiling.recordBytes + listBytes;
+  const int bundle =
+      bundleFor((sharedRoom(config) / slotBytes - crew.producers) / crew.consumers, Load(config, shape.rows.topk),
+                divideUp(shape.tokens, lanes) * tiling.tiles, crew.consumers);
+  Ring ring = fitRing(tiling.recordBytes, 1, rings, dispatchRule(config), lanes);
+  if (config.acrossTeams()) ring = inWholeChunks(ring);
+  // These records are small, so the ring may as well be deep, and no rank then waits for a slower one.
+  const uint32_t directBytes = std::max(tiling.weightsOffset + tiling.weightBytes - tiling.tileBytes, kVectorBytes);
+  return {
+      .pipe = {.crew = crew,
+               .firstSteps = std::min<uint32_t>(crew.producers, ring.depth / 2),
+               .tiling = tiling,
+               .slots = {tiling.recordBytes, tiling.recordBytes, slotBytes, bundle},
+               .ring = ring,
+               .networkRing = ring},
+      .directRing = ringOf(directBytes, 1, rings.laneBytes / directBytes),
+      .sharedBytes = sharedStateBytes(config.ranks) + size_t{slotBytes} * (crew.producers + crew.consumers * bundle)};
+}
+
+CombinePlan planCombine(const GroupPlan& group, const CallShape& shape) {
+  const GroupConfig& config = group.config;
+  const PipeLayout& layout = group.window.combine[shape.pass];
+  const int lanes = group.spec.combineBlocks[shape.pass];
+  const int topk = shape.rows.topk;
+  const int workers = group.spec.combineWarpsFor(shape.format) - kFlagWarps - group.spec.gateways;
+  const Load load(config, topk);
+  const uint32_t listBytes = addendBytes(config, topk);
+  // The reducers' lists get at most a quarter of the room.
+  const int mostReducers = std::min(workers, static_cast<int>(combinesRoom(config) / 4 / listBytes));
+  const Pushers pushers = fitPushers(config, shape, load, wantedPushers(config, shape, load, workers),
+                                     combinesRoom(config) - mostReducers * listBytes, lanes);
+  const Tiling& tiling = pushers.tiling;
+  const uint32_t recordBytes = shape.rows.quantized ? mxSpareBytes(tiling.tileBytes) : tiling.recordBytes;
+  PipePlan pipe{.crew = {pushers.count, std::min(workers - pushers.count, mostReducers), group.spec.gateways},
+                .firstSteps = 1,
+                .tiling = tiling,
+                .slots = pushers.slots,
+                .ring = fitRing(recordBytes, termsFor(config, topk), layout.rings, combineRule(config), lanes),
+                .networkRing = {}};
+  const auto firstJobs = static_cast<uint32_t>(pushers.count * pushers.slots.bundle);
+  pipe.firstSteps = std::clamp(firstJobs / pipe.ring.recordsPerStep, 1U, pipe.ring.depth / 2);
+  if (config.acrossTeams()) {
+    const uint32_t sumBytes = roundUp(tiling.tileBytes + weightBytesFor(topk), kLineBytes);
+    pipe.networkRing = inWholeChunks(fitRing(sumBytes, 1, layout.inboxes, networkRule(config), lanes));
+  }
+  SumPlan sums{};
+  sums.slices = slicingFor(config, pipe, divideUp(shape.tokens, lanes) * tiling.tiles);
+  sums.listsOffset = firstJobs * pipe.slots.bytes;
+  CombinePlan plan{pipe, sums, sharedStateBytes(config.ranks) + sums.listsOffset + pipe.crew.consumers * listBytes};
+  if (shape.offersWindow) addDirect(config, shape.rows, plan);
+  return plan;
+}
+
+}  // namespace laneway::ht
