@@ -22,6 +22,7 @@ AXES = {
     "tokens": "tokens a rank",
     "sms": "SMs a rank",
     "skew": "skew",
+    "latency": "added round trip, us",
     "model": "model",
     "ranks": "ranks",
     "mode": "mode",
@@ -37,6 +38,7 @@ STYLES = {
     "all_to_all": ("#CC79A7", "^", "-"),
     "one_sided": ("#009E73", "D", "-"),
     "floor": ("#666666", "x", ":"),
+    "link": ("#000000", "+", "--"),
 }
 
 Json = dict[str, Any]
@@ -59,17 +61,22 @@ def mode_of(result: Json) -> str:
         "team_size": result["ranks"],
         "combine_sms": result["dispatch_sms"],
         "routing": None,
+        "link_gb_per_s": None,
     }
+    if speed := result.get("scale_model", {}).get("nvlink_gb_per_s"):
+        mode.append(f"at {speed:g} GB/s")
     return " ".join([*mode, *(f"{key}={result[key]}" for key, value in usual.items() if result.get(key) != value)])
 
 
 def place_of(result: Json) -> dict[str, Any]:
     if "bytes" in result:
         return {key: result[key] for key in ("bytes", "sms", "ranks")}
+    paced = {"latency": result["scale_model"]["added_latency_us"]} if "scale_model" in result else {}
     return {
         "tokens": result["tokens"],
         "sms": result["dispatch_sms"],
         "skew": result["skew"],
+        **paced,
         "model": result.get("preset", f"hidden {result['hidden']}, top-{result['topk']} of {result['experts']}"),
         "ranks": result["ranks"],
         "mode": mode_of(result),
@@ -92,17 +99,18 @@ def parse_line(number: int, line: str) -> Json:
 
 
 def read_results(path: Path) -> list[Json]:
-    """Lines that are no JSON object are passed over, since a log may hold the progress lines too."""
+    """Other lines are passed over, since a log may hold the progress too, and a report the failure that ended it."""
     lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-    results = [parse_line(number, line) for number, line in enumerate(lines, 1) if line.startswith("{")]
+    objects = [parse_line(number, line) for number, line in enumerate(lines, 1) if line.startswith("{")]
+    results = [result for result in objects if "failure" not in result]
     if not results:
         raise ValueError("it has no results. Write it with `laneway bench --json`")
     if any(result["format_version"] > FORMAT_VERSION for result in results):
         raise ValueError(f"its format is later than version {FORMAT_VERSION}. Update Laneway")
     if any(result.get("emulated", True) for result in results):
         raise ValueError("it has results without times, from the emulator or from `laneway plan`")
-    if len({(result["device"], "bytes" in result) for result in results}) > 1:
-        raise ValueError("it mixes kinds of GPU, or --bytes with other results. Split it")
+    if len({(result["device"], "bytes" in result, "scale_model" in result) for result in results}) > 1:
+        raise ValueError("it mixes kinds of GPU, or --bytes or --scale-model with other results. Split it")
     return results
 
 
@@ -140,6 +148,13 @@ def draw_panel(panel: Axes, points: list[Point], axis: str) -> None:
     panel.grid(alpha=0.3)
 
 
+def caveat_of(results: list[Json]) -> str:
+    if "scale_model" in results[0]:
+        return ". These times are modelled: an eighth of each rank ran on one GPU."
+    shared = any(result["ranks_share_gpu"] for result in results)
+    return ". The ranks shared one GPU, so these are not NVLink times." if shared else ""
+
+
 def draw(results: list[Json]) -> Figure:
     points = [point for result in results for point in points_of(result)]
     if not points:
@@ -157,10 +172,8 @@ def draw(results: list[Json]) -> Figure:
             panel.set_title(f"{row}: {step}" if row else step)
     legend = {line.get_label(): line for panel in figure.axes for line in panel.lines}
     figure.legend(handles=list(legend.values()), loc="outside lower center", ncols=len(legend), frameon=False)
-    shared = any(result["ranks_share_gpu"] for result in results)
-    caveat = ". The ranks shared one GPU, so these are not NVLink times." if shared else ""
     fixed = [key for key in keys if key != axis and key not in varying]
-    figure.suptitle(f"{words(points[0].place, fixed)}\n{results[0]['device']}{caveat}")
+    figure.suptitle(f"{words(points[0].place, fixed)}\n{results[0]['device']}{caveat_of(results)}")
     return figure
 
 

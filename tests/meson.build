@@ -22,7 +22,7 @@ unit_tests = sanitizers != 'none' ? [] : files(
   'runtime/kernel_cache_test.cc', 'runtime/seating_test.cc', 'runtime/settings_test.cc', 'runtime/sm_budget_test.cc',
   'tools/baselines_test.cc', 'tools/command_test.cc', 'tools/launcher_test.cc', 'tools/plan_test.cc',
   'tools/doctor_test.cc', 'tools/plot_test.cc', 'tools/run_test.cc', 'tools/warm_test.cc',
-  'tools/router_test.cc', 'tools/trace_test.cc',
+  'tools/router_test.cc', 'tools/scale_model_test.cc', 'tools/survey_test.cc', 'tools/trace_test.cc',
 )
 
 # It holds Catch2's runner, which takes a minute to compile with sanitizers.

@@ -2,6 +2,7 @@
 
 #include <CLI/CLI.hpp>
 #include <charconv>
+#include <cmath>
 #include <map>
 
 #include "engine/offsets.h"
@@ -115,6 +116,13 @@ std::vector<int> numbersIn(const std::vector<std::string>& words, const char* op
     numbers.push_back(last);
   }
   return numbers;
+}
+
+CLI::Validator between(double least, double most) {
+  const auto notNan = [](const std::string& text) {
+    return std::isnan(std::strtod(text.c_str(), nullptr)) ? text + " is not a number" : "";
+  };
+  return CLI::Range(least, most) & CLI::Validator(notNan, "");
 }
 
 void CaseOptions::declareIn(CLI::App& app) {

@@ -9,7 +9,8 @@
 
 namespace CLI {  // NOLINT(readability-identifier-naming): CLI11's name
 class App;
-}
+class Validator;
+}  // namespace CLI
 
 namespace laneway {
 
@@ -45,5 +46,8 @@ struct CaseOptions {
 
 // Each word is a number, perhaps with K or M for 2^10 or 2^20, or a range such as 1..4K, which doubles.
 std::vector<int> numbersIn(const std::vector<std::string>& words, const char* option, int largest);
+
+// For an option that takes fractions. Unlike CLI::Range, it refuses NaN.
+CLI::Validator between(double least, double most);
 
 }  // namespace laneway

@@ -18,10 +18,10 @@ void declarePlan(CLI::App& app, CaseOptions& cases, PlanOptions& options) {
   cases.declareIn(app);
   cases.declareMachineIn(app);
   app.add_option("--nvlink", options.nvlinkSpeed, "GB/s that a rank can send over NVLink")
-      ->check(CLI::Range(0.001, 1e6))
+      ->check(between(0.001, 1e6))
       ->capture_default_str();
   app.add_option("--network", options.networkSpeed, "GB/s that a rank can send over the network")
-      ->check(CLI::Range(0.001, 1e6))
+      ->check(between(0.001, 1e6))
       ->capture_default_str();
 }
 

@@ -21,7 +21,7 @@ std::vector<Json> timedResults(const std::string& options, const std::vector<con
   const auto addTimes = [&](Json& score) {
     for (const char* step : steps) score[step]["median_us"] = 50;
   };
-  auto results = resultsOf(laneway("bench --emulate --json --ranks 2 --sms 2 " + options));
+  auto results = resultsOf(laneway("bench --emulate --json --ranks 2 " + options));
   for (Json& result : results) {
     result.update({{"emulated", false}, {"ranks_share_gpu", true}, {"graph", false}});
     if (result.contains("name")) addTimes(result);
@@ -31,7 +31,8 @@ std::vector<Json> timedResults(const std::string& options, const std::vector<con
 }
 
 std::vector<Json> sweep() {
-  return timedResults("--hidden 64 --experts 2 --topk 2 --tokens 1,20 --skew 0,2 --floor", {"dispatch", "combine"});
+  return timedResults("--sms 2 --hidden 64 --experts 2 --topk 2 --tokens 1,20 --skew 0,2 --floor",
+                      {"dispatch", "combine"});
 }
 
 std::string asLines(const std::vector<Json>& results) {
@@ -62,8 +63,16 @@ TEST_CASE("a plot has a panel for each case and step, and says that the ranks sh
     CHECK_THAT(picture, contains(words));
   }
   CHECK(plot(asLines(results)).output == picture);
-  CHECK_THAT(plot(asLines(timedResults("--one-sided --bytes 1K..4K", {"exchange"}))).output,
+  CHECK_THAT(plot(asLines(timedResults("--sms 2 --one-sided --bytes 1K..4K", {"exchange"}))).output,
              contains("bytes to each rank") && contains(">4K<"));
+}
+
+TEST_CASE("a plot of the scale model runs along the latency, and says that it is modelled") {
+  if (!canPlot()) return skip("there is no plot script or no matplotlib");
+  auto results = timedResults("--scale-model --hidden 64 --nvlink 370 --latency 0,3", {"dispatch", "combine"});
+  results.push_back({{"format_version", 1}, {"failure", "a report may end like this"}});
+  CHECK_THAT(plot(asLines(results)).output, contains(">added round trip, us<") && contains("at 370 GB/s") &&
+                                                contains("the link's floor") && contains("These times are modelled"));
 }
 
 TEST_CASE("results that cannot be drawn are refused with the reason") {

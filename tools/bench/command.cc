@@ -87,7 +87,7 @@ BenchCommand::BenchCommand(CLI::App& app) {
 
 void BenchCommand::declareLinks(CLI::App& app) {
   // A link must stay within the library's limits when the scale model divides it.
-  const CLI::Range speeds(1.0, kFastestLink);
+  const CLI::Validator speeds = between(1, kFastestLink);
   app.add_option("--link", cases_.links, "GB/s that the rings are sized for, as LANEWAY_LINK_GBPS. Takes lists")
       ->delimiter(',')
       ->check(speeds);
@@ -102,7 +102,7 @@ void BenchCommand::declareLinks(CLI::App& app) {
       ->excludes("--against");
   app.add_option("--latency", cases_.latencies, "Add this many us to the round trip of the model's link. Takes lists")
       ->delimiter(',')
-      ->check(CLI::Range(0.0, kLongestLatencyUs))
+      ->check(between(0, kLongestLatencyUs))
       ->needs(model)
       ->excludes("--against");
 }
