@@ -16,8 +16,9 @@ SPEC = """#pragma once
 #define NBLOCKS 16
 namespace laneway::spec {
 constexpr int kRanks = 8, kTeamSize = 4, kTailSession = 16, kDispatchWarps = 18;
-constexpr bool kClip = true, kLowLatency = true, kMasks = true;
-constexpr ht::Crew kBf16Crew{7, 13, 1}, kFp16Crew{7, 13, 1}, kFp32Crew{7, 13, 1};
+constexpr int kBf16Warps = 24, kFp16Warps = 24, kFp32Warps = 24, kAddedLatencyNs = 1500;
+constexpr bool kClip = true, kLowLatency = true, kMasks = true, kPaced = true;
+constexpr float kLinkNsPerByte = 0.02F;
 }
 """
 

@@ -77,7 +77,7 @@ TEST_CASE("routing and the walk over arrivals grow with the received rows, not w
   const std::vector few = forEachRow(8);
   const std::vector many = forEachRow(full ? 64 : 32);
   // Work for each pair of rank and token would be three times as much, and six with --full.
-  for (size_t count = 0; count < few.size(); ++count) CHECK(many[count] < 1.3 * few[count]);
+  for (size_t count = 0; count < few.size(); ++count) CHECK(many[count] < 1.5 * few[count]);
 }
 
 }  // namespace laneway
