@@ -17,8 +17,10 @@ namespace {
 void declarePlan(CLI::App& app, CaseOptions& cases, PlanOptions& options) {
   cases.declareIn(app);
   cases.declareMachineIn(app);
-  app.add_option("--nvlink", options.nvlinkSpeed, "GB/s that a rank can send over NVLink")
-      ->check(between(0.001, 1e6))
+  app.add_option("--nvlink", options.nvlinkSpeed, "GB/s that a rank can send over NVLink: LANEWAY_LINK_GBPS, or 370")
+      ->check(between(0.001, 1e6));
+  app.add_option("--latency", options.addedLatencyUs, "Add this many us to NVLink's idle round trip, as bench does")
+      ->check(between(0, kLongestLatencyUs))
       ->capture_default_str();
   app.add_option("--network", options.networkSpeed, "GB/s that a rank can send over the network")
       ->check(between(0.001, 1e6))

@@ -4,7 +4,7 @@
 
 #include "engine/handle_pool.h"
 #include "runtime/error.h"
-#include "tools/traffic_model.h"
+#include "tools/time_model.h"
 
 namespace laneway {
 namespace {
@@ -14,11 +14,17 @@ constexpr int kFormatVersion = 1;
 GroupConfig configFor(const PlanOptions& options) {
   const Wiring wiring{options.shape.ranks, options.teamSize, NCCL_GIN_TYPE_GDAKI, NCCL_GIN_TYPE_GDAKI};
   Settings settings;
-  return resolveGroupConfig(options.groupConfig(), wiring, modelledGpu(options.gpuSms), settings);
+  GroupConfig config = resolveGroupConfig(options.groupConfig(), wiring, modelledGpu(options.gpuSms), settings);
+  if (options.nvlinkSpeed != 0) config.link.gbPerS = std::clamp(options.nvlinkSpeed, kSlowestLink, kFastestLink);
+  return config;
 }
 
 struct Plan {
-  explicit Plan(const PlanOptions& given) : options(given), group(configFor(given)) {
+  explicit Plan(const PlanOptions& given)
+      : options(given),
+        group(configFor(given)),
+        link{given.nvlinkSpeed != 0 ? given.nvlinkSpeed : group.config.link.gbPerS,
+             kPeerLoadNs / 1000.0 + given.addedLatencyUs} {
     const GroupConfig& config = group.config;
     const HandleShape shape{options.shape.expertMajor, options.shape.topk, options.shape.alignment};
     if (config.lowLatency) inboxBytes = ll::inboxBytesFor(config, ll::newRegionBytesFor(config, shape));
@@ -31,11 +37,17 @@ struct Plan {
   uint64_t bufferBytes() const {
     return group.groupBytes() + Window::bytesFor(inboxBytes) + HandlePool::slabBytes(handleBytes);
   }
-  double nvlinkUs(Step step) const { return traffic.bytes[step].nvlink / options.nvlinkSpeed / 1000; }
+  double nvlinkUs(Step step) const { return traffic.bytes[step].nvlink / link.gbPerS / 1000; }
   double networkUs(Step step) const { return traffic.bytes[step].network / options.networkSpeed / 1000; }
+  // The scale model, which this rests on, has only these calls.
+  std::optional<double> predictedUs(Step step) const {
+    if (step == kRouteStep || group.config.lowLatency || group.config.acrossTeams()) return std::nullopt;
+    return predictUs(step, options, group, traffic, link);
+  }
 
   const PlanOptions& options;
   GroupPlan group;
+  LinkModel link;
   uint64_t inboxBytes = 0;
   uint64_t handleBytes = 0;
   Traffic traffic;
@@ -57,18 +69,21 @@ std::string planAsTable(const PlanOptions& options) {
   }
   text += formatted("Library buffers: {:.1f} MiB a rank with one handle; each handle takes {:.2f} MiB\n\n",
                     static_cast<double>(plan.bufferBytes()) / kMiB, static_cast<double>(plan.handleBytes) / kMiB);
-  text += formatted("{:<10}{:>12}{:>11}{:>13}{:>12}{:>13}\n", "A rank's", "NVLink MB", "NVLink us", "network MB",
-                    "network us", "at least us");
+  text += formatted("{:<10}{:>12}{:>11}{:>13}{:>12}{:>13}{:>14}\n", "A rank's", "NVLink MB", "NVLink us", "network MB",
+                    "network us", "at least us", "predicted us");
   for (const Step step : stepsOf(options.shape)) {
     const LinkBytes& bytes = plan.traffic.bytes[step];
-    text += formatted("{:<10}{:>12.2f}{:>11.1f}{:>13.2f}{:>12.1f}{:>13.1f}\n", kStepNames[step], bytes.nvlink / 1e6,
-                      plan.nvlinkUs(step), bytes.network / 1e6, plan.networkUs(step),
-                      std::max(plan.nvlinkUs(step), plan.networkUs(step)));
+    const auto predicted = plan.predictedUs(step);
+    text += formatted("{:<10}{:>12.2f}{:>11.1f}{:>13.2f}{:>12.1f}{:>13.1f}{:>14}\n", kStepNames[step],
+                      bytes.nvlink / 1e6, plan.nvlinkUs(step), bytes.network / 1e6, plan.networkUs(step),
+                      std::max(plan.nvlinkUs(step), plan.networkUs(step)),
+                      predicted ? formatted("{:.0f}", *predicted) : "-");
   }
   return text + formatted(
                     "\nThis is a model, not a measurement: the bytes of a seeded routing, at {:g} GB/s of NVLink and "
-                    "{:g} GB/s of network a rank.\nIt leaves out latency, congestion and the GPU's own memory.\n",
-                    options.nvlinkSpeed, options.networkSpeed);
+                    "{:g} GB/s of network a rank.\nThe prediction, for high throughput in one team, adds an H100's "
+                    "SMs, the rings and a round trip of {:g} us. Congestion is left out.\n",
+                    plan.link.gbPerS, options.networkSpeed, plan.link.roundTripUs);
 }
 
 std::string planAsJson(const PlanOptions& options) {
@@ -85,7 +100,8 @@ std::string planAsJson(const PlanOptions& options) {
                {"gin_signals", plan.group.devComm.signalsPerContext()},
                {"buffer_bytes", plan.bufferBytes()},
                {"handle_bytes", plan.handleBytes},
-               {"nvlink_gb_per_s", options.nvlinkSpeed},
+               {"nvlink_gb_per_s", plan.link.gbPerS},
+               {"round_trip_us", plan.link.roundTripUs},
                {"network_gb_per_s", options.networkSpeed},
                {"sampled_ranks", plan.traffic.sampledRanks}});
   for (const Step step : stepsOf(options.shape)) {
@@ -95,6 +111,7 @@ std::string planAsJson(const PlanOptions& options) {
                               {"network_row_bytes", bytes.networkRows},
                               {"nvlink_us", plan.nvlinkUs(step)},
                               {"network_us", plan.networkUs(step)}};
+    if (const auto predicted = plan.predictedUs(step)) json[kStepNames[step]]["predicted_us"] = *predicted;
   }
   return json.dump() + "\n";
 }

@@ -11,8 +11,9 @@ struct PlanOptions : Case {
   int teamSize = 0;
   int gpuSms = 0;
   // GB/s that a rank can send.
-  double nvlinkSpeed = 450;
+  double nvlinkSpeed = 0;  // 0 takes that of the library's link model
   double networkSpeed = 50;
+  double addedLatencyUs = 0;
 };
 
 // Fails as group creation would for a case beyond the library's limits.

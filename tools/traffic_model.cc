@@ -4,7 +4,6 @@
 #include <bit>
 #include <set>
 
-#include "engine/ht/call_plan.h"
 #include "tools/workload/router.h"
 
 namespace laneway {
@@ -46,14 +45,6 @@ Visits countVisits(const Case& chosen, int teamSize, int homes) {
     *count /= homes;
   }
   return visits;
-}
-
-// A dispatched row and its scales.
-ht::RowShape dispatchedRows(const Shape& shape) {
-  if (!shape.quantizes())
-    return {.bytes = static_cast<uint32_t>(shape.rowBytes()), .topk = shape.topk, .weights = true};
-  const auto elements = static_cast<uint32_t>(shape.hidden);
-  return {elements, shape.topk, elements / kElementsPerScaleByte, /*weights=*/true, /*quantized=*/true};
 }
 
 double pickBytes(const Case& chosen) { return 1.0 * sizeof(uint64_t) * chosen.tokens * chosen.shape.topk; }
@@ -116,14 +107,24 @@ LinkBytes lowLatencyCombine(const Shape& shape, const Visits& visits) {
 
 }  // namespace
 
+ht::RowShape dispatchedRows(const Shape& shape) {
+  if (!shape.quantizes())
+    return {.bytes = static_cast<uint32_t>(shape.rowBytes()), .topk = shape.topk, .weights = true};
+  const auto elements = static_cast<uint32_t>(shape.hidden);
+  return {elements, shape.topk, elements / kElementsPerScaleByte, /*weights=*/true, /*quantized=*/true};
+}
+
 Traffic modelTraffic(const Case& chosen, const GroupPlan& plan) {
   // Enough for three digits, in a fraction of a second.
   constexpr int64_t kMostIds = 1 << 21;
   const Shape& shape = chosen.shape;
   const auto homes = static_cast<int>(std::clamp<int64_t>(kMostIds / shape.tokens / shape.topk, 1, shape.ranks));
   const Visits visits = countVisits(chosen, plan.config.teamSize, homes);
-  if (!shape.lowLatency) return {highThroughput(chosen, plan, visits), homes};
-  return {{LinkBytes{}, lowLatencyDispatch(chosen, plan.config, visits), lowLatencyCombine(shape, visits)}, homes};
+  const double arrivals = visits.teammates + visits.remote;
+  if (!shape.lowLatency) return {highThroughput(chosen, plan, visits), arrivals, homes};
+  return {{LinkBytes{}, lowLatencyDispatch(chosen, plan.config, visits), lowLatencyCombine(shape, visits)},
+          arrivals,
+          homes};
 }
 
 }  // namespace laneway

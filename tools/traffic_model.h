@@ -1,7 +1,7 @@
 // The bytes that each call moves over NVLink and over the network, worked out from a routing.
 #pragma once
 
-#include "engine/group_plan.h"
+#include "engine/ht/call_plan.h"
 #include "tools/case.h"
 
 namespace laneway {
@@ -15,8 +15,12 @@ struct LinkBytes {
 
 struct Traffic {
   PerStep<LinkBytes> bytes;
-  int sampledRanks = 0;  // whose batches were drawn; with all of them the bytes are those of `laneway bench`
+  double remoteArrivals = 0;  // tokens that come to a rank from the others
+  int sampledRanks = 0;       // whose batches were drawn; with all of them the bytes are those of `laneway bench`
 };
+
+// A dispatched row and its scales.
+ht::RowShape dispatchedRows(const Shape& shape);
 
 Traffic modelTraffic(const Case& chosen, const GroupPlan& plan);
 

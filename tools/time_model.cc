@@ -1,0 +1,79 @@
+#include "tools/time_model.h"
+
+#include <cmath>
+
+#include "engine/ht/call_plan.h"
+
+namespace laneway {
+namespace {
+
+// The time of a call if only one thing held it back.
+struct Bounds {
+  double link;
+  double ports;  // through which the SMs' stores and requests leave
+  double producers;
+  double consumers;
+  double ring;
+
+  // Bounds that lie close together delay each other.
+  double joined() const {
+    constexpr double kSharpness = 12;
+    double sum = 0;
+    for (const double us : {link, ports, producers, consumers, ring}) sum += std::pow(us, kSharpness);
+    return std::pow(sum, 1 / kSharpness);
+  }
+};
+
+// What one rank does for each token of its batch, on average.
+struct Work {
+  Work(const Case& chosen, const Traffic& traffic)
+      : remote(traffic.remoteArrivals / chosen.tokens),
+        arrivals(remote * chosen.shape.ranks / std::max(chosen.shape.ranks - 1, 1)),
+        rows(chosen.shape.expertMajor ? chosen.shape.topk : arrivals) {}
+
+  double remote;    // tokens that arrive over the link
+  double arrivals;  // with the rank's own
+  double rows;
+};
+
+double portUs(double storedBytes, double loadedBytes) {
+  constexpr double kBytesPerUs = 55e3;
+  constexpr double kRequestShare = 0.125;
+  return (storedBytes + kRequestShare * loadedBytes) / kBytesPerUs;
+}
+
+// For one step of a lane.
+Bounds dispatchBounds(const ht::PipePlan& pipe, const Work& work, double tripUs) {
+  const double record = pipe.tiling.recordBytes;
+  return {.link = 0,
+          .ports = portUs((1 + work.rows) * record, (1 + work.remote) * record),
+          .producers = 4.0 / pipe.crew.producers,
+          .consumers = work.remote * (2.5 + tripUs) / (pipe.crew.consumers * pipe.slots.bundle),
+          .ring = (10 + 2 * tripUs) / pipe.ring.depth};
+}
+
+Bounds combineBounds(const ht::PipePlan& pipe, const Work& work, double tripUs) {
+  const double record = pipe.tiling.tileBytes;
+  return {.link = 0,
+          .ports = portUs((1 + work.remote) * record, (work.rows + work.arrivals) * record),
+          .producers = work.remote * (3 + tripUs) / (pipe.crew.producers * pipe.slots.bundle),
+          .consumers = (1 + record / kPassBytes) / pipe.crew.consumers,
+          .ring = (15 + 2 * tripUs) / pipe.ring.depth};
+}
+
+}  // namespace
+
+double predictUs(Step step, const Case& chosen, const GroupPlan& group, const Traffic& traffic, const LinkModel& link) {
+  const Shape& shape = chosen.shape;
+  const bool dispatches = step == kDispatchStep;
+  ht::CallShape call{.rows = dispatchedRows(shape), .tokens = chosen.tokens, .expertMajor = shape.expertMajor};
+  if (!dispatches) call.rows = {static_cast<uint32_t>(shape.rowBytes()), shape.topk};
+  const ht::PipePlan pipe = dispatches ? ht::planDispatch(group, call).pipe : ht::planCombine(group, call).pipe;
+  const int lanes = dispatches ? group.config.sms.dispatch : group.config.sms.combine;
+  const double steps = 1.0 * divideUp(chosen.tokens, lanes) * pipe.tiling.tiles;
+  Bounds bounds = (dispatches ? dispatchBounds : combineBounds)(pipe, Work(chosen, traffic), link.roundTripUs);
+  bounds.link = traffic.bytes[step].nvlink / steps / (link.gbPerS * 1000 * (dispatches ? kLoadsShare : 1));
+  return 15 + 2 * link.roundTripUs + steps * bounds.joined();
+}
+
+}  // namespace laneway
