@@ -40,4 +40,8 @@ int Cubins::awaitAll() const {
   return compiled_;
 }
 
+bool Cubins::allIn(const std::filesystem::path& cache) const {
+  return std::ranges::all_of(byKey_, [&](const auto& entry) { return isCached(cache, entry.first); });
+}
+
 }  // namespace laneway

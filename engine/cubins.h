@@ -21,6 +21,7 @@ class Cubins {
   bool readyWithin(Duration timeout) const;
   // Returns how many programs were not in the cache.
   int awaitAll() const;
+  bool allIn(const std::filesystem::path& cache) const;
 
  private:
   KernelSpec spec_;

@@ -57,6 +57,8 @@ std::string digest(const std::string& bytes) {
   return formatted("{:016x}{:016x}", hash.high64, hash.low64);
 }
 
+std::string entryName(const std::string& key) { return digest(key) + ".kernel"; }
+
 // An entry is the digest of the key and the payload, then the payload.
 std::optional<std::string> readEntry(const File& folder, const std::string& name, const std::string& key) {
   const File file(folder, name, O_RDONLY);
@@ -114,10 +116,12 @@ std::optional<std::string> readingProblem(const std::filesystem::path& path, con
 
 std::filesystem::path cacheFolder(Settings& settings) {
   const std::string own = formatted("laneway-{}", geteuid());
-  for (const char* variable : {"NCCL_EP_JIT_CACHE_DIR", "XDG_CACHE_HOME"}) {
-    if (const auto base = settings.text(variable)) return std::filesystem::path(*base) / own;
+  for (const auto& base : {settings.text("NCCL_EP_JIT_CACHE_DIR"), settings.text("XDG_CACHE_HOME"), {"~/.cache"}}) {
+    if (!base) continue;
+    // No shell has expanded the ~ of a quoted value, or of one in a container's settings.
+    if (*base != "~" && !base->starts_with("~/")) return std::filesystem::path(*base) / own;
+    if (const auto home = settings.text("HOME")) return std::filesystem::path(*home + base->substr(1)) / own;
   }
-  if (const auto home = settings.text("HOME")) return std::filesystem::path(*home) / ".cache" / own;
   return std::filesystem::path("/tmp") / own;
 }
 
@@ -130,6 +134,10 @@ std::optional<std::string> cacheProblem(const std::filesystem::path& folder) {
   return std::nullopt;
 }
 
+bool isCached(const std::filesystem::path& folder, const std::string& key) {
+  return readEntry(File(openFolder(folder)), entryName(key), key).has_value();
+}
+
 std::string cached(const std::filesystem::path& folder, const std::string& key,
                    const std::function<std::string()>& make) {
   const File opened(openFolder(folder));
@@ -137,7 +145,7 @@ std::string cached(const std::filesystem::path& folder, const std::string& key,
     logWarningOnce(*problem);
     return make();
   }
-  const std::string name = digest(key) + ".kernel";
+  const std::string name = entryName(key);
   if (auto payload = readEntry(opened, name, key)) return std::move(*payload);
   const File lock(opened, name + ".lock", O_RDWR | O_CREAT);
   tryToLock(lock);

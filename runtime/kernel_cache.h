@@ -16,6 +16,8 @@ std::filesystem::path cacheFolder(Settings& settings);
 // Why the folder cannot hold entries, and what to do, or nothing if it can.
 std::optional<std::string> cacheProblem(const std::filesystem::path& folder);
 
+bool isCached(const std::filesystem::path& folder, const std::string& key);
+
 // Returns the bytes stored under `key`, or those of `make()`, which it stores.
 //
 // Of the threads and processes that ask for one key at once, one calls `make`. A file is used only if this user owns it

@@ -9,6 +9,7 @@
 #include <random>
 
 #include "runtime/format.h"
+#include "tools/output.h"
 #include "tools/workload/device_tensor.h"
 #include "tools/workload/owners.h"
 
@@ -185,7 +186,7 @@ void runDemo() {
   printTo(stdout, "One MoE layer on {}: {} ranks of {} tokens, hidden {}, top-{} of {} experts.\n",
           onEmulator() ? "the emulator, which runs the real kernels on the CPU" : deviceName(0), kShape.ranks, kTokens,
           kHidden, kTopk, kShape.experts);
-  std::fflush(stdout);
+  flushOutput();
   const Model model;
   std::vector<Batch> batches(kShape.ranks);
   for (int rank = 0; rank < kShape.ranks; ++rank) batches[rank] = model.route(rank);

@@ -11,6 +11,7 @@
 #include "runtime/kernel_cache.h"
 #include "tools/case.h"
 #include "tools/gin_names.h"
+#include "tools/output.h"
 #include "tools/workload/rank.h"
 
 namespace laneway {
@@ -36,7 +37,7 @@ class Report {
 
   static void print(const char* topic, const Lines& lines) {
     for (const std::string& line : lines) printTo(stdout, "{:<11}{}\n", std::exchange(topic, ""), line);
-    std::fflush(stdout);
+    flushOutput();
   }
 
   bool finish() const {

@@ -2,11 +2,13 @@
 #include <fmt/ranges.h>
 
 #include <CLI/CLI.hpp>
+#include <charconv>
 
 #include "runtime/format.h"
 #include "tools/bench/command.h"
 #include "tools/demo.h"
 #include "tools/doctor.h"
+#include "tools/output.h"
 #include "tools/plan.h"
 #include "tools/run.h"
 #include "tools/warm.h"
@@ -38,6 +40,23 @@ void plan(const CaseOptions& cases, PlanOptions options) {
   printTo(stdout, "{}", fmt::join(reports, cases.json ? "" : "\n"));
 }
 
+// Left to itself CLI11 reads 010 as 8, and -1 as the largest unsigned number.
+void readDecimally(CLI::App& app) {
+  const auto plain = [](std::string& text) {
+    uint64_t number = 0;
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+    if (error != std::errc() || *end != '\0') return formatted("'{}' is not a whole number such as 7168", text);
+    text = std::to_string(number);
+    return std::string();
+  };
+  for (CLI::App* command : app.get_subcommands({})) {
+    for (CLI::Option* option : command->get_options()) {
+      const std::string type = option->get_type_name();
+      if (type.starts_with("INT") || type.starts_with("UINT")) option->transform(CLI::Validator(plain, ""));
+    }
+  }
+}
+
 int run(int count, char** words) {
   CLI::App app("Moves mixture-of-experts tokens between GPUs.", "laneway");
   app.require_subcommand(1);
@@ -56,6 +75,7 @@ int run(int count, char** words) {
   bool emulate = false;
   CLI::App* demoApp = app.add_subcommand("demo", "Run one MoE layer on 4 ranks, on the GPU if there is one");
   demoApp->add_flag("--emulate", emulate, "Run on the CPU even if there is a GPU");
+  readDecimally(app);
   CLI11_PARSE(app, count, words);
 
   if (runApp->parsed()) return runCommand.run();
@@ -76,7 +96,9 @@ int run(int count, char** words) {
 
 int main(int count, char** words) {
   try {
-    return laneway::run(count, words);
+    const int status = laneway::run(count, words);
+    laneway::flushOutput();
+    return status;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "laneway: %s\n", error.what());
     return EXIT_FAILURE;

@@ -8,6 +8,7 @@
 #include "runtime/kernel_cache.h"
 #include "runtime/log.h"
 #include "tools/gin_names.h"
+#include "tools/output.h"
 
 namespace laneway {
 
@@ -38,7 +39,9 @@ int WarmCommand::warm(const Case& chosen, const std::filesystem::path& cache) co
       const GroupPlan plan(resolveGroupConfig(chosen.groupConfig(), {ranks, teamSize, gin, gin, headers.version},
                                               modelledGpu(cases_.gpuSms, architecture_), settings));
       for (const std::string& warning : settings.warnings()) logWarningOnce(warning);
-      compiled += Cubins(plan.spec, architecture_, cache).awaitAll();
+      const Cubins cubins(plan.spec, architecture_, cache);
+      compiled += cubins.awaitAll();
+      requireUsage(cubins.allIn(cache), "the kernels could not be stored in {}. Its disk may be full.", cache.string());
       if (teamSize == ranks) break;
     }
   }
@@ -52,7 +55,7 @@ void WarmCommand::run() const {
   requireUsage(!problem, "{}", problem.value_or(""));
   cases_.cases(/*emulated=*/false, /*quiet=*/false, [&](const Case& chosen) {
     printTo(stdout, "{} ranks, {}: compiled {} programs\n", chosen.shape.ranks, chosen.describe(), warm(chosen, cache));
-    std::fflush(stdout);
+    flushOutput();
   });
   printTo(stdout, "The kernels for sm_{} and NVRTC {} are in {}.\n", architecture_, compilerInfo().version,
           cache.string());

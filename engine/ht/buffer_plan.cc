@@ -133,16 +133,17 @@ WindowPlan planWindow(const GroupConfig& config, const KernelSpec& spec) {
 }
 
 RouteScratch planRouteScratch(const GroupConfig& config, const KernelSpec& spec) {
-  // Ordering a chunk takes a count and the bitmaps for each key. Entering the picks takes up to three words a key.
-  constexpr int kLeastWords = 3;
+  // Ordering a chunk takes a count and the bitmaps for each key. Entering the picks takes two words for each key, and a
+  // third for each of this rank's.
   constexpr int kMostBitmapWords = 16;
-  const size_t wordBytes = keysFor(config) * sizeof(uint32_t);
-  const int room = static_cast<int>(sharedRoom(config) / wordBytes);
-  requireUsage(room >= kLeastWords, "num_experts is {}, but the limit on this GPU is {}.", config.experts,
-               sharedRoom(config) / sizeof(uint32_t) / kLeastWords - config.ranks);
-  const int words = std::min({wordsPerChunk(config, spec), kMostBitmapWords, room - 1});
+  const int keys = keysFor(config);
+  const int room = static_cast<int>(sharedRoom(config) / sizeof(uint32_t));
+  const int entering = 2 * keys + keys / config.ranks;
+  requireUsage(entering <= room, "num_experts is {}, but the limit on this GPU is {}.", config.experts,
+               (room / (2 * config.ranks + 1) - 1) * config.ranks);
+  const int words = std::min({wordsPerChunk(config, spec), kMostBitmapWords, room / keys - 1});
   return {.bitmapWords = words,
-          .sharedBytes = sharedStateBytes(config.ranks) + wordBytes * std::max(1 + words, kLeastWords)};
+          .sharedBytes = sharedStateBytes(config.ranks) + sizeof(uint32_t) * std::max(keys * (1 + words), entering)};
 }
 
 size_t rowMapBytes(const GroupConfig& config, int topk) { return planRowMap(config, topk).end; }

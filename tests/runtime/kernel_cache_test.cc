@@ -123,6 +123,9 @@ TEST_CASE("the cache's folder follows the variables") {
   CHECK(parentWith({{"NCCL_EP_JIT_CACHE_DIR", "/a"}, {"XDG_CACHE_HOME", "/b"}, {"HOME", "/c"}}) == "/a");
   CHECK(parentWith({{"NCCL_EP_JIT_CACHE_DIR", ""}, {"XDG_CACHE_HOME", "/b"}, {"HOME", "/c"}}) == "/b");
   CHECK(parentWith({{"HOME", "/c"}}) == "/c/.cache");
+  CHECK(parentWith({{"NCCL_EP_JIT_CACHE_DIR", "~/kernels"}, {"HOME", "/c"}}) == "/c/kernels");
+  CHECK(parentWith({{"XDG_CACHE_HOME", "~"}, {"HOME", "/c"}}) == "/c");
+  CHECK(parentWith({{"NCCL_EP_JIT_CACHE_DIR", "~/kernels"}}) == "/tmp");
 }
 
 }  // namespace laneway

@@ -109,6 +109,25 @@ TEST_CASE("bad options are refused with their cause") {
   }
 }
 
+TEST_CASE("whole numbers are decimal, or refused") {
+  CHECK(resultsOf(laneway("plan --json --ranks 010 --experts 020 --tokens 0100")).at(0)["ranks"] == 10);
+  for (const char* options :
+       {"--ranks 0x8", "--seed -1", "--hidden 7,168", "--hidden 7168.5", "--seed 99999999999999999999"}) {
+    INFO(options);
+    CHECK(laneway(formatted("plan {}", options)).status != 0);
+  }
+}
+
+TEST_CASE("a command whose output cannot be written fails") {
+  for (const std::string& arguments : {smallBench("--emulate --json"), {"plan"}, {"demo --emulate"}, {"--help"}}) {
+    const Finished finished = runCommand(
+        {"env", "sh", "-c", formatted("exec \"$0\" {} >/dev/full", arguments), topFolder() / "tools/laneway"});
+    INFO(arguments);
+    CHECK(finished.status == 1);
+    CHECK_THAT(finished.output, contains("cannot write the output: No space left"));
+  }
+}
+
 TEST_CASE("the library runs after it has been moved, and LD_LIBRARY_PATH puts a program on the emulator") {
   const ScratchFolder moved;
   Dl_info library{};

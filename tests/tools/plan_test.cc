@@ -66,7 +66,7 @@ TEST_CASE("the plan has the emulator's bytes and buffers, and the network carrie
 }
 
 TEST_CASE("the plan answers for 1024 ranks, and says that it is a model") {
-  const Finished plan = laneway("plan --ranks 1024 --experts 1024 --sms 24 --network 100");
+  const Finished plan = laneway("plan --ranks 1024 --experts 16384 --sms 24 --network 100");
   CHECK(plan.status == 0);
   CHECK_THAT(plan.output, contains("1024 ranks in 128 teams of 8") && contains("LSA barrier sessions: 25") &&
                               contains("GIN: 24 contexts") && contains("This is a model") &&
@@ -85,6 +85,8 @@ TEST_CASE("the plan refuses what the library would") {
                                        {"--ranks 1025", "--ranks"},
                                        {"--ranks 64 --team-size 7", "does not divide"},
                                        {"--network 0", "--network"},
+                                       {"--nvlink nan", "not a number"},
+                                       {"--latency -1", "--latency"},
                                        {"--sms 133", "the device has 132 SMs"},
                                        {"--algorithm ll --tokens 65536 --hidden 1048576", "the limit is"}}) {
     const Finished plan = laneway(formatted("plan {}", options));

@@ -30,6 +30,15 @@ TEST_CASE("after warming without a GPU, a group on one compiles nothing", "[gpu]
   checkWarming(formatted("warm --arch {}", Device(0).limits().architecture), "--rounds 1");
 }
 
+TEST_CASE("warming fails if the kernels do not fit the disk") {
+  const ScratchFolder cache;
+  const Finished warm =
+      runCommand({"env", "NCCL_EP_JIT_CACHE_DIR=" + cache.path().string(), "sh", "-c",
+                  formatted("trap '' XFSZ; ulimit -f 16; exec \"$0\" warm {}", kShape), topFolder() / "tools/laneway"});
+  CHECK(warm.status == 1);
+  CHECK_THAT(warm.output, contains("could not be stored") && !contains("The kernels for"));
+}
+
 TEST_CASE("warming refuses what it cannot do") {
   for (const auto& [options, variable, words] : {std::tuple("", "NCCL_EP_JIT_CACHE_DIR=/dev/null", "cannot be opened"),
                                                  {"--arch 80", "A=", "needs sm_90"},

@@ -9,6 +9,7 @@
 #include "tools/baselines/other_library.h"
 #include "tools/bench/report.h"
 #include "tools/bench/survey.h"
+#include "tools/output.h"
 
 namespace laneway {
 namespace {
@@ -43,7 +44,7 @@ class Printer {
   template <class Result>
   void print(const Result& result) {
     if (prints_) printTo(stdout, "{}", textOf(result));
-    std::fflush(stdout);
+    flushOutput();
     ++done_;
   }
 
