@@ -56,6 +56,7 @@ class Batcher {
   };
 
   void runNextBatch(Cluster& cluster) {
+    Cluster::allowCtrlZ();
     std::unique_lock lock(mutex_);
     changed_.wait_for(lock, kWatchInterval, [&] { return !queue_.empty(); });
     std::vector<Request> requests = std::exchange(queue_, {});

@@ -21,10 +21,19 @@ void* sharedMemory(size_t bytes) {
   return memory;
 }
 
+void maskCtrlZ(int how) {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTSTP);
+  pthread_sigmask(how, &signals, nullptr);
+}
+
 }  // namespace
 
 Cluster::Cluster(const Options& options, const std::atomic<bool>& stopping)
     : options_(options), stopping_(stopping), board_(*new(sharedMemory(sizeof(Board))) Board) {
+  // The ranks and all later threads inherit this.
+  maskCtrlZ(SIG_BLOCK);
   pthread_barrierattr_t shared;
   pthread_barrierattr_init(&shared);
   pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
@@ -63,8 +72,13 @@ void Cluster::start(int rank) {
   std::fprintf(stderr, "moe_server: rank %d is process %d\n", rank, process);
 }
 
+void Cluster::allowCtrlZ() {
+  maskCtrlZ(SIG_UNBLOCK);
+  maskCtrlZ(SIG_BLOCK);
+}
+
 void Cluster::awaitStart() {
-  awaitReports(Clock::now() + std::chrono::minutes(10), /*outlastLosses=*/false);
+  awaitReports(std::chrono::minutes(10), /*outlastLosses=*/false);
   if (!ranksThatAre(/*lost=*/true).empty()) throw std::runtime_error("a rank could not start");
 }
 
@@ -92,12 +106,12 @@ void Cluster::watch() {
   if (ranksThatAre(/*lost=*/false).empty()) throw std::runtime_error("every rank is lost");
 }
 
-void Cluster::awaitReports(Clock::time_point deadline, bool outlastLosses) {
+void Cluster::awaitReports(Clock::duration patience, bool outlastLosses) {
   while (outlastLosses || ranksThatAre(/*lost=*/true).empty()) {
     bool waiting = false;
     for (int rank = 0; rank < options_.ranks; ++rank) {
       const Slot& slot = board_.slots[rank];
-      if (!slot.done && Clock::now() > deadline) drop(rank, "did not finish in time");
+      if (!slot.done && patience < Clock::duration::zero()) drop(rank, "did not finish in time");
       if (lost_[rank]) continue;
       const bool done = slot.done;
       waiting = waiting || !done;
@@ -107,9 +121,12 @@ void Cluster::awaitReports(Clock::time_point deadline, bool outlastLosses) {
       }
     }
     if (!waiting) return;
-    const int64_t soon = std::chrono::nanoseconds(Clock::now().time_since_epoch() + kWatchInterval).count();
+    const Clock::time_point now = Clock::now();
+    const int64_t soon = std::chrono::nanoseconds(now.time_since_epoch() + kWatchInterval).count();
     const timespec until{soon / std::nano::den, soon % std::nano::den};
     sem_clockwait(&board_.reports, CLOCK_MONOTONIC, &until);
+    // No rank is blamed for time in which this process was stopped too.
+    patience -= std::min<Clock::duration>(Clock::now() - now, kWatchInterval);
     watch();
   }
 }
@@ -136,7 +153,7 @@ std::span<float> Cluster::runBatch(std::span<float> tokens) {
   }
   ++batches_[lowLatency ? 1 : 0];
   // The ranks that wait for a lost one take a timeout, or a few if they fall out of step.
-  awaitReports(Clock::now() + 4 * options_.timeout(), /*outlastLosses=*/true);
+  awaitReports(4 * options_.timeout(), /*outlastLosses=*/true);
   if (ranksThatAre(/*lost=*/false) != ranks) return tokens;
   if (!std::ranges::all_of(ranks, [&](int rank) { return board_.slots[rank].succeeded; })) {
     highThroughputFailed_ = true;

@@ -31,13 +31,16 @@ class Cluster {
   std::vector<int> ranksThatAre(bool lost) const;
   int64_t batches(bool lowLatency) const { return batches_[lowLatency ? 1 : 0]; }
 
+  // Ctrl-Z takes effect only here. In a batch it would stop some ranks while the kernels of others wait for them.
+  static void allowCtrlZ();
+
  private:
   using Clock = std::chrono::steady_clock;
 
   void start(int rank);
   void drop(int rank, const char* reason);
   // Returns as soon as a rank is lost, unless `outlastLosses`.
-  void awaitReports(Clock::time_point deadline, bool outlastLosses);
+  void awaitReports(Clock::duration patience, bool outlastLosses);
   // Runs some of the tokens, and returns those that are left.
   std::span<float> runBatch(std::span<float> tokens);
 

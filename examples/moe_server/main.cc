@@ -2,7 +2,7 @@
 #include <CLI/CLI.hpp>
 #include <csignal>
 
-#include "http.h"
+#include "routes.h"
 
 namespace {
 
@@ -41,20 +41,18 @@ void declare(CLI::App& app, moe::Options& options) {
 [[noreturn]] void serve(const moe::Options& options) {
   moe::Cluster cluster(options, stopping);
   moe::Batcher batcher(options);
-  httplib::Server server;
-  std::future<bool> listening;
+  std::optional<moe::HttpServer> server;
   try {
-    const int port = setUp(server, options, batcher, cluster);
+    server.emplace(options.host, options.port, routes(options, batcher, cluster));
     cluster.awaitStart();
-    listening = std::async(std::launch::async, [&] { return server.listen_after_bind(); });
-    std::fprintf(stderr, "moe_server: listening on http://%s:%d\n", options.host.c_str(), port);
+    server->start();
+    std::fprintf(stderr, "moe_server: listening on http://%s:%d\n", options.host.c_str(), server->port());
     batcher.drive(cluster);
   } catch (const std::exception& error) {
     std::fprintf(stderr, "moe_server: %s\n", error.what());
   }
   cluster.endRanks();
-  server.stop();
-  if (listening.valid()) listening.wait_for(std::chrono::seconds(1));
+  moe::HttpServer::finish();
   std::_Exit(stopping ? EXIT_SUCCESS : EXIT_FAILURE);
 }
 

@@ -1,20 +1,20 @@
 # `./dev moe-server` builds one of the two. Both use only Laneway's public headers and its shared library.
 headers = declare_dependency(compile_args: vendor_arguments, include_directories: '../../include')
-httplib = dependency('cpp-httplib', required: false, disabler: true)
+microhttpd = dependency('libmicrohttpd', required: false, disabler: true)
 server = declare_dependency(
   link_whole: [
     static_library(
-      'moe_server', 'cluster.cc', 'http.cc', 'rank.cc',
-      dependencies: [headers, httplib], build_by_default: false,
+      'moe_server', 'cluster.cc', 'http.cc', 'rank.cc', 'routes.cc',
+      dependencies: [headers, microhttpd], build_by_default: false,
     ),
     # Optimizing CLI11 takes long, and saves nothing.
     static_library(
       'moe_main', 'main.cc',
-      dependencies: [headers, httplib], override_options: ['optimization=0'], build_by_default: false,
+      dependencies: [headers, microhttpd], override_options: ['optimization=0'], build_by_default: false,
     ),
   ],
   link_with: nccl_ep,
-  dependencies: [headers, httplib, dependency('threads')],
+  dependencies: [headers, microhttpd, dependency('threads')],
 )
 
 executable(

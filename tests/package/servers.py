@@ -23,10 +23,10 @@ def wait_until(condition, seconds=120):
     return result
 
 
-def is_running(process):
+def state_of(process):
     with contextlib.suppress(OSError):
-        return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    return False
+        return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0]
+    return "Z"
 
 
 class Server(contextlib.AbstractContextManager):
@@ -39,7 +39,7 @@ class Server(contextlib.AbstractContextManager):
             env=os.environ | ONE_MACHINE | variables,
             stdout=self.log,
             stderr=self.log,
-            start_new_session=True,
+            process_group=0,
         )
 
     def __enter__(self):
@@ -73,7 +73,7 @@ class Server(contextlib.AbstractContextManager):
             named = {name.replace("_", "-"): value for name, value in headers.items()}
             connection.request("GET" if body is None else "POST", path, sent, named)
             response = connection.getresponse()
-            is_json = "json" in response.headers["Content-Type"]
+            is_json = "json" in response.headers.get("Content-Type", "")
             return response.status, json.load(response) if is_json else response.read().decode()
 
     def begin(self, path, body, missing=0):
@@ -84,11 +84,14 @@ class Server(contextlib.AbstractContextManager):
         client.sendall((head + text[: len(text) - missing]).encode())
         return client
 
+    def peak_mib(self):
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[0]) / 1024
+
     def press_ctrl_c(self):
         os.killpg(self.process.pid, signal.SIGINT)
 
     def exit_status(self):
         """Wait until the front and every rank have ended."""
         status = self.process.wait(60)
-        wait_until(lambda: not any(map(is_running, self.ranks())), 30)
+        wait_until(lambda: all(state_of(rank) == "Z" for rank in self.ranks()), 30)
         return status

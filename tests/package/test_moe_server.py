@@ -1,17 +1,20 @@
 """examples/moe_server against the same layers in one process."""
 
+import contextlib
 import functools
 import gzip
 import os
 import signal
+import socket
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from programs import ROOT, run
 from prometheus_client.parser import text_string_to_metric_families
-from servers import Server, wait_until
+from servers import Server, state_of, wait_until
 
 LAYERS, HIDDEN, INNER, EXPERTS, TOPK = 3, 64, 128, 8, 3
 SHAPE = f"--layers {LAYERS} --hidden {HIDDEN} --inner {INNER} --experts {EXPERTS} --topk {TOPK} --small-batch 4".split()
@@ -128,7 +131,11 @@ def test_bad_requests_are_named_and_stall_nobody():
             (b'{"tokens": "\xff', {}, 400, "not JSON"),
             (b"[" * 200_000 + b"]" * 200_000, {}, 400, "must be"),
             (b'{"tokens": [[1e999]]}', {}, 400, "not JSON"),
-            (b"--x--\r\n", {"Content_Type": "multipart/form-data; boundary=x"}, 400, "form"),
+            (b'{"other": ' + b"[0," * 200_000, {}, 400, "must be"),
+            ({"tokens": [[*token, 1]]}, {}, 400, "token 0 is not"),
+            ({"tokens": [[token]]}, {}, 400, "token 0 is not"),
+            ({"tokens": token}, {}, 400, "token 0 is not"),
+            (b"--x--\r\n", {"Content_Type": "multipart/form-data; boundary=x"}, 400, "not JSON"),
             ({"tokens": []}, {}, 400, "at least one token of 64 numbers"),
             ({"tokens": [token, token[1:]]}, {}, 400, "token 1 is not"),
             ({"tokens": [["0.5"] * HIDDEN]}, {}, 400, "token 0 is not"),
@@ -136,22 +143,67 @@ def test_bad_requests_are_named_and_stall_nobody():
             ({"tokens": [token] * 4097}, {}, 413, "4096 tokens"),
             (b" " * (33 << 20), {}, 413, "32 MiB"),
             (iter([b" " * (1 << 20)] * 33), {}, 413, "32 MiB"),
-            (gzip.compress(b" " * (33 << 20)), {"Content_Encoding": "gzip"}, 413, "32 MiB"),
+            (gzip.compress(b" " * (33 << 20)), {"Content_Encoding": "gzip"}, 415, "compressed"),
         ):
             found, answer = server.ask(FORWARD, body, **headers)
             assert (found, words in answer["error"]) == (status, True), answer
         assert server.ask("/elsewhere")[0] == 404
         check(server, 1, 30)
+        assert server.ask(FORWARD, {"id": [{"tokens": 1}], "tokens": [token], "more": 2})[0] == 200
         # What `curl -d` says.
         form = {"Content_Type": "application/x-www-form-urlencoded"}
         assert server.ask(FORWARD, {"tokens": [[0] * HIDDEN, [1e15] * HIDDEN] * 50}, **form)[0] == 200
         with unfinished:
-            assert unfinished.recv(100).startswith(b"HTTP/1.1 400")
+            assert unfinished.recv(100) == b""
         assert "cannot listen" in run(program("emulator"), "--port", str(server.port), succeeds=False)
         load = [sys.executable, ROOT / "examples/moe_server/load.py", "--clients", "2", "--seconds", "1"]
         assert "requests a second, p50" in run(*load, "--port", str(server.port))
         server.process.kill()
         assert server.exit_status() != 0
+
+
+def test_no_route_holds_more_than_its_limits():
+    with start("emulator") as server, ThreadPoolExecutor(24) as clients:
+        for path, body, headers, status in (
+            (FORWARD, b"[" * (31 << 20), {}, 400),
+            (FORWARD, b"\n" * (31 << 20) + b"x", {}, 400),
+            (FORWARD, b'{"other": [' + b"[0]," * (7 << 20), {}, 400),
+            ("/v1/froward", gzip.compress(b" " * (300 << 20), 1), {"Content_Encoding": "gzip"}, 415),
+            ("/health", iter([b" " * (1 << 20)] * 300), {}, 413),
+        ):
+            assert server.ask(path, body, **headers)[0] == status
+        assert server.peak_mib() < 150
+        assert server.ask("/health", Long="x" * 40_000)[0] == 431
+        with socket.create_connection(("127.0.0.1", server.port)) as client, pytest.raises(ConnectionError):
+            client.sendall(b"GET /health HTTP/1.1\r\nLong: " + b"x" * (200 << 20))
+        body = b'{"other": "' + b"0" * (31 << 20)
+        assert set(clients.map(lambda _: server.ask(FORWARD, body)[0], range(24))) <= {400, 429}
+        assert server.peak_mib() < 1024
+        check(server, 1, 300)
+
+
+def test_slow_clients_starve_nobody():
+    with start("emulator") as server, contextlib.ExitStack() as stack:
+        slow = [stack.enter_context(socket.create_connection(("127.0.0.1", server.port))) for _ in range(600)]
+        for piece in (b"GET /health ", b"HTTP/1.1\r\n", b"Host: x\r\n\r\n"):
+            assert server.ask("/health")[0] == 200
+            for client in slow:
+                client.sendall(piece)
+        # None of them was timed out to make room.
+        assert all(client.recv(12) == b"HTTP/1.1 200" for client in slow)
+
+
+@pytest.mark.parametrize("options", [[], ["--threads"]])
+def test_ctrl_z_in_a_batch_loses_no_rank(options):
+    with start("emulator", "--timeout-ms", 1400, *options) as server, ThreadPoolExecutor() as clients:
+        interrupted = clients.submit(check, server, 1, 1000)
+        wait_until(lambda: sum(metric(server, "moe_batches_total")) >= 1)
+        os.killpg(server.process.pid, signal.SIGTSTP)
+        wait_until(lambda: state_of(server.process.pid) == "T")
+        time.sleep(6)
+        os.killpg(server.process.pid, signal.SIGCONT)
+        interrupted.result()
+        check(server, 2, 100)
 
 
 def test_a_full_queue_answers_429_and_ctrl_c_answers_the_rest():
