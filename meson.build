@@ -44,7 +44,7 @@ install_rpath = wheel ? '$ORIGIN/../../nvidia/nccl/lib:$ORIGIN/../../nvidia/cu13
 # These are compiled in, so that the libraries need none of them to load.
 needed_headers = {'fmt/format.h': 'libfmt-dev', 'spdlog/logger.h': 'libspdlog-dev', 'xxhash.h': 'libxxhash-dev'}
 if get_option('tools')
-  needed_headers += {'CLI/CLI.hpp': 'libcli11-dev', 'nlohmann/json.hpp': 'nlohmann-json3-dev'}
+  needed_headers += {'CLI/CLI.hpp': 'libcli11-dev', 'nlohmann/json.hpp': 'nlohmann-json3-dev', 'csv.h': 'libcsv-dev'}
 endif
 missing_packages = []
 foreach header, package : needed_headers

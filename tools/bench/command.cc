@@ -1,5 +1,7 @@
 #include "tools/bench/command.h"
 
+#include <fmt/ranges.h>
+
 #include <CLI/CLI.hpp>
 #include <set>
 
@@ -71,8 +73,11 @@ class Printer {
 BenchCommand::BenchCommand(CLI::App& app) {
   app.footer("The ranks are threads, dealt over the visible GPUs. Under torchrun, mpirun or srun each process is one.");
   cases_.declareIn(app);
-  app.add_option("--routing", routing_, "A trace of expert ids in place of a seeded routing: CSV or .npy")
+  app.add_option("--routing", routing_, "A trace of expert ids in place of a seeded routing: CSV, JSON or .npy")
       ->excludes("--skew");
+  app.add_option("--id-columns", idColumns_, "The trace's columns of ids, by name or by number from 1, as in e0,e1")
+      ->delimiter(',')
+      ->needs("--routing");
   declareModes(app);
   declareBaselines(app);
   declareLinks(app);
@@ -148,9 +153,18 @@ void BenchCommand::declareBaselines(CLI::App& app) {
       ->excludes("--against", "--floor", "--routing", "--tokens", "--preset", "--skew");
 }
 
+void BenchCommand::readRouting() {
+  const auto trace = std::make_shared<Trace>(readTrace(routing_, idColumns_));
+  cases_.chosen.trace = trace;
+  if (launched_ && launched_->rank != 0) return;
+  printTo(stderr, "Read {} tokens at top-{}, with ids below {}, from {}.\n", trace->tokens(), trace->topk,
+          trace->experts,
+          trace->columns.empty() ? "all columns" : formatted("the columns {}", fmt::join(trace->columns, ", ")));
+}
+
 void BenchCommand::run() {
-  if (!routing_.empty()) cases_.chosen.trace = std::make_shared<Trace>(readTrace(routing_));
   prepareMachine();
+  if (!routing_.empty()) readRouting();
   const Device device(0);
   if (!report_.empty()) return runSurvey();
   sizes_.empty() ? runCases() : runSizes();

@@ -22,6 +22,7 @@ class BenchCommand {
   void declareBaselines(CLI::App& app);
   void declareLinks(CLI::App& app);
   void prepareMachine();
+  void readRouting();
   void adjust(Case& chosen) const;
   std::vector<Run> runs() const;
   void runCases();
@@ -34,6 +35,7 @@ class BenchCommand {
   CaseOptions cases_;
   BenchOptions options_;
   std::string routing_;
+  Cells idColumns_;
   std::vector<std::string> sizes_;
   std::string root_;
   std::string report_;

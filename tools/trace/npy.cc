@@ -2,12 +2,12 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <charconv>
 #include <cstring>
 #include <map>
+#include <regex>
 
 #include "runtime/error.h"
-#include "tools/trace/trace.h"
+#include "tools/trace/table.h"
 
 namespace laneway {
 namespace {
@@ -38,24 +38,11 @@ Element elementNamed(std::string_view dtype) {
   return found->second;
 }
 
-// What stands between `open` and `close` after a key.
-std::string_view valueOf(std::string_view header, std::string_view key, char open, char close) {
-  const size_t at = header.find(key);
-  const size_t begin = at == std::string_view::npos ? at : header.find(open, at + key.size());
-  const size_t end = begin == std::string_view::npos ? begin : header.find(close, begin + 1);
-  require(end != std::string_view::npos, "its header has no {}. Save it again with numpy.save.", key);
-  return header.substr(begin + 1, end - begin - 1);
-}
-
-std::vector<size_t> sizesIn(std::string_view tuple) {
-  std::vector<size_t> sizes;
-  for (const char* at = tuple.data(); at != tuple.data() + tuple.size();) {
-    size_t size = 0;
-    const char* after = std::from_chars(at, tuple.data() + tuple.size(), size).ptr;
-    if (after != at) sizes.push_back(size);
-    at = std::max(after, at + 1);
-  }
-  return sizes;
+std::string valueOf(const std::string& header, const std::string& key, const char* pattern) {
+  std::smatch match;
+  require(std::regex_search(header, match, std::regex(formatted("'{}': *{}", key, pattern))),
+          "its header has no {}. Save it again with numpy.save.", key);
+  return match[1];
 }
 
 // Where the element with a row-major index lies in a column-major array.
@@ -67,28 +54,31 @@ size_t transposed(size_t index, const std::vector<size_t>& sizes) {
 
 }  // namespace
 
-Trace parseNpy(std::string_view bytes) {
+void readNpy(std::string_view bytes, Table& table) {
+  require(table.wanted.empty(), "an array has no columns for --id-columns. Save only the ids.");
   const size_t headerEnd = bytes.find('\n', bytes.find("'shape'"));
-  require(headerEnd != std::string_view::npos, "its header is cut short. Save it again with numpy.save.");
-  const std::string_view header = bytes.substr(0, headerEnd);
+  require(headerEnd < 1024, "its header is cut short or too long. Save a plain array with numpy.save.");
+  const std::string header(bytes.substr(0, headerEnd));
   const std::string_view data = bytes.substr(headerEnd + 1);
-  const std::string_view dtype = valueOf(header, "'descr'", '\'', '\'');
+  const std::string dtype = valueOf(header, "descr", ".([^']*)");
   const Element element = elementNamed(dtype);
-  const std::vector<size_t> sizes = sizesIn(valueOf(header, "'shape'", '(', ')'));
-  const bool columnMajor = valueOf(header, "'fortran_order'", ':', ',').ends_with("True");
+  const bool columnMajor = valueOf(header, "fortran_order", "(.)") == "T";
+  const Numbers sizes = numbersIn("[" + valueOf(header, "shape", "[(]([0-9, ]*)")).value_or(Numbers());
 
   double count = 1;
-  for (const size_t size : sizes) count *= static_cast<double>(size);
+  for (const double size : sizes) count *= size;
   require(count * static_cast<double>(element.bytes) == static_cast<double>(data.size()),
           "its shape has {} elements, but it holds {}. Save one array with numpy.save.", count,
           data.size() / element.bytes);
-  Trace trace;
-  trace.topk = sizes.size() < 2 ? 1 : static_cast<int>(std::min(sizes.back(), data.size()));
+  if (data.empty()) return;
+  const std::vector<size_t> axes(sizes.begin(), sizes.end());
+  table.unit = "row";
+  Numbers row(axes.size() < 2 ? 1 : axes.back());
   for (size_t index = 0; index < data.size() / element.bytes; ++index) {
-    const size_t place = columnMajor ? transposed(index, sizes) : index;
-    trace.add(element.read(&data[place * element.bytes], dtype[0] == '>'), "row", index / trace.topk);
+    const size_t place = columnMajor ? transposed(index, axes) : index;
+    row[index % row.size()] = element.read(&data[place * element.bytes], dtype[0] == '>');
+    if ((index + 1) % row.size() == 0) table.add(row, index / row.size());
   }
-  return trace;
 }
 
 }  // namespace laneway

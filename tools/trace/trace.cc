@@ -4,12 +4,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <cstring>
 #include <fstream>
+#include <nlohmann/json.hpp>
 
-#include "jit_templates/parameters.h"
 #include "runtime/error.h"
+#include "tools/trace/table.h"
 
 namespace laneway {
 namespace {
@@ -46,35 +46,24 @@ std::string asUtf8(std::string bytes) {
   return text;
 }
 
-Trace parse(std::string bytes) {
-  if (bytes.starts_with(kNpyMagic)) return parseNpy(bytes);
-  const std::string text = asUtf8(std::move(bytes));
+void read(std::string bytes, Table& table) {
+  if (bytes.starts_with("\x93NUMPY")) return readNpy(bytes, table);
+  std::string text = asUtf8(std::move(bytes));
   require(text.find('\0') == std::string::npos,
           "it is neither text nor a .npy file. Save it as CSV, or with numpy.save.");
-  return parseCsv(text);
+  const char first = text[std::min(text.find_first_not_of(" \t\r\n"), text.size())];
+  first == '{' || (first == '[' && nlohmann::json::accept(text)) ? readJson(std::move(text), table)
+                                                                 : readCsv(text, table);
 }
 
 }  // namespace
 
-void Trace::add(double number, const char* unit, size_t place) {
-  if (number != std::trunc(number) || std::abs(number) >= kMaxExperts) {
-    fail(ncclInvalidArgument, "{} {} has {}, but an expert id is a whole number below {}. Keep only the ids.", unit,
-         place, number, kMaxExperts);
-  }
-  ids.push_back(std::max<int64_t>(static_cast<int64_t>(number), -1));
-  if (ids.back() < experts) return;
-  experts = static_cast<int>(ids.back()) + 1;
-  largestAt = formatted("{} {}", unit, place);
-}
-
-Trace readTrace(const std::filesystem::path& path) {
+Trace readTrace(const std::filesystem::path& path, const Cells& idColumns) {
   try {
-    Trace trace = parse(contentOf(path));
-    require(trace.experts != 0, "it has no expert ids. Give it a line for each token.");
-    require(trace.topk <= kMaxTopk, "it has {} ids for each token, but the limit is {}. Give it a line for each token.",
-            trace.topk, kMaxTopk);
-    trace.name = path.filename();
-    return trace;
+    Table table{.wanted = idColumns};
+    table.trace.name = path.filename();
+    read(contentOf(path), table);
+    return std::move(table).finish();
   } catch (const Error& error) {
     fail(error.code(), "cannot read {}: {}", path.string(), error.what());
   }
