@@ -62,7 +62,9 @@ class Pacer {
   void book(LinkClocks& sender, LinkClocks& receiver, uint32_t bytes, int64_t issuedNs) {
     const int64_t sent = take(&sender.outNs, static_cast<float>(bytes), issuedNs);
     const int64_t received = take(&receiver.inNs, static_cast<float>(bytes), issuedNs);
-    dueNs_ = greater(dueNs_, greater(sent, received) + kPeerLoadNs);
+    // What reading the clock and leaving the wait take, which a chain of loads shows.
+    constexpr int64_t kOwnDelayNs = 130;
+    dueNs_ = greater(dueNs_, greater(sent, received) + kPeerLoadNs - kOwnDelayNs);
   }
 
   int64_t dueNs_ = 0;

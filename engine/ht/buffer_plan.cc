@@ -63,7 +63,7 @@ RingRule dispatchRule(const GroupConfig& config) {
 
 // A step has a place for every term that a token can have, and the usual token sends little more than half of them.
 RingRule combineRule(const GroupConfig& config) {
-  constexpr double kWorkUs = 30;
+  constexpr double kWorkUs = 41;
   constexpr double kPlacesPerTerm = 1.75;
   const LinkModel& link = config.link;
   const uint64_t bytes =

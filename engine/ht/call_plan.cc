@@ -70,11 +70,15 @@ int bundleFor(uint32_t fitting, const Load& load, uint32_t laneSteps, int warps)
 }
 
 // Staging a token takes about one and a half times as long as pulling it, and at the usual top-8 about four peers pull
-// each. Stagers that both quantize and write the final rows have more to do, and leave less to the pullers.
+// each. Stagers that quantize or write the final rows have more to do, and so have pullers that weigh.
 Crew dispatchCrew(const KernelSpec& spec, const CallShape& shape) {
+  constexpr int kEnoughStagers = 6;
   const int workers = spec.dispatchWorkers;
   int stagers = (3 * workers + 2) / (3 + 2 * std::clamp(spec.ranks - 1, 1, 4));
-  if (shape.offersWindow && shape.rows.quantized) stagers = std::max(stagers, 2 * workers / 5);
+  if (spec.ranks > 4) stagers = std::min(stagers, kEnoughStagers);
+  if (shape.rows.quantized) stagers = std::max(stagers, workers / 3);
+  if (shape.weighs) stagers = (stagers + 1) / 2;
+  if (shape.offersWindow) stagers = std::max(stagers, 2 * workers / 5);
   return {.producers = stagers, .consumers = workers - stagers, .gateways = spec.gateways};
 }
 
@@ -102,12 +106,14 @@ uint32_t rowsPerTerm(const GroupConfig& config, const CallShape& shape) {
 // copies, which waits for the link, and for each that it sums, and a reducer for each sum of any number of terms.
 int wantedPushers(const GroupConfig& config, const CallShape& shape, const Load& load, int workers) {
   constexpr double kCopyUs = 4.2;
-  constexpr double kRowUs = 2.5;
+  constexpr double kRowUs = 3.4;
   constexpr double kSumUs = 14;
   const double copies = (shape.expertMajor ? load.singles : load.arrivals) * (shape.rows.quantized ? 1 : load.offRail);
   const double pushing = kCopyUs * copies + (shape.expertMajor ? kRowUs * (shape.rows.topk - load.singles) : 0);
   const double summing = kSumUs * std::min<double>(config.teams(), load.arrivals);
-  return std::clamp(static_cast<int>(std::lround(workers * pushing / (pushing + summing))), 2, workers - 4);
+  const int single = std::clamp(static_cast<int>(std::lround(workers * pushing / (pushing + summing))), 2, workers - 4);
+  // Pushers that only copy do as well with twice the bundle, which leaves more warps to reduce.
+  return shape.expertMajor || shape.rows.quantized ? single : std::max(single / 2, std::min(single, 4));
 }
 
 // How a combine's pushers share their room.
@@ -146,14 +152,15 @@ Slicing slicingFor(const GroupConfig& config, const PipePlan& pipe, uint32_t lan
   return {bytes, count, Divisor::of(count)};
 }
 
-// All workers have a slot, and a tile is a third of it, so that a small batch has work for them all.
-void addDirect(const GroupConfig& config, RowShape rows, CombinePlan& plan) {
-  constexpr uint32_t kTilesInSlot = 3;
+// All workers have a slot, and since no load passes through L1 the slots take all of the room. Long tiles are fastest,
+// but a small batch needs shorter ones to have work for every warp.
+void addDirect(const GroupConfig& config, RowShape rows, int laneTokens, CombinePlan& plan) {
+  const uint32_t tilesInSlot = laneTokens < 2 * plan.pipe.crew.workers() ? 3 : 1;
   const uint32_t terms = termsFor(config, rows.topk);
-  const uint32_t workers = std::min<uint32_t>(plan.pipe.crew.workers(), combinesRoom(config) / leastSumBytes(terms));
-  const uint32_t bytes = roundDown(combinesRoom(config) / workers, kLineBytes);
+  const uint32_t workers = std::min<uint32_t>(plan.pipe.crew.workers(), sharedRoom(config) / leastSumBytes(terms));
+  const uint32_t bytes = roundDown(sharedRoom(config) / workers, kLineBytes);
   const uint32_t rowsBytes = bytes - listBytesFor<Term>(terms);
-  plan.sums.directTiling = cutRows(rows, std::max(rowsBytes / kTilesInSlot, kLineBytes));
+  plan.sums.directTiling = cutRows(rows, std::max(rowsBytes / tilesInSlot, kLineBytes));
   plan.sums.directSlots = {rowsBytes, rowsBytes, bytes, 1};
   plan.sums.directWorkers = static_cast<int32_t>(workers);
   plan.sharedBytes = std::max<size_t>(plan.sharedBytes, sharedStateBytes(config.ranks) + workers * bytes);
@@ -217,7 +224,7 @@ CombinePlan planCombine(const GroupPlan& group, const CallShape& shape) {
   sums.slices = slicingFor(config, pipe, divideUp(shape.tokens, lanes) * tiling.tiles);
   sums.listsOffset = firstJobs * pipe.slots.bytes;
   CombinePlan plan{pipe, sums, sharedStateBytes(config.ranks) + sums.listsOffset + pipe.crew.consumers * listBytes};
-  if (shape.offersWindow) addDirect(config, shape.rows, plan);
+  if (shape.offersWindow) addDirect(config, shape.rows, divideUp(shape.tokens, lanes), plan);
   return plan;
 }
 

@@ -22,6 +22,8 @@ struct CallShape {
   // In a combine.
   bool expertMajor = false;
   FormatId format = FormatId::kBf16;
+  // In a dispatch.
+  bool weighs = false;  // it makes the gradients of a weighted combine
 };
 
 struct DispatchPlan {

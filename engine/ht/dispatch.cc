@@ -86,7 +86,11 @@ class DispatchBuilder {
   void launch(RowShape rows) {
     if (plan_.config.eager) requireRoomForAllRows();
     call_.layout = plan_.window.dispatch[pass_];
-    const DispatchPlan planned = planDispatch(plan_, {rows, pass_, call_.tokens, call_.window != nullptr});
+    const DispatchPlan planned = planDispatch(plan_, {.rows = rows,
+                                                      .pass = pass_,
+                                                      .tokens = call_.tokens,
+                                                      .offersWindow = call_.window != nullptr,
+                                                      .weighs = call_.forwardRows != nullptr});
     static_cast<PipePlan&>(call_) = planned.pipe;
     call_.directRing = planned.directRing;
     call_.alignedScales =

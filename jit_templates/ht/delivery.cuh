@@ -10,12 +10,26 @@ inline bool carriesWeights(const Tiling& tiling, const Tile& tile) {
   return tiling.weightBytes != 0 && tile.index == 0;
 }
 
-// Copies the token's columns into the slot if `deliver` will need them.
-inline void fetchColumns(const DispatchCall& call, const Slot& slot, int home, const Tile& tile) {
+// Copies the token's columns into the slot if `deliver` will need them. This thread is one of `threads` that share
+// them.
+inline void fetchColumns(const DispatchCall& call, const Slot& slot, int home, const Tile& tile, int thread,
+                         int threads) {
+  constexpr int kInFlight = 4;
   const RowMap& map = call.map;
-  if (!map.expertMajor && !carriesWeights(call.tiling, tile)) return;
-  warpFor(map.topk,
-          [&](int column) { slot.columns()[column] = hw::loadEntry(columnsOf(map, home, tile.token) + column); });
+  if (thread >= threads || (!map.expertMajor && !carriesWeights(call.tiling, tile))) return;
+  const int32_t* columns = columnsOf(map, home, tile.token);
+  LANEWAY_ROLLED
+  for (int first = thread; first < map.topk; first += kInFlight * threads) {
+    int32_t found[kInFlight] = {};
+    LANEWAY_UNROLL
+    for (int next = 0; next < kInFlight; ++next) {
+      if (first + next * threads < map.topk) found[next] = hw::loadEntry(columns + first + next * threads);
+    }
+    LANEWAY_UNROLL
+    for (int next = 0; next < kInFlight; ++next) {
+      if (first + next * threads < map.topk) slot.columns()[first + next * threads] = found[next];
+    }
+  }
 }
 
 // Collective over the warp. Adds the weight of each repeat to that of the column that it repeats.

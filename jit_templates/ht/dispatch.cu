@@ -66,7 +66,7 @@ void makeRecord(const DispatchCall& call, Copy& copy, const Slot& slot, const Ti
     const int topk = call.map.topk;
     warpFor(topk, [&](int column) { slot.weights()[column] = call.inputWeights[tile.token * topk + column]; });
   }
-  fetchColumns(call, slot, ownSeat(call.peers), tile);
+  fetchColumns(call, slot, ownSeat(call.peers), tile, hw::thread(), hw::kWarpWidth);
   if (!copies) quantizeTile(input, tile.bytes, call.fp8, slot.tile(), slot.scales());
   copy.endLoads();
   Copy::seal();
@@ -116,6 +116,15 @@ void forEachJob(const DispatchCall& call, const Bundle& bundle, int firstSlot, V
   }
 }
 
+// Collective over the warp. Each job has a share of the threads, so that all jobs wait for their columns at once.
+void fetchColumns(const DispatchCall& call, const Bundle& bundle, int firstSlot) {
+  const int threads = hw::kWarpWidth / bundle.jobs;
+  const int holder = lesser(hw::thread() / threads, bundle.jobs - 1);
+  const Job job = bundle.job.of(holder);
+  fetchColumns(call, Slot(call, firstSlot + holder), job.home, tileAt(call.tiling, job.step),
+               hw::thread() - holder * threads, threads);
+}
+
 // Copies each token that this rank needs from the ring at its home to its final rows. The next bundle is found during
 // the loads, so that the credit goes out as soon as the ring has been read.
 template <bool kComputes>
@@ -135,8 +144,7 @@ void pullRows(const DispatchCall& call, const Pipe& pipe, Copy& copy, int puller
     copy.beginLoads(bytes);
     copy.load(staged.inSlot, pipe.record(staged.ring, own.home, own.step), bytes, hw::Use::kAgain,
               hopTo(call.peers, placeOf(own.home)));
-    forEachJob(call, bundle, firstSlot,
-               [&](const Slot& slot, const Job& job, const Tile& tile) { fetchColumns(call, slot, job.home, tile); });
+    fetchColumns(call, bundle, firstSlot);
     next = walk.next();
     copy.endLoads();
     pipe.reach(next.firstStep());

@@ -87,15 +87,21 @@ void pushTerms(const CombineCall& call, const Pipe& pipe, int pusher) {
   const int firstSlot = pusher * call.slots.bundle;
   const Slot slot(call, firstSlot + hw::thread());
   Walk walk(call, {call.map.expertMajor ? Skipped::kNone : Skipped::kRail, lagOf(call)});
+  bool copied = false;
   for (Bundle next = walk.next(); next.jobs != 0;) {
     const Job job = next.job;
     const bool inPlace = !job.arrival().several && placeOf(job.home) == ownPlace(call.peers);
     const Push push(call, pipe, slot, job, walk.tileOf(job), next.holds() && !inPlace);
-    copy.drain();
-    pipe.reach(next.firstStep());
+    // Only a copy holds its slot until it has landed. Sums travel while the next loads do.
+    if (copied) copy.drain();
+    copied = hw::ballot(push.copies) != 0;
     bool last = false;
     for (uint32_t round = 0; !last; ++round) {
       push.beginRound(call, copy, slot, round);
+      if (round == 0) {
+        copy.drain();
+        pipe.reach(next.firstStep());
+      }
       last = warpAll(push.pieces.bytesIn(round + 1) == 0);
       if (last) next = walk.next();
       copy.endLoads();

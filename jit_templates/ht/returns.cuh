@@ -37,16 +37,29 @@ inline int placeInRow(const int32_t* columns, int topk, int32_t expert) {
 
 // Every column that names an expert here gets that expert's number, or 0 if its row was dropped.
 inline void sendGradients(const CombineCall& call, int home, int token, Arrival arrival) {
+  // No row moves until this is done, so the loads of several columns are in flight at once.
+  constexpr int kInFlight = 8;
   const int topk = call.map.topk;
   const int32_t* columns = columnsOf(call.map, home, token);
   LANEWAY_ROLLED
-  for (int column = 0; column < topk; ++column) {
-    const int first = within(repeatOf(columns[column]), topk) ? repeatOf(columns[column]) : column;
-    if (columns[first] < 0) continue;
-    const int32_t row = call.map.expertMajor ? columns[first] : arrival.row;
-    const int64_t index = call.map.expertMajor ? row : int64_t{row} * topk + placeInRow(columns, topk, columns[first]);
-    hw::storePeer(returnsOf(call, home, token) + column,
-                  within(row, call.rows) && !arrival.dropped ? call.inputWeights[index] : 0);
+  for (int first = 0; first < topk; first += kInFlight) {
+    int32_t found[kInFlight];
+    float gradients[kInFlight];
+    LANEWAY_UNROLL
+    for (int next = 0; next < kInFlight; ++next) found[next] = first + next < topk ? columns[first + next] : kNowhere;
+    LANEWAY_UNROLL
+    for (int next = 0; next < kInFlight; ++next) {
+      if (within(repeatOf(found[next]), topk)) found[next] = columns[repeatOf(found[next])];
+      const int32_t row = call.map.expertMajor ? found[next] : arrival.row;
+      gradients[next] = 0;
+      if (found[next] < 0 || !within(row, call.rows) || arrival.dropped) continue;
+      gradients[next] =
+          call.inputWeights[call.map.expertMajor ? row : int64_t{row} * topk + placeInRow(columns, topk, found[next])];
+    }
+    LANEWAY_UNROLL
+    for (int next = 0; next < kInFlight; ++next) {
+      if (found[next] >= 0) hw::storePeer(returnsOf(call, home, token) + first + next, gradients[next]);
+    }
   }
 }
 

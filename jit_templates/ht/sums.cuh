@@ -15,7 +15,7 @@ namespace laneway::ht {
 
 // The rows that a reducer has in flight: as many as 80 registers a thread hold, before and beside the sums.
 constexpr int kFirstTerms = 5;
-constexpr int kLaterTerms = 3;
+constexpr int kLaterTerms = 2;
 
 // The gradients of a token's weights cross the network behind its first tile.
 inline bool carriesGradients(const CombineCall& call, const Tile& tile) {
