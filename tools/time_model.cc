@@ -7,13 +7,13 @@
 namespace laneway {
 namespace {
 
-// The time of a call if only one thing held it back.
+// The time of one step of a lane if only one thing held it back. The numbers are microseconds in the scale model.
 struct Bounds {
-  double link;
-  double ports;  // through which the SMs' stores and requests leave
-  double producers;
-  double consumers;
-  double ring;
+  double link = 0;
+  double ports = 0;  // through which an SM's stores and requests leave
+  double producers = 0;
+  double consumers = 0;
+  double ring = 0;
 
   // Bounds that lie close together delay each other.
   double joined() const {
@@ -42,23 +42,29 @@ double portUs(double storedBytes, double loadedBytes) {
   return (storedBytes + kRequestShare * loadedBytes) / kBytesPerUs;
 }
 
-// For one step of a lane.
 Bounds dispatchBounds(const ht::PipePlan& pipe, const Work& work, double tripUs) {
+  constexpr double kStageUs = 4;
+  constexpr double kPullUs = 2.5;
+  constexpr double kCycleUs = 10;
   const double record = pipe.tiling.recordBytes;
-  return {.link = 0,
-          .ports = portUs((1 + work.rows) * record, (1 + work.remote) * record),
-          .producers = 4.0 / pipe.crew.producers,
-          .consumers = work.remote * (2.5 + tripUs) / (pipe.crew.consumers * pipe.slots.bundle),
-          .ring = (10 + 2 * tripUs) / pipe.ring.depth};
+  return {.ports = portUs((1 + work.rows) * record, (1 + work.remote) * record),
+          .producers = kStageUs / pipe.crew.producers,
+          .consumers = work.remote * (kPullUs + tripUs) / (pipe.crew.consumers * pipe.slots.bundle),
+          .ring = (kCycleUs + 2 * tripUs) / pipe.ring.depth};
 }
 
 Bounds combineBounds(const ht::PipePlan& pipe, const Work& work, double tripUs) {
+  constexpr double kPushUs = 3;
+  constexpr double kPassUs = 1;
+  constexpr double kCycleUs = 15;
   const double record = pipe.tiling.tileBytes;
-  return {.link = 0,
-          .ports = portUs((1 + work.remote) * record, (work.rows + work.arrivals) * record),
-          .producers = work.remote * (3 + tripUs) / (pipe.crew.producers * pipe.slots.bundle),
-          .consumers = (1 + record / kPassBytes) / pipe.crew.consumers,
-          .ring = (15 + 2 * tripUs) / pipe.ring.depth};
+  // For each row of a term but the first. A bundle does not share this time.
+  const double addUs = 2.3 + record / 6000;
+  const double pushing = work.remote * (kPushUs + tripUs) / pipe.slots.bundle + (work.rows - work.arrivals) * addUs;
+  return {.ports = portUs((1 + work.remote) * record, (work.rows + work.arrivals) * record),
+          .producers = pushing / pipe.crew.producers,
+          .consumers = kPassUs * (1 + record / kPassBytes) / pipe.crew.consumers,
+          .ring = (kCycleUs + 2 * tripUs) / pipe.ring.depth};
 }
 
 }  // namespace
@@ -73,7 +79,8 @@ double predictUs(Step step, const Case& chosen, const GroupPlan& group, const Tr
   const double steps = 1.0 * divideUp(chosen.tokens, lanes) * pipe.tiling.tiles;
   Bounds bounds = (dispatches ? dispatchBounds : combineBounds)(pipe, Work(chosen, traffic), link.roundTripUs);
   bounds.link = traffic.bytes[step].nvlink / steps / (link.gbPerS * 1000 * (dispatches ? kLoadsShare : 1));
-  return 15 + 2 * link.roundTripUs + steps * bounds.joined();
+  const double fillingUs = dispatches ? 18 : 26;
+  return fillingUs + 2 * link.roundTripUs + steps * bounds.joined();
 }
 
 }  // namespace laneway

@@ -1,8 +1,10 @@
 """The docs' code is taken from programs that these tests run, and their commands, messages and links are real."""
 
 import functools
+import json
 import re
 
+import pytest
 from programs import LANEWAY, ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -49,6 +51,24 @@ def test_each_message_to_troubleshoot_exists():
     messages = re.findall(r"^\| `(.+?)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
     assert messages
     assert [message for message in messages if message not in source] == []
+
+
+def test_the_plan_predicts_the_recorded_scale_model():
+    lines = [(ROOT / f"docs/results/{name}.jsonl").read_text() for name in ("latency", "modes")]
+    results = [json.loads(line) for line in "".join(lines).splitlines()]
+    plain = [result for result in results if not result["window"] and not result["weighted"]]
+    assert len(plain) > 10
+    for result in plain:
+        link = result["scale_model"]
+        options = {key: result[key] for key in ("hidden", "experts", "topk", "layout")} | {
+            "sms": result["dispatch_sms"],
+            "nvlink": link["nvlink_gb_per_s"],
+            "latency": link["added_latency_us"],
+        }
+        words = [f"--{key}={value}" for key, value in options.items()] + ["--fp8"] * result["fp8"]
+        plan = json.loads(run(*LANEWAY, "plan", "--json", *words))
+        for step in ("dispatch", "combine"):
+            assert plan[step]["predicted_us"] == pytest.approx(result[step]["median_us"], rel=0.15), words
 
 
 def test_links_lead_somewhere():
