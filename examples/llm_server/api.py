@@ -1,6 +1,7 @@
-"""The routes: OpenAI's /v1/completions and /v1/models, and /health."""
+"""The HTTP side: OpenAI's /v1/completions, /v1/chat/completions and /v1/models, and /health."""
 
 import asyncio
+import functools
 import json
 import random
 import time
@@ -9,21 +10,25 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from aiohttp import web
-from request import Completion, Refusal, read_completion
+from request import Generation, Refusal, read_request
+from routes import Chats, Completions, Json, Route
 from scheduler import Scheduler, Sequence
 from text import TextStream
-from tokenizers import Tokenizer
 
 MOST_BODY_BYTES = 1 << 20
 BODY_SECONDS = 10
 
 
 class Api:
-    def __init__(self, scheduler: Scheduler, tokenizer: Tokenizer, name: str, vocabulary: int, context: int) -> None:
-        self.scheduler, self.tokenizer, self.name = scheduler, tokenizer, name
-        self.vocabulary, self.context = vocabulary, context
+    def __init__(
+        self, scheduler: Scheduler, tokenizer: Any, name: str, vocabulary: int, context: int, end_tokens: set[int]
+    ) -> None:
+        """`tokenizer` is one of transformers."""
+        self.scheduler, self.tokenizer, self.name = scheduler, tokenizer.backend_tokenizer, name
+        self.vocabulary, self.context, self.end_tokens = vocabulary, context, end_tokens
         self.app = web.Application(client_max_size=MOST_BODY_BYTES)
-        self.app.router.add_post("/v1/completions", self.complete)
+        self.app.router.add_post("/v1/completions", functools.partial(self.complete, Completions(tokenizer)))
+        self.app.router.add_post("/v1/chat/completions", functools.partial(self.complete, Chats(tokenizer)))
         self.app.router.add_get("/v1/models", self.models)
         self.app.router.add_get("/health", self.health)
 
@@ -34,16 +39,19 @@ class Api:
     async def health(self, _: web.Request) -> web.Response:
         return web.json_response({"status": "ok", "requests": len(self.scheduler.unfinished())})
 
-    async def complete(self, request: web.Request) -> web.StreamResponse:
+    async def complete(self, route: Route, request: web.Request) -> web.StreamResponse:
         """aiohttp cancels this when the client goes, and the sequence then leaves its rank at the next step."""
         sequence = None
         try:
-            wanted = await asyncio.wait_for(read_completion(request), BODY_SECONDS)
-            prompt = await asyncio.to_thread(self.prompt_of, wanted)
-            sequence = Sequence(prompt, wanted.max_tokens, wanted.temperature, wanted.top_p, random.Random(wanted.seed))
+            wanted = await asyncio.wait_for(read_request(request, route.kind), BODY_SECONDS)
+            prompt, most = await asyncio.to_thread(route.prompt_of, wanted)
+            most = most or max(self.context - len(prompt), 1)
+            self.check(prompt, most)
+            ends = set() if wanted.ignore_eos else self.end_tokens
+            sequence = Sequence(prompt, most, ends, wanted.temperature, wanted.top_p, random.Random(wanted.seed))
             if not self.scheduler.submit(sequence):
                 raise Refusal(429, "the queue is full; try again soon.")
-            return await self.answer(request, wanted, sequence, prompt)
+            return await self.answer(route, request, wanted, sequence, prompt)
         except asyncio.TimeoutError:
             return Refusal(408, f"the body did not arrive in {BODY_SECONDS} s.").response()
         except Refusal as refusal:
@@ -52,21 +60,18 @@ class Api:
             if sequence is not None:
                 sequence.ended = True
 
-    def prompt_of(self, wanted: Completion) -> list[int]:
-        given: Any = [wanted.prompt] if isinstance(wanted.prompt, str) else wanted.prompt
-        tokens: list[int] = self.tokenizer.encode(given[0]).ids if given and isinstance(given[0], str) else given
+    def check(self, tokens: list[int], max_tokens: int) -> None:
         if not tokens:
             raise Refusal(400, "prompt: it is empty.")
         if not all(0 <= token < self.vocabulary for token in tokens):
             raise Refusal(400, f"prompt: each token must be from 0 to {self.vocabulary - 1}.")
-        if len(tokens) + wanted.max_tokens > self.context:
+        if len(tokens) + max_tokens > self.context:
             raise Refusal(
                 400, f"the prompt's {len(tokens)} tokens and max_tokens exceed the context of {self.context}."
             )
-        return tokens
 
     async def texts(
-        self, wanted: Completion, sequence: Sequence, prompt: list[int], usage: dict[str, int]
+        self, wanted: Generation, sequence: Sequence, prompt: list[int], usage: dict[str, int]
     ) -> AsyncIterator[tuple[str, str | None]]:
         """Yield the text in parts, the last with the reason for the end."""
         stream = TextStream(self.tokenizer, prompt, [wanted.stop] if isinstance(wanted.stop, str) else wanted.stop)
@@ -76,25 +81,26 @@ class Api:
                 raise Refusal(503, "the server is stopping.")
             usage["completion_tokens"] += 1
             usage["total_tokens"] += 1
-            ends, full = token in self.scheduler.end_tokens, usage["completion_tokens"] == wanted.max_tokens
+            ends, full = token in sequence.end_tokens, usage["completion_tokens"] == sequence.max_tokens
             text = stream.add(token, last=ends or full)
             reason = "stop" if ends or stream.stopped else "length" if full else None
             yield text, reason
 
     async def answer(
-        self, request: web.Request, wanted: Completion, sequence: Sequence, prompt: list[int]
+        self, route: Route, request: web.Request, wanted: Generation, sequence: Sequence, prompt: list[int]
     ) -> web.StreamResponse:
-        head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": "text_completion", "created": int(time.time())}
+        head = {"id": f"{route.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": self.name}
         usage = {"prompt_tokens": len(prompt), "completion_tokens": 0, "total_tokens": len(prompt)}
 
-        def body(text: str, reason: str | None) -> dict[str, object]:
-            choice = {"index": 0, "text": text, "logprobs": None, "finish_reason": reason}
-            return head | {"model": self.name, "choices": [choice]}
+        def body(form: tuple[str, Json], reason: str | None) -> Json:
+            choice = {"index": 0, "logprobs": None, "finish_reason": reason} | form[1]
+            return head | {"object": form[0], "choices": [choice]}
 
         texts = self.texts(wanted, sequence, prompt, usage)
         if not wanted.stream:
             parts = [part async for part in texts]
-            return web.json_response(body("".join(text for text, _ in parts), parts[-1][1]) | {"usage": usage})
+            whole = route.whole("".join(text for text, _ in parts))
+            return web.json_response(body(whole, parts[-1][1]) | {"usage": usage})
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
 
         async def send(data: str) -> None:
@@ -103,9 +109,9 @@ class Api:
         try:
             await response.prepare(request)
             async for text, reason in texts:
-                await send(json.dumps(body(text, reason)))
+                await send(json.dumps(body(route.part(text, first=usage["completion_tokens"] == 1), reason)))
             if wanted.stream_options.include_usage:
-                await send(json.dumps(body("", None) | {"choices": [], "usage": usage}))
+                await send(json.dumps(body(route.part("", first=False), None) | {"choices": [], "usage": usage}))
             await send("[DONE]")
         except Refusal as refusal:
             await send(refusal.body)

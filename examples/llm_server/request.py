@@ -1,7 +1,7 @@
-"""The body of a request for a completion, and the error that refuses it."""
+"""The body of a request for a completion or a chat, and the error that refuses it."""
 
 import json
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -26,13 +26,13 @@ class StreamOptions(BaseModel):
     include_usage: bool = False
 
 
-class Completion(BaseModel):
-    """OpenAI's fields. Those that this server cannot honour must have their defaults, and unknown ones are refused."""
+class Generation(BaseModel):
+    """The fields of both routes. Those that this server cannot honour must have their defaults, and others are refused."""
 
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
-    prompt: str | Annotated[list[str], Field(min_length=1, max_length=1)] | list[int]
-    max_tokens: int = Field(16, ge=1)
+    max_tokens: int | None = Field(None, ge=1)
+    ignore_eos: bool = False
     temperature: float = Field(1, ge=0, le=2)
     top_p: float = Field(1, ge=0, le=1)
     seed: int | None = None
@@ -42,14 +42,43 @@ class Completion(BaseModel):
     model: str = ""
     user: str = ""
     n: Literal[1] = 1
-    best_of: Literal[1] = 1
-    echo: Literal[False] = False
+    logprobs: Literal[False] = False
+    repetition_penalty: float = Field(1, ge=1, le=1)
     frequency_penalty: float = Field(0, ge=0, le=0)
     presence_penalty: float = Field(0, ge=0, le=0)
     logit_bias: dict[str, float] = Field({}, max_length=0)
 
 
-async def read_completion(request: web.Request) -> Completion:
+class Completion(Generation):
+    prompt: str | Annotated[list[str], Field(min_length=1, max_length=1)] | list[int]
+    max_tokens: int | None = Field(16, ge=1)
+    best_of: Literal[1] = 1
+    echo: Literal[False] = False
+
+
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[TextPart]
+
+    def for_template(self) -> dict[str, str]:
+        text = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
+        return {"role": "system" if self.role == "developer" else self.role, "content": text}
+
+
+class Chat(Generation):
+    messages: list[Message] = Field(min_length=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+
+
+Kind = TypeVar("Kind", bound=Generation)
+
+
+async def read_request(request: web.Request, kind: type[Kind]) -> Kind:
     try:
         fields = json.loads(await request.read())
         # This finds lone surrogates, which JSON allows and tokenizers do not.
@@ -63,7 +92,7 @@ async def read_completion(request: web.Request) -> Completion:
     if not isinstance(fields, dict):
         raise Refusal(400, "the body must be a JSON object.")
     try:
-        return Completion.model_validate({name: value for name, value in fields.items() if value is not None})
+        return kind.model_validate({name: value for name, value in fields.items() if value is not None})
     except ValidationError as error:
         first = error.errors()[0]
         raise Refusal(400, f"{str(first['loc'][0])[:100]}: {first['msg']}.") from None

@@ -16,6 +16,7 @@ class Sequence:
     unseen: list[int]
     """The tokens that the model has yet to see: the rest of the prompt, and later the last one that it made."""
     max_tokens: int
+    end_tokens: set[int]
     temperature: float
     top_p: float
     dice: random.Random
@@ -30,17 +31,17 @@ class Sequence:
         tokens, self.unseen = self.unseen[:most], self.unseen[most:]
         return Piece(self.number, tokens, self.temperature, self.top_p, 0 if self.unseen else self.dice.random())
 
-    def accept(self, token: int, end_tokens: set[int]) -> None:
+    def accept(self, token: int) -> None:
         if not self.unseen:
             self.unseen = [token]
             self.count += 1
-            self.ended |= self.count == self.max_tokens or token in end_tokens
+            self.ended |= self.count == self.max_tokens or token in self.end_tokens
             self.made.put_nowait(token)
 
 
 class Scheduler:
-    def __init__(self, cluster: Cluster, batch: int, queue: int, end_tokens: set[int]) -> None:
-        self.cluster, self.batch, self.queue, self.end_tokens = cluster, batch, queue, end_tokens
+    def __init__(self, cluster: Cluster, batch: int, queue: int) -> None:
+        self.cluster, self.batch, self.queue = cluster, batch, queue
         self.waiting: collections.deque[Sequence] = collections.deque()
         self.running: list[list[Sequence]] = [[] for _ in cluster.pipes]
         self.arrived = asyncio.Event()
@@ -93,4 +94,4 @@ class Scheduler:
                     room -= len(step.pieces[-1].tokens)
         for own, tokens in zip(self.running, await self.cluster.run(steps), strict=True):
             for sequence, token in zip(own, tokens, strict=False):
-                sequence.accept(token, self.end_tokens)
+                sequence.accept(token)

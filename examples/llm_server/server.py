@@ -1,4 +1,4 @@
-"""Serve a Hugging Face mixture-of-experts model, with its experts split over the ranks, at /v1/completions."""
+"""Serve a Hugging Face mixture-of-experts model, with its experts split over the ranks, to OpenAI's clients."""
 
 import argparse
 import asyncio
@@ -13,7 +13,6 @@ from api import Api
 from cluster import Cluster, ClusterError
 from scheduler import Scheduler
 from steps import FAMILIES, Setup
-from tokenizers import Tokenizer
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -37,7 +36,7 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def find_model(name: str, ranks: int) -> tuple[Path, Any, Tokenizer, set[int]]:
+def find_model(name: str, ranks: int) -> tuple[Path, Any, Any, set[int]]:
     """Return the model's folder, config, tokenizer and end tokens. Weights are fetched only if they can be used."""
     # The ranks import this file too, and must be able to end with the front before they spend seconds on these.
     from huggingface_hub import snapshot_download
@@ -50,13 +49,13 @@ def find_model(name: str, ranks: int) -> tuple[Path, Any, Tokenizer, set[int]]:
         )
     if config.num_local_experts % ranks != 0:
         raise ValueError(f"{ranks} ranks cannot share {config.num_local_experts} experts evenly. Change --ranks.")
-    wanted = ["*.json", "*.safetensors", "*.txt", "*.model"]
+    wanted = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
     folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=wanted))
     has_own = (folder / "generation_config.json").exists()
     ends = (GenerationConfig.from_pretrained(folder) if has_own else config).eos_token_id
-    tokenizer = AutoTokenizer.from_pretrained(folder).backend_tokenizer
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
     return folder, config, tokenizer, set(ends if isinstance(ends, list) else [ends])
 
 
@@ -82,9 +81,10 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             shape = (config.num_local_experts, config.num_experts_per_tok, config.hidden_size)
             cluster = Cluster(Setup(folder, args.ranks, *shape, args.batch, args.dtype, f"file://{scratch}/store"))
-            scheduler = Scheduler(cluster, args.batch, args.queue, end_tokens)
+            scheduler = Scheduler(cluster, args.batch, args.queue)
             context = min(args.context, config.max_position_embeddings)
-            asyncio.run(serve(args, cluster, Api(scheduler, tokenizer, args.model, config.vocab_size, context)))
+            api = Api(scheduler, tokenizer, args.model, config.vocab_size, context, end_tokens)
+            asyncio.run(serve(args, cluster, api))
     except (ClusterError, OSError, ValueError) as error:
         sys.exit(f"llm_server: {error}")
     except KeyboardInterrupt:

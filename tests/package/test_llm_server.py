@@ -1,5 +1,6 @@
 """examples/llm_server, through OpenAI's client, against plain transformers."""
 
+import functools
 import json
 import os
 import signal
@@ -16,6 +17,10 @@ from servers import Server, wait_until
 
 SERVER = ROOT / "examples/llm_server/server.py"
 COMPLETIONS = "/v1/completions"
+CHATS = "/v1/chat/completions"
+TEMPLATE = """{% if messages[0].role == 'assistant' %}{{ raise_exception('the user must begin') }}{% endif -%}
+{% for message in messages %}{{ message.role }}: {{ message.content }}<end>{% endfor -%}
+{% if add_generation_prompt %}assistant: {% endif %}"""
 PROMPTS = [
     "The capital of France is",
     "def fibonacci(n):",
@@ -32,7 +37,9 @@ def make_model(folder, family="granitemoe", **options):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({letter: at for at, letter in enumerate(letters)}, []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<end>", chat_template=TEMPLATE
+    ).save_pretrained(folder)
     sizes = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": len(letters)}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_experts_per_tok": 3}
     usual = {"initializer_range": 0.3, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
@@ -57,8 +64,12 @@ def server(target, tiny):
         yield started
 
 
+def client_of(server):
+    return openai.OpenAI(base_url=f"http://127.0.0.1:{server.port}/v1", api_key="none", max_retries=0)
+
+
 def complete(server, prompt, **options):
-    client = openai.OpenAI(base_url=f"http://127.0.0.1:{server.port}/v1", api_key="none", max_retries=0)
+    client = client_of(server)
     return client.completions.create(
         model=client.models.list().data[0].id, prompt=prompt, **{"temperature": 0} | options
     )
@@ -101,6 +112,36 @@ def test_sampling_stops_and_usage(server):
     assert sampled[0] == sampled[1] != sampled[2]
     for options in ({"temperature": 2, "top_p": 0}, {"temperature": 1e-320}):
         assert text_of(server, [PROMPTS[0]], max_tokens=24, **options) == text
+
+
+def test_a_chat_is_that_of_transformers(server, tiny):
+    messages = [{"role": "system", "content": "Be {{ brief }}."}, {"role": "user", "content": "Grüß\ndich"}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
+    tokens = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    made = transformers.AutoModelForCausalLM.from_pretrained(tiny).generate(tokens, max_new_tokens=12, do_sample=False)
+    text = tokenizer.decode(made[0, tokens.shape[1] :], skip_special_tokens=True)
+
+    chat = functools.partial(client_of(server).chat.completions.create, model="any", temperature=0)
+    whole = chat(messages=messages, max_tokens=12)
+    assert (whole.choices[0].message.content, whole.usage.prompt_tokens) == (text, tokens.shape[1])
+    messages[1]["content"] = [{"type": "text", "text": line} for line in ("Grüß", "dich")]
+    *parts, last = chat(
+        messages=messages, max_completion_tokens=12, stream=True, stream_options={"include_usage": True}
+    )
+    deltas = [part.choices[0].delta for part in parts]
+    assert ("".join(delta.content for delta in deltas), last.usage) == (text, whole.usage)
+    assert [delta.role for delta in deltas[:2]] == ["assistant", None]
+    for sent, words in (([], "messages"), ([{"role": "assistant", "content": "a"}], "the user must begin")):
+        status, answer = server.ask(CHATS, {"messages": sent})
+        assert (status, words in answer["error"]["message"]) == (400, True), answer
+
+
+def test_ignore_eos_goes_past_the_end(tmp_path):
+    model = make_model(tmp_path, num_local_experts=4, eos_token_id=list(range(257)))
+    with start("emulator", model, "--ranks", 1, "--context", 32) as server:
+        for ignore, expected in ((False, ("stop", 1)), (True, ("length", 32 - 19))):
+            answer = server.ask(CHATS, {"messages": [{"role": "user", "content": "a"}], "ignore_eos": ignore})[1]
+            assert (answer["choices"][0]["finish_reason"], answer["usage"]["completion_tokens"]) == expected
 
 
 def test_bad_requests_are_named_and_stall_nobody(server):
