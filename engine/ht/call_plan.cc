@@ -111,9 +111,7 @@ int wantedPushers(const GroupConfig& config, const CallShape& shape, const Load&
   const double copies = (shape.expertMajor ? load.singles : load.arrivals) * (shape.rows.quantized ? 1 : load.offRail);
   const double pushing = kCopyUs * copies + (shape.expertMajor ? kRowUs * (shape.rows.topk - load.singles) : 0);
   const double summing = kSumUs * std::min<double>(config.teams(), load.arrivals);
-  const int single = std::clamp(static_cast<int>(std::lround(workers * pushing / (pushing + summing))), 2, workers - 4);
-  // Pushers that only copy do as well with twice the bundle, which leaves more warps to reduce.
-  return shape.expertMajor || shape.rows.quantized ? single : std::max(single / 2, std::min(single, 4));
+  return std::clamp(static_cast<int>(std::lround(workers * pushing / (pushing + summing))), 2, workers - 4);
 }
 
 // How a combine's pushers share their room.
@@ -133,8 +131,10 @@ Pushers fitPushers(const GroupConfig& config, const CallShape& shape, const Load
   const auto slotFor = [&](uint32_t tile) { return std::max(tile, terms * kLineBytes) + spareFor(tile) + listBytes; };
   uint32_t tile = roundUp(std::min(shape.rows.bytes, kLargestTile), kLineBytes);
   const auto fitting = [&](uint32_t bytes) { return static_cast<int>(room / slotFor(bytes)); };
-  const int count = std::min({wanted, std::max(fitting(tile), divideUp(wanted, 2)), fitting(kLineBytes)});
+  int count = std::min({wanted, std::max(fitting(tile), divideUp(wanted, 2)), fitting(kLineBytes)});
   while (fitting(tile) < count) tile -= kLineBytes;
+  // Pushers that only copy do as well with twice the bundle, which leaves more warps to reduce.
+  if (!shape.expertMajor && !quantized && count >= 8) count /= 2;
   const Tiling tiling = cutRows({shape.rows.bytes, shape.rows.topk}, tile);
   const uint32_t laneSteps = divideUp(shape.tokens, lanes) * tiling.tiles;
   const int bundle = quantized ? 1 : bundleFor(fitting(tiling.recordBytes) / count, load, laneSteps, count);

@@ -80,6 +80,13 @@ TEST_CASE("the plan's times are its bytes over the given speeds") {
   CHECK(combine["nvlink_us"] == 0);
 }
 
+TEST_CASE("the plan keeps a link busy in teams of any size") {
+  for (const int ranks : {4, 8, 16, 64}) {
+    const auto combine = resultOf(formatted("plan --ranks {0} --team-size {0} --latency 3", ranks))["combine"];
+    CHECK(combine["predicted_us"] < 1.2 * combine["nvlink_us"].get<double>());
+  }
+}
+
 TEST_CASE("the plan refuses what the library would") {
   for (const auto& [options, words] : {std::pair("--ranks 1024", "cannot share evenly"),
                                        {"--ranks 1025", "--ranks"},

@@ -61,6 +61,8 @@ TEST_CASE("a trace reads the same however it was saved") {
       "[[ 5  1  7]\n [ 2 -1 30]]\n",
       "[\n  [5, 1, 7],\n  [2, -1, 30]\n]\n",
       "[[5, 1, 7], [2, -1, 30]]",
+      "text,expert0,expert1,expert2\n```,5,1,7\nb,2,-1,30\n",
+      "expert0,expert1,expert2,text\n5,1,7,\"\n\"\n2,-1,30,b\n",
       "```csv\n5,1,7\n2,-1,30\n```\n",
       "token,topk_idx\n0,[5, 1, 7]\n1,[2, -1, 30]\n",
       "text,e0_expert,e1_expert,e2_expert\n#,5,1,7\n# a comment\n##ing,2,-1,30\n",

@@ -49,7 +49,11 @@ Cells split(std::string_view record, char separator) {
   return cells;
 }
 
-bool isBlank(std::string_view line) { return line.starts_with("```") || trimmed(line, " \t,;|\"[]").empty(); }
+// It has only separators, or is Markdown's fence.
+bool isBlank(std::string_view line) {
+  return trimmed(line, " \t,;|\"[]").empty() ||
+         (line.starts_with("```") && line.find_first_of("0123456789") == line.npos);
+}
 
 std::vector<std::string_view> linesOf(std::string_view text) {
   std::vector<std::string_view> lines;
@@ -130,8 +134,9 @@ void readCsv(std::string_view text, Table& table) {
               "line {} names a later version of the format than 1. Update Laneway.", index + 1);
       table.declared = true;
     }
+    const size_t number = index + 1;
     const Cells cells = isComment(line) ? split(line, separator) : nextRecord(lines, index, separator);
-    if (isBlank(lines[index])) continue;
+    if (index + 1 == number && isBlank(line)) continue;
     const bool numeric = std::ranges::any_of(cells, isNumeric);
     // A token's text may start with # too.
     const bool comment =
@@ -149,7 +154,7 @@ void readCsv(std::string_view text, Table& table) {
       else
         header.clear();
     }
-    if (!comment) table.add(cells, index + 1);
+    if (!comment) table.add(cells, number);
   }
 }
 
