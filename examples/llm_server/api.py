@@ -7,13 +7,16 @@ import random
 import time
 import uuid
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from aiohttp import web
-from request import Generation, Refusal, read_request
+from request import Generation, Kind, Refusal, read_request
 from routes import Chats, Completions, Json, Route
 from scheduler import Scheduler, Sequence
 from text import TextStream
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 MOST_BODY_BYTES = 1 << 20
 BODY_SECONDS = 10
@@ -21,9 +24,14 @@ BODY_SECONDS = 10
 
 class Api:
     def __init__(
-        self, scheduler: Scheduler, tokenizer: Any, name: str, vocabulary: int, context: int, end_tokens: set[int]
+        self,
+        scheduler: Scheduler,
+        tokenizer: "PreTrainedTokenizerFast",
+        name: str,
+        vocabulary: int,
+        context: int,
+        end_tokens: set[int],
     ) -> None:
-        """`tokenizer` is one of transformers."""
         self.scheduler, self.tokenizer, self.name = scheduler, tokenizer.backend_tokenizer, name
         self.vocabulary, self.context, self.end_tokens = vocabulary, context, end_tokens
         self.app = web.Application(client_max_size=MOST_BODY_BYTES)
@@ -39,7 +47,7 @@ class Api:
     async def health(self, _: web.Request) -> web.Response:
         return web.json_response({"status": "ok", "requests": len(self.scheduler.unfinished())})
 
-    async def complete(self, route: Route, request: web.Request) -> web.StreamResponse:
+    async def complete(self, route: Route[Kind], request: web.Request) -> web.StreamResponse:
         """aiohttp cancels this when the client goes, and the sequence then leaves its rank at the next step."""
         sequence = None
         try:
@@ -87,7 +95,7 @@ class Api:
             yield text, reason
 
     async def answer(
-        self, route: Route, request: web.Request, wanted: Generation, sequence: Sequence, prompt: list[int]
+        self, route: Route[Kind], request: web.Request, wanted: Generation, sequence: Sequence, prompt: list[int]
     ) -> web.StreamResponse:
         head = {"id": f"{route.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": self.name}
         usage = {"prompt_tokens": len(prompt), "completion_tokens": 0, "total_tokens": len(prompt)}

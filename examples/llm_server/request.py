@@ -27,7 +27,7 @@ class StreamOptions(BaseModel):
 
 
 class Generation(BaseModel):
-    """The fields of both routes. Those that this server cannot honour must have their defaults, and others are refused."""
+    """The fields of both routes. Those that cannot be honoured must have their defaults, and others are refused."""
 
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 

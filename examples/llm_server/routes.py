@@ -1,18 +1,21 @@
 """What differs between a completion and a chat: how the prompt is made, and the form of the answer."""
 
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from jinja2 import TemplateError
-from request import Chat, Completion, Generation, Refusal
+from request import Chat, Completion, Kind, Refusal
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 Json = dict[str, Any]
 
 
-class Route(Protocol):
-    kind: type[Generation]
+class Route(Protocol[Kind]):
+    kind: type[Kind]
     id_prefix: str
 
-    def prompt_of(self, wanted: Any) -> tuple[list[int], int | None]:
+    def prompt_of(self, wanted: Kind) -> tuple[list[int], int | None]:
         """Return the prompt's tokens, and the most tokens to make if the request says."""
 
     def whole(self, text: str) -> tuple[str, Json]:
@@ -23,10 +26,10 @@ class Route(Protocol):
 
 
 class Completions:
-    kind: type[Generation] = Completion
+    kind = Completion
     id_prefix = "cmpl"
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerFast") -> None:
         self.tokenizer = tokenizer.backend_tokenizer
 
     def prompt_of(self, wanted: Completion) -> tuple[list[int], int | None]:
@@ -36,15 +39,15 @@ class Completions:
     def whole(self, text: str) -> tuple[str, Json]:
         return "text_completion", {"text": text}
 
-    def part(self, text: str, *, first: bool) -> tuple[str, Json]:  # noqa: ARG002
+    def part(self, text: str, *, first: bool) -> tuple[str, Json]:
         return self.whole(text)
 
 
 class Chats:
-    kind: type[Generation] = Chat
+    kind = Chat
     id_prefix = "chatcmpl"
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerFast") -> None:
         self.tokenizer = tokenizer
 
     def prompt_of(self, wanted: Chat) -> tuple[list[int], int | None]:

@@ -52,9 +52,8 @@ class Request {
     const size_t size = body_.size() + bytes.size();
     if (size > kMostBodyBytes) return refuse(413, "the body is above the limit of 32 MiB");
     if (size > kSmallBodyBytes) {
-      const size_t more = size - std::exchange(share_, size);
-      if ((sharedBytes += more) > kSharedBodyBytes)
-        return refuse(429, "too many large requests are open; try again soon");
+      const size_t shared = sharedBytes += size - std::exchange(share_, size);
+      if (shared > kSharedBodyBytes) return refuse(429, "too many large requests are open; try again soon");
     }
     body_ += bytes;
   }

@@ -132,7 +132,7 @@ TEST_CASE("a damaged trace is read or refused, and never more") {
   const std::string clean = GENERATE(values<std::string>(
       {"text,top_k,experts\n\"a\n\",2,\"[5, 1]\"\n#,2,[2, 3]\n", "# laneway routing trace, version 1\n5 1\n2 3\n",
        R"({"top_k": 2} {"topk_ids": [5, 1]} {"topk_ids": [[2, 3]]})", npy("|i1", "True", "(2, 1, 2)", "\5\1\2\3")}));
-  std::mt19937 random(1);
+  std::mt19937 random(clean.size());
   for (int round = 0; round < 300; ++round) {
     std::string content = clean;
     for (int change = 0; change <= round % 3; ++change)
