@@ -15,9 +15,13 @@ LinkModel LinkModel::usualFor(int architecture) {
   return {architecture / 10 == 12 ? 50.0 : 750.0, kRoundTripUs};
 }
 
+std::optional<double> givenLink(Settings& settings) {
+  return settings.number(kLinkVariable, kSlowestLink, kFastestLink, "the GPU's usual link");
+}
+
 LinkModel resolveLinkModel(const Wiring& wiring, int architecture, Settings& settings) {
   LinkModel link = LinkModel::usualFor(architecture);
-  const auto given = settings.number(kLinkVariable, kSlowestLink, kFastestLink, "the GPU's usual link");
+  const auto given = givenLink(settings);
   link.gbPerS = given.value_or(link.gbPerS);
   link.sharedGpu = !given && wiring.gpus < wiring.ranks;
   return link;

@@ -25,6 +25,8 @@ struct LinkModel {
   uint64_t bytesIn(double us) const { return static_cast<uint64_t>(gbPerS * 1000 * us); }
 };
 
+// The GB/s that the user has set, if any.
+std::optional<double> givenLink(Settings& settings);
 LinkModel resolveLinkModel(const Wiring& wiring, int architecture, Settings& settings);
 
 // The scale model's request that the kernels wait as if they had a link; see jit_templates/pacer.cuh.

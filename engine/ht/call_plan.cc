@@ -208,14 +208,14 @@ CombinePlan planCombine(const GroupPlan& group, const CallShape& shape) {
                                      combinesRoom(config) - mostReducers * listBytes, lanes);
   const Tiling& tiling = pushers.tiling;
   const uint32_t recordBytes = shape.rows.quantized ? mxSpareBytes(tiling.tileBytes) : tiling.recordBytes;
+  const Ring ring = fitRing(recordBytes, termsFor(config, topk), layout.rings, combineRule(config), lanes);
+  const auto firstJobs = static_cast<uint32_t>(pushers.count * pushers.slots.bundle);
   PipePlan pipe{.crew = {pushers.count, std::min(workers - pushers.count, mostReducers), group.spec.gateways},
-                .firstSteps = 1,
+                .firstSteps = std::clamp(firstJobs / ring.recordsPerStep, 1U, ring.depth / 2),
                 .tiling = tiling,
                 .slots = pushers.slots,
-                .ring = fitRing(recordBytes, termsFor(config, topk), layout.rings, combineRule(config), lanes),
+                .ring = ring,
                 .networkRing = {}};
-  const auto firstJobs = static_cast<uint32_t>(pushers.count * pushers.slots.bundle);
-  pipe.firstSteps = std::clamp(firstJobs / pipe.ring.recordsPerStep, 1U, pipe.ring.depth / 2);
   if (config.acrossTeams()) {
     const uint32_t sumBytes = roundUp(tiling.tileBytes + weightBytesFor(topk), kLineBytes);
     pipe.networkRing = inWholeChunks(fitRing(sumBytes, 1, layout.inboxes, networkRule(config), lanes));

@@ -20,6 +20,15 @@ inline Finished laneway(const std::string& arguments, std::vector<std::string> v
   return runCommand(variables);
 }
 
+// The command must end with an error of its own, not by a signal, and name the cause.
+inline void checkRefused(const std::string& arguments, const std::string& cause) {
+  const Finished finished = laneway(arguments);
+  INFO(arguments);
+  CHECK(finished.status != 0);
+  CHECK(finished.status < 128);
+  CHECK_THAT(finished.output, contains(cause));
+}
+
 // The lines of JSON among what a command printed.
 inline std::vector<nlohmann::json> resultsOf(const Finished& finished) {
   INFO(finished.output);

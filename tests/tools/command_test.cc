@@ -102,10 +102,7 @@ TEST_CASE("bad options are refused with their cause") {
                                        {"--root 127.0.0.1", "needs a launcher"},
                                        {"--eager --graph", "cannot run in a --graph"},
                                        {"--tokens 262144 --hidden 1048576", "Use fewer tokens"}}) {
-    const Finished bench = laneway(std::string("bench --emulate ") + options);
-    CHECK(bench.status != 0);
-    CHECK(bench.status < 128);
-    CHECK_THAT(bench.output, contains(words));
+    checkRefused(std::string("bench --emulate ") + options, words);
   }
 }
 

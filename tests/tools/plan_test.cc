@@ -96,9 +96,7 @@ TEST_CASE("the plan refuses what the library would") {
                                        {"--latency -1", "--latency"},
                                        {"--sms 133", "the device has 132 SMs"},
                                        {"--algorithm ll --tokens 65536 --hidden 1048576", "the limit is"}}) {
-    const Finished plan = laneway(formatted("plan {}", options));
-    CHECK(plan.status != 0);
-    CHECK_THAT(plan.output, contains(words));
+    checkRefused(formatted("plan {}", options), words);
   }
 }
 

@@ -55,10 +55,7 @@ TEST_CASE("the scale model refuses what has no eighth, or cannot be paced") {
                                        {"--scale-model --latency 1 --against none.so", "excludes"},
                                        {"--link nan", "--link"},
                                        {"--nvlink 370", "requires --scale-model"}}) {
-    const Finished bench = laneway(formatted("bench --emulate {}", options));
-    INFO(options);
-    CHECK(bench.status != 0);
-    CHECK_THAT(bench.output, contains(words));
+    checkRefused(formatted("bench --emulate {}", options), words);
   }
   CHECK_THAT(laneway("bench --emulate --scale-model", {"NCCL_EP_COMM_SMS=16"}).output,
              contains("Unset NCCL_EP_COMM_SMS"));

@@ -32,9 +32,7 @@ TEST_CASE("a report that cannot be written, or is given a shape, is refused") {
   for (const auto& [options, words] : {std::pair("/none/report.jsonl", "cannot write /none/report.jsonl"),
                                        {"/dev/full", "No space left"},
                                        {"report.jsonl --hidden 64", "excludes"}}) {
-    const Finished bench = laneway(std::string("bench --emulate --ranks 1 --report ") + options);
-    CHECK(bench.status != 0);
-    CHECK_THAT(bench.output, contains(words));
+    checkRefused(std::string("bench --emulate --ranks 1 --report ") + options, words);
   }
 }
 

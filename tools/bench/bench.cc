@@ -46,11 +46,7 @@ double payloadBytes(const Workload& workload) {
   const Shape& shape = workload.shape();
   size_t arrivals = 0;
   for (int home = 0; home < shape.ranks; ++home) {
-    for (int token = 0; token < workload.batch(home); ++token) {
-      std::set<int> ranks;
-      for (const int64_t id : workload.ids(home, token)) ranks.insert(shape.rankOf(id));
-      arrivals += ranks.size() - ranks.count(-1);
-    }
+    for (int token = 0; token < workload.batch(home); ++token) arrivals += workload.ranksOf(home, token).size();
   }
   return static_cast<double>(arrivals * shape.rowBytes()) / shape.ranks;
 }

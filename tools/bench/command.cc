@@ -156,7 +156,7 @@ void BenchCommand::declareBaselines(CLI::App& app) {
 void BenchCommand::readRouting() {
   const auto trace = std::make_shared<Trace>(readTrace(routing_, idColumns_));
   cases_.chosen.trace = trace;
-  if (launched_ && launched_->rank != 0) return;
+  if (!hasRankZero()) return;
   printTo(stderr, "Read {} tokens at top-{}, with ids below {}, from {}.\n", trace->tokens(), trace->topk,
           trace->experts,
           trace->columns.empty() ? "all columns" : formatted("the columns {}", fmt::join(trace->columns, ", ")));
@@ -181,7 +181,7 @@ void BenchCommand::prepareMachine() {
     setenv("NCCL_COMM_ID", launched_->root.c_str(), /*overwrite=*/1);
   }
   if (ranks == 0) ranks = kUsualRanks;
-  cases_.chosen.link = settings.number(kLinkVariable, kSlowestLink, kFastestLink, "the GPU's usual link").value_or(0);
+  cases_.chosen.link = givenLink(settings).value_or(0);
   for (const std::string& warning : settings.warnings()) logWarningOnce(warning);
   // Each case sets these again, which is safe beside NCCL's threads only if they exist by then.
   Case{}.exportLink();
@@ -236,17 +236,12 @@ void BenchCommand::onRanks(const std::function<void(Rank&, const Machine&)>& bod
   runThreadRanks(ranks, withMachine);
 }
 
-std::vector<BenchCommand::Run> BenchCommand::runs() const {
-  std::vector<Run> all;
-  for (const Case& chosen :
-       cases_.cases(onEmulator(), /*quiet=*/launched_ && launched_->rank != 0, [&](Case& one) { adjust(one); }))
-    all.push_back({chosen, options_});
-  return all;
+std::vector<Case> BenchCommand::cases() const {
+  return cases_.cases(onEmulator(), /*quiet=*/!hasRankZero(), [&](Case& chosen) { adjust(chosen); });
 }
 
 void BenchCommand::runSurvey() {
-  const bool writes = !launched_ || launched_->rank == 0;
-  std::vector<Run> all;
+  std::vector<std::pair<Case, BenchOptions>> all;
   for (const std::string& options : surveyOptions(cases_.chosen.shape.ranks, Device(0).limits().architecture)) {
     CLI::App app;
     BenchCommand part(app);
@@ -256,13 +251,13 @@ void BenchCommand::runSurvey() {
     part.cases_.teamSize = cases_.teamSize;
     part.launched_ = launched_;
     try {
-      std::ranges::copy(part.runs(), std::back_inserter(all));
+      for (const Case& chosen : part.cases()) all.emplace_back(chosen, part.options_);
     } catch (const Error& error) {
-      if (writes) printTo(stderr, "laneway: leaving out {}: {}\n", options, error.what());
+      if (hasRankZero()) printTo(stderr, "laneway: leaving out {}: {}\n", options, error.what());
     }
   }
   require(!all.empty(), "no case of the report fits this machine.");
-  SurveyFile file(writes ? report_ : "", all.size());
+  SurveyFile file(hasRankZero() ? report_ : "", all.size());
   onRanks([&](Rank& rank, const Machine& machine) {
     try {
       for (size_t index = 0; index < all.size(); ++index) {
@@ -276,18 +271,18 @@ void BenchCommand::runSurvey() {
       throw;
     }
   });
-  if (writes) printTo(stdout, "Every row of {} cases was right. The results are in {}.\n", all.size(), report_);
+  if (hasRankZero()) printTo(stdout, "Every row of {} cases was right. The results are in {}.\n", all.size(), report_);
 }
 
 void BenchCommand::runCases() {
-  const std::vector<Run> all = runs();
+  const std::vector<Case> all = cases();
   // Loading it now refuses a wrong path before anything runs.
   if (!options_.baselines.against.empty()) OtherLibrary(options_.baselines.against).version();
   onRanks([&](Rank& rank, const Machine& machine) {
     Printer printer(rank, machine, options_.rounds, cases_.json, all.size());
-    for (const auto& [chosen, options] : all) {
+    for (const Case& chosen : all) {
       printer.announce(chosen.describe());
-      const BenchResult result = runCase(rank, machine, chosen, options);
+      const BenchResult result = runCase(rank, machine, chosen, options_);
       printer.print(result);
       if (rank.index() == 0) requirePassed(result.selfCheck);
     }

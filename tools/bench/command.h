@@ -13,22 +13,18 @@ class BenchCommand {
   void run();
 
  private:
-  struct Run {
-    Case chosen;
-    BenchOptions options;
-  };
-
   void declareModes(CLI::App& app);
   void declareBaselines(CLI::App& app);
   void declareLinks(CLI::App& app);
   void prepareMachine();
   void readRouting();
   void adjust(Case& chosen) const;
-  std::vector<Run> runs() const;
+  std::vector<Case> cases() const;
   void runCases();
   void runSurvey();
   void runSizes();
   void onRanks(const std::function<void(Rank&, const Machine&)>& body) const;
+  bool hasRankZero() const { return !launched_ || launched_->rank == 0; }
   int roommates() const;
   int smsPerRank() const;
 

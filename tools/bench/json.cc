@@ -74,10 +74,10 @@ Json scaleModelAsJson(const BenchResult& result) {
   return json;
 }
 
+}  // namespace
+
 // A trace's name need not be UTF-8.
 std::string asLine(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n"; }
-
-}  // namespace
 
 double rowMapBytes(const BenchResult& result, Step step) {
   const auto& links = result.traffic[step];
@@ -86,7 +86,7 @@ double rowMapBytes(const BenchResult& result, Step step) {
   return static_cast<double>(bytes) / static_cast<double>(links.size());
 }
 
-std::string asJson(const Machine& machine, const BenchResult& result, const Rounds& rounds) {
+Json asObject(const Machine& machine, const BenchResult& result, const Rounds& rounds) {
   Json json = startObject(machine, rounds);
   result.chosen.addTo(json);
   json.update({{"team_size", result.teamSize},
@@ -97,14 +97,19 @@ std::string asJson(const Machine& machine, const BenchResult& result, const Roun
                {"buffer_bytes", result.bufferBytes},
                {"compiled_programs", result.compiledPrograms}});
   json.update(scoreAsJson(machine, result.laneway, result));
-  for (const Step step : stepsOf(result.chosen.shape)) {
-    if (!machine.emulated) break;
-    json[kStepNames[step]]["links"] = linksAsJson(result.traffic[step]);
-    json[kStepNames[step]]["row_map_bytes"] = rowMapBytes(result, step);
+  if (machine.emulated) {
+    for (const Step step : stepsOf(result.chosen.shape)) {
+      json[kStepNames[step]]["links"] = linksAsJson(result.traffic[step]);
+      json[kStepNames[step]]["row_map_bytes"] = rowMapBytes(result, step);
+    }
   }
   if (result.chosen.scaleModel) json["scale_model"] = scaleModelAsJson(result);
   for (const Score& score : result.baselines) json["baselines"][score.key] = scoreAsJson(machine, score, result);
-  return asLine(json);
+  return json;
+}
+
+std::string asJson(const Machine& machine, const BenchResult& result, const Rounds& rounds) {
+  return asLine(asObject(machine, result, rounds));
 }
 
 std::string asJson(const Machine& machine, const SizeResult& result, const Rounds& rounds) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
 
 #include "engine/group_config.h"
 #include "runtime/error.h"
@@ -46,11 +45,10 @@ PerStep<size_t> busiestBytes(const Workload& workload) {
   std::vector<size_t> received(shape.ranks);
   for (int home = 0; home < shape.ranks; ++home) {
     for (int token = 0; token < workload.batch(home); ++token) {
-      std::set visited{-1, home};
-      for (const int64_t id : workload.ids(home, token)) {
-        if (!visited.insert(shape.rankOf(id)).second) continue;
+      for (const int rank : workload.ranksOf(home, token)) {
+        if (rank == home) continue;
         ++sent[home];
-        ++received[shape.rankOf(id)];
+        ++received[rank];
       }
     }
   }

@@ -38,19 +38,19 @@ SurveyFile::SurveyFile(std::string path, size_t cases) : path_(std::move(path)),
 }
 
 void SurveyFile::add(const Machine& machine, const BenchResult& result, const Rounds& rounds) {
-  auto json = nlohmann::ordered_json::parse(asJson(machine, result, rounds));
+  auto json = asObject(machine, result, rounds);
   json["report"] = {{"case", ++done_},
                     {"cases", cases_},
                     {"laneway", LANEWAY_VERSION},
                     {"nccl", ncclVersionText(nccl().version)},
                     {"nvrtc", compilerInfo().version},
                     {"cuda_driver", cudaVersionText(driver().version)}};
-  write(json.dump() + "\n");
+  write(asLine(json));
 }
 
 void SurveyFile::addFailure(const std::string& message) {
   const nlohmann::ordered_json json{{"format_version", kBenchFormatVersion}, {"failure", message}};
-  write(json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + "\n");
+  write(asLine(json));
 }
 
 void SurveyFile::write(const std::string& line) {

@@ -115,4 +115,11 @@ RowData Workload::rowAt(uint64_t start) const {
           std::span(bytes_).subspan(start * elementBytes, shape_.hidden * elementBytes)};
 }
 
+std::set<int> Workload::ranksOf(int home, int token) const {
+  std::set<int> ranks;
+  for (const int64_t id : ids(home, token)) ranks.insert(shape().rankOf(id));
+  ranks.erase(-1);
+  return ranks;
+}
+
 }  // namespace laneway

@@ -82,6 +82,8 @@ class Workload {
   std::span<const int64_t> ids(int home, int token) const {
     return ids(home).subspan(static_cast<size_t>(token) * shape_.topk, shape_.topk);
   }
+  // The ranks that a token goes to.
+  std::set<int> ranksOf(int home, int token) const;
 
   float weight(int home, int token, int column) const;
   // No two tokens are alike, so a row says which one it is.
