@@ -193,6 +193,18 @@ inline uint32_t packFp16(float low, float high) {
   return emulator::narrowFp16(low) | uint32_t{emulator::narrowFp16(high)} << 16;
 }
 using emulator::widenFp16;
+inline uint32_t addBf16(uint32_t a, uint32_t b) {
+  const auto sum = [&](int shift) {
+    return __builtin_bit_cast(float, a >> shift << 16) + __builtin_bit_cast(float, b >> shift << 16);
+  };
+  return packBf16(sum(0), sum(16));
+}
+inline uint32_t addFp16(uint32_t a, uint32_t b) {
+  const auto sum = [&](int shift) {
+    return widenFp16(static_cast<uint16_t>(a >> shift)) + widenFp16(static_cast<uint16_t>(b >> shift));
+  };
+  return packFp16(sum(0), sum(16));
+}
 inline uint32_t largerBf16Sizes(uint32_t a, uint32_t b) {
   const auto larger = [&](int shift) {
     const uint32_t first = a >> shift & 0x7FFF;

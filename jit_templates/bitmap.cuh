@@ -15,14 +15,10 @@ constexpr uint32_t bitsBelow(int count, int word) {
 class WarpBitmap {
  public:
   WarpBitmap() = default;
-  explicit WarpBitmap(uint32_t word) : word_(word), through_(hw::countBits(word)) {
-    LANEWAY_UNROLL
-    for (int distance = 1; distance < hw::kWarpWidth; distance *= 2) {
-      const int before = hw::shuffle(through_, greater(hw::thread() - distance, 0));
-      if (hw::thread() >= distance) through_ += before;
-    }
-    count_ = hw::shuffle(through_, hw::kWarpWidth - 1);
-  }
+  explicit WarpBitmap(uint32_t word)
+      : word_(word),
+        through_(sumThroughThread(hw::countBits(word))),
+        count_(hw::shuffle(through_, hw::kWarpWidth - 1)) {}
 
   int count() const { return count_; }
 

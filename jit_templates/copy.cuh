@@ -5,7 +5,8 @@
 
 namespace laneway {
 
-// Any thread may call `load`, `store` and `countStores` on its own. The other calls are collective over the warp.
+// Any thread may call `load`, `store`, `countStores` and `drain` on its own. The other calls are collective over the
+// warp.
 class Copy {
  public:
   // `counter` is a word of shared memory for this warp alone. Loads see all that the warp has acquired so far.
@@ -33,11 +34,11 @@ class Copy {
     hw::fenceGlobalProxy();
   }
 
-  // Waits until this thread's stores have landed. Only then may a flag speak of them.
+  // Waits until this thread's stores have landed. Only then may a flag speak of them. PTX ends each bulk copy with a
+  // proxy fence, so none is needed here.
   void drain() {
     hw::awaitStoresLanded();
     stores_.await();
-    hw::fenceGlobalProxy();
   }
 
   // Starts a round in which this thread will load `bytes` in all. Their place must have been reclaimed if a store has
@@ -68,10 +69,11 @@ class Copy {
   // Tells a paced link of bytes that the warp is about to store from its registers.
   void countStores(uint32_t bytes, Hop hop) { stores_.bookStore(hop, bytes, pacersTime()); }
 
-  // Fills shared memory with zeros, ready to be stored.
-  void clear(char* at, uint32_t bytes) {
+  // Fills shared memory with zeros, ready to be stored. The threads that share a place name the same.
+  void clear(char* at, uint32_t bytes, Sharer sharer) {
     reclaim();
-    warpFor(static_cast<int>(bytes / kVectorBytes), [&](int index) { reinterpret_cast<hw::Vector*>(at)[index] = {}; });
+    sharer.deal(static_cast<int>(bytes / kVectorBytes),
+                [&](int index) { reinterpret_cast<hw::Vector*>(at)[index] = {}; });
     seal();
   }
 

@@ -315,6 +315,18 @@ inline float widenFp16(uint16_t half) {
   return value;
 }
 
+// The sums of two pairs, each rounded to nearest even.
+inline uint32_t addBf16(uint32_t a, uint32_t b) {
+  uint32_t pair = 0;
+  asm("add.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  return pair;
+}
+inline uint32_t addFp16(uint32_t a, uint32_t b) {
+  uint32_t pair = 0;
+  asm("add.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  return pair;
+}
+
 // The larger size in each half of two pairs of BF16 values. NaN is ignored, and the signs mean nothing.
 inline uint32_t largerBf16Sizes(uint32_t a, uint32_t b) {
   uint32_t pair = 0;

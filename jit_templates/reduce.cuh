@@ -12,12 +12,14 @@ constexpr float clip(float sum, float largest) {
   return sum < -largest ? -largest : sum;
 }
 
-// A format says how to widen and narrow the elements in one 32-bit word.
+// A format says how to widen and narrow the elements in one 32-bit word, and how to add two such words. That gives the
+// same bits as adding in fp32 and narrowing, since fp32 has over twice the digits of a 16-bit format.
 struct Bf16 {
   static constexpr int kPerWord = 2;
   static constexpr float kLargest = 0x1.FEp127F;
   static float widen(uint32_t word, int half) { return hw::bitCast<float>(half == 0 ? word << 16 : word & 0xFFFF0000); }
   static uint32_t narrow(const float* sums) { return hw::packBf16(sums[0], sums[1]); }
+  static uint32_t add(uint32_t a, uint32_t b) { return hw::addBf16(a, b); }
 };
 
 struct Fp16 {
@@ -25,12 +27,14 @@ struct Fp16 {
   static constexpr float kLargest = 65504.0F;
   static float widen(uint32_t word, int half) { return hw::widenFp16(static_cast<uint16_t>(word >> 16 * half)); }
   static uint32_t narrow(const float* sums) { return hw::packFp16(sums[0], sums[1]); }
+  static uint32_t add(uint32_t a, uint32_t b) { return hw::addFp16(a, b); }
 };
 
 struct Fp32 {
   static constexpr int kPerWord = 1;
   static float widen(uint32_t word, int /*half*/) { return hw::bitCast<float>(word); }
   static uint32_t narrow(const float* sums) { return hw::bitCast<uint32_t>(sums[0]); }
+  static uint32_t add(uint32_t a, uint32_t b) { return hw::bitCast<uint32_t>(widen(a, 0) + widen(b, 0)); }
 };
 
 template <class Format>

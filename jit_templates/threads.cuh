@@ -25,6 +25,19 @@ inline bool warpAll(bool vote) { return hw::ballot(!vote) == 0; }
 
 inline uint32_t warpMax(uint32_t value) { return ~hw::warpMin(~value); }
 
+// The sum of this thread's value and those of the threads before it.
+inline int32_t sumThroughThread(int32_t value) {
+  LANEWAY_UNROLL
+  for (int distance = 1; distance < hw::kWarpWidth; distance *= 2) {
+    const int32_t before = hw::shuffle(value, greater(hw::thread() - distance, 0));
+    if (hw::thread() >= distance) value += before;
+  }
+  return value;
+}
+
+// Collective over the warp. Takes the next number from a counter in shared memory.
+inline int32_t claimFrom(int32_t* counter) { return hw::shuffle(leadsWarp() ? hw::add(counter, 1) : 0, 0); }
+
 // The value of the thread whose number differs from this one's in `bit`.
 inline float partnersValue(float value, int bit) {
   return hw::bitCast<float>(hw::shuffle(hw::bitCast<uint32_t>(value), hw::thread() ^ bit));
@@ -48,32 +61,47 @@ void warpFor(int count, Visit visit) {
   for (int index = hw::thread(); index < count; index += hw::kWarpWidth) visit(index);
 }
 
-// Collective over the warp. All threads visit, in order, the indices that pass the test. The others cost almost
-// nothing.
-template <class Test, class Visit>
-void forEachWhere(int count, Test test, Visit visit) {
-  LANEWAY_ROLLED
-  for (int first = 0; first < count; first += hw::kWarpWidth) {
-    uint32_t passed = hw::ballot(first + hw::thread() < count && test(first + hw::thread()));
-    LANEWAY_ROLLED
-    for (; passed != 0; passed &= passed - 1) visit(first + firstAmong(passed));
-  }
-}
+// One thread's place among those of its warp that work on one job.
+struct Sharer {
+  int job;
+  int thread;  // it has no part unless this is below `threads`
+  int threads;
 
-// Collective over the warp. Lists, in order, the items that `find(index, item)` finds, and returns their number.
+  // The threads of the warp are dealt over the jobs in turn, so the first ones lead.
+  static Sharer among(int jobs) { return {hw::thread() % jobs, hw::thread() / jobs, hw::kWarpWidth / jobs}; }
+  bool leads() const { return thread == 0; }
+  bool hasPart() const { return thread < threads; }
+
+  // Deals the indices 0 to `count` - 1 over the job's sharers.
+  template <class Visit>
+  void deal(int count, Visit visit) const {
+    LANEWAY_ROLLED
+    for (int index = thread; hasPart() && index < count; index += threads) visit(index);
+  }
+
+  // Collective over the warp, with one `count`. Lists, in order, the first `room` of the items that `find(index, item)`
+  // finds for the job, and returns their number. An item may take the place of one that `find` has read.
+  template <class Item, class Find>
+  int collect(Item* list, int room, int count, Find find) const {
+    const uint32_t sharers = threads == hw::kWarpWidth ? ~0U : hw::match(job);
+    int listed = 0;
+    LANEWAY_ROLLED
+    for (int first = 0; first < count; first += threads) {
+      Item item{};
+      const bool found = hasPart() && first + thread < count && find(first + thread, item);
+      const uint32_t finders = hw::ballot(found) & sharers;
+      if (found && listed + placeAmong(finders) < room) list[listed + placeAmong(finders)] = item;
+      listed += hw::countBits(finders);
+    }
+    hw::syncWarp();
+    return lesser(listed, room);
+  }
+};
+
+// `collect` for a warp that has one job, and room for all.
 template <class Item, class Find>
 int warpCollect(Item* list, int count, Find find) {
-  int listed = 0;
-  LANEWAY_ROLLED
-  for (int first = 0; first < count; first += hw::kWarpWidth) {
-    Item item{};
-    const bool found = first + hw::thread() < count && find(first + hw::thread(), item);
-    const uint32_t finders = hw::ballot(found);
-    if (found) list[listed + placeAmong(finders)] = item;
-    listed += hw::countBits(finders);
-  }
-  hw::syncWarp();
-  return listed;
+  return Sharer::among(1).collect(list, 0x7FFFFFFF, count, find);
 }
 
 // For one thread of each block. True in the last to get here, which also readies `finished` for the next kernel.

@@ -110,7 +110,6 @@ WindowPlan planWindow(const GroupConfig& config, const KernelSpec& spec) {
   plan.route.relayedManifests = offsets.take<uint32_t>(config.acrossTeams() ? manifests : 0);
   plan.route.picksPerBatch = static_cast<uint64_t>(config.maxTokens) * config.maxTopk;
   plan.route.picks = offsets.take<uint64_t>(teams * kBanks * plan.route.picksPerBatch);
-  plan.returns = offsets.take<float>(teams * plan.route.picksPerBatch);
 
   const auto placeRings = [&](RingRule rule, uint64_t largestStep, uint64_t lanes, uint64_t count) {
     const uint64_t share = roundUp(rule.rankBytes / lanes, kLineBytes);
@@ -127,6 +126,7 @@ WindowPlan planWindow(const GroupConfig& config, const KernelSpec& spec) {
     layout.rings = placeRings(combineRule(config), largestStep, lanes, teams);
     layout.outboxes = placeRings(networkRule(config), largestRecord, lanes, links);
     layout.inboxes = placeRings(networkRule(config), largestRecord, lanes, links);
+    layout.returns = offsets.take<float>(kBanks * teams * plan.route.picksPerBatch);
   });
   plan.bytes = offsets.end();
   return plan;

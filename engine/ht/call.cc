@@ -102,7 +102,10 @@ void update(Handle& handle, const Tensor& ids, const ncclEpLayoutInfo_t& info, C
                  .wideIds = routing.wide,
                  .trapOnOverflow = !plan.config.dropOverflow,
                  .tokens = routing.tokens,
-                 .bitmapWords = plan.routeScratch.bitmapWords};
+                 .bitmapWords = plan.routeScratch.bitmapWords,
+                 .byTopk = Divisor::of(map.topk),
+                 .byLocalExperts = Divisor::of(map.localExperts),
+                 .byKeysPerRank = Divisor::of(map.localExperts + 1)};
   launch.run(group.kernels().route(), call, plan.routeScratch.sharedBytes);
   handle.setRouting(routing);
 }

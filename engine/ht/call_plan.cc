@@ -9,6 +9,7 @@ namespace laneway::ht {
 namespace {
 
 constexpr int kLongestBundle = 16;
+constexpr uint32_t kLongestDirectBundle = 6;
 
 template <class Item>
 uint32_t listBytesFor(uint32_t items) {
@@ -76,9 +77,9 @@ Crew dispatchCrew(const KernelSpec& spec, const CallShape& shape) {
   const int workers = spec.dispatchWorkers;
   int stagers = (3 * workers + 2) / (3 + 2 * std::clamp(spec.ranks - 1, 1, 4));
   if (spec.ranks > 4) stagers = std::min(stagers, kEnoughStagers);
-  if (shape.rows.quantized) stagers = std::max(stagers, workers / 3);
-  if (shape.weighs) stagers = (stagers + 1) / 2;
-  if (shape.offersWindow) stagers = std::max(stagers, 2 * workers / 5);
+  if (shape.rows.quantized) stagers = std::max(stagers, 2 * workers / 5);
+  if (shape.weighs) stagers = std::max(stagers / 3, 1);
+  if (shape.offersWindow) stagers = std::max(stagers, workers / 2);
   return {.producers = stagers, .consumers = workers - stagers, .gateways = spec.gateways};
 }
 
@@ -103,13 +104,12 @@ uint32_t rowsPerTerm(const GroupConfig& config, const CallShape& shape) {
 }
 
 // Splits the workers by the microseconds that each side takes over a step of wide rows: a pusher for each row that it
-// copies, which waits for the link, and for each that it sums, and a reducer for each sum of any number of terms.
+// copies or sums, and a reducer for each sum of any number of terms.
 int wantedPushers(const GroupConfig& config, const CallShape& shape, const Load& load, int workers) {
-  constexpr double kCopyUs = 4.2;
-  constexpr double kRowUs = 3.4;
+  constexpr double kRowUs = 4.2;
   constexpr double kSumUs = 14;
   const double copies = (shape.expertMajor ? load.singles : load.arrivals) * (shape.rows.quantized ? 1 : load.offRail);
-  const double pushing = kCopyUs * copies + (shape.expertMajor ? kRowUs * (shape.rows.topk - load.singles) : 0);
+  const double pushing = kRowUs * (copies + (shape.expertMajor ? shape.rows.topk - load.singles : 0));
   const double summing = kSumUs * std::min<double>(config.teams(), load.arrivals);
   return std::clamp(static_cast<int>(std::lround(workers * pushing / (pushing + summing))), 2, workers - 4);
 }
@@ -176,22 +176,29 @@ DispatchPlan planDispatch(const GroupPlan& group, const CallShape& shape) {
   const uint32_t listBytes = listBytesFor<int32_t>(shape.rows.topk);
   const Tiling tiling = cutRows(shape.rows, roundDown(sharedRoom(config) / crew.workers(), kLineBytes) - listBytes);
   const uint32_t slotBytes = tiling.recordBytes + listBytes;
-  const int bundle =
-      bundleFor((sharedRoom(config) / slotBytes - crew.producers) / crew.consumers, Load(config, shape.rows.topk),
-                divideUp(shape.tokens, lanes) * tiling.tiles, crew.consumers);
+  const uint32_t pullersRoom = (sharedRoom(config) - crew.producers * slotBytes) / crew.consumers;
+  const auto bundleWithin = [&](uint32_t fitting) {
+    return bundleFor(fitting, Load(config, shape.rows.topk), divideUp(shape.tokens, lanes) * tiling.tiles,
+                     crew.consumers);
+  };
   Ring ring = fitRing(tiling.recordBytes, 1, rings, dispatchRule(config), lanes);
   if (config.acrossTeams()) ring = inWholeChunks(ring);
-  // These records are small, so the ring may as well be deep, and no rank then waits for a slower one.
+  const PipePlan pipe{.crew = crew,
+                      .firstSteps = std::min<uint32_t>(crew.producers, ring.depth / 2),
+                      .tiling = tiling,
+                      .slots = {tiling.tileBytes, tiling.recordBytes, slotBytes, bundleWithin(pullersRoom / slotBytes)},
+                      .ring = ring,
+                      .networkRing = ring};
+  // These records are small, so the ring may as well be deep, and no rank then waits for a slower one. Their loads
+  // queue behind the rows on a full link, so a puller needs several in flight.
   const uint32_t directBytes = std::max(tiling.weightsOffset + tiling.weightBytes - tiling.tileBytes, kVectorBytes);
-  return {
-      .pipe = {.crew = crew,
-               .firstSteps = std::min<uint32_t>(crew.producers, ring.depth / 2),
-               .tiling = tiling,
-               .slots = {tiling.recordBytes, tiling.recordBytes, slotBytes, bundle},
-               .ring = ring,
-               .networkRing = ring},
-      .directRing = ringOf(directBytes, 1, rings.laneBytes / directBytes),
-      .sharedBytes = sharedStateBytes(config.ranks) + size_t{slotBytes} * (crew.producers + crew.consumers * bundle)};
+  const uint32_t directSlotBytes = directBytes + listBytes;
+  const uint32_t fitting = std::min(pipe.slots.bundle * slotBytes / directSlotBytes, kLongestDirectBundle);
+  return {.pipe = pipe,
+          .direct = {ringOf(directBytes, 1, rings.laneBytes / directBytes),
+                     {0, directBytes, directSlotBytes, bundleWithin(fitting)}},
+          .sharedBytes = sharedStateBytes(config.ranks) +
+                         size_t{slotBytes} * (crew.producers + crew.consumers * pipe.slots.bundle)};
 }
 
 CombinePlan planCombine(const GroupPlan& group, const CallShape& shape) {

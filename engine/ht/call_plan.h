@@ -28,7 +28,7 @@ struct CallShape {
 
 struct DispatchPlan {
   PipePlan pipe;
-  Ring directRing;  // for a call whose tiles go straight to their rows
+  DirectPlan direct;
   size_t sharedBytes;
 };
 DispatchPlan planDispatch(const GroupPlan& group, const CallShape& shape);

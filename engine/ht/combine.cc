@@ -80,7 +80,7 @@ void launchCombine(Handle& handle, const CombineArguments& arguments, bool weigh
   static_cast<PipePlan&>(call) = planned.pipe;
   call.sums = planned.sums;
   call.layout = plan.window.combine[pass];
-  call.returns = plan.window.returns;
+
   call.picksPerBatch = plan.window.route.picksPerBatch;
   call.signature = digestOf(rows.bytes, format, call.weighing, call.map.expertMajor, call.tiling.tileBytes);
   Kernel kernel = handle.group().kernels().combine(format, pass);

@@ -92,7 +92,7 @@ class DispatchBuilder {
                                                       .offersWindow = call_.window != nullptr,
                                                       .weighs = call_.forwardRows != nullptr});
     static_cast<PipePlan&>(call_) = planned.pipe;
-    call_.directRing = planned.directRing;
+    call_.direct = planned.direct;
     call_.alignedScales =
         (reinterpret_cast<uintptr_t>(call_.outputScales) | call_.tiling.scaleRowBytes | call_.tiling.scaleTileBytes) %
             kVectorBytes ==

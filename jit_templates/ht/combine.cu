@@ -36,13 +36,11 @@ LANEWAY_APART void clearOutputs(const CombineCall& call) {
   fillWithNan(call.outputWeights, int64_t{call.tokens} * call.map.topk * int64_t{sizeof(float)});
 }
 
-// Collective over a warp. The last lane to finish meets its teammates. After that no peer reads this rank's input, and
-// all tables of returns are free. Other calls need neither, and save the barrier's 3 us. A peer that has given up on
-// the meeting may have reused its rows while they were read.
+// Collective over a warp. In a direct call the last lane to finish meets its teammates, and after that no peer reads
+// this rank's input. A peer that has given up on the meeting may have reused its rows while they were read.
 bool finishTogether(const CombineCall& call) {
-  const bool meets = lane().direct || call.weighing != Weighing::kNone;
-  if (!meets || !finishesLast(call.peers)) return true;
-  return meet(call, spec::kTailSession) && (!lane().direct || peersPersist(call.peers));
+  if (!lane().direct || !finishesLast(call.peers)) return true;
+  return meet(call, spec::kTailSession) && peersPersist(call.peers);
 }
 
 template <class Format, bool kQuantizes>

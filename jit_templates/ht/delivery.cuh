@@ -10,95 +10,107 @@ inline bool carriesWeights(const Tiling& tiling, const Tile& tile) {
   return tiling.weightBytes != 0 && tile.index == 0;
 }
 
-// Copies the token's columns into the slot if `deliver` will need them. This thread is one of `threads` that share
-// them.
-inline void fetchColumns(const DispatchCall& call, const Slot& slot, int home, const Tile& tile, int thread,
-                         int threads) {
+// One thread's part in delivering a record. The jobs of a bundle have their own slots and sharers, so a warp delivers
+// all of them at once.
+struct Delivery {
+  Slot slot;
+  Tile tile;
+  Arrival arrival;
+  Sharer sharer;
+};
+
+inline bool needsColumns(const DispatchCall& call, const Tile& tile) {
+  return call.map.expertMajor || carriesWeights(call.tiling, tile);
+}
+
+// Copies the token's columns into the slot if `deliver` will need them.
+inline void fetchColumns(const DispatchCall& call, const Slot& slot, int home, const Tile& tile, Sharer sharer) {
   constexpr int kInFlight = 4;
-  const RowMap& map = call.map;
-  if (thread >= threads || (!map.expertMajor && !carriesWeights(call.tiling, tile))) return;
-  const int32_t* columns = columnsOf(map, home, tile.token);
+  const int topk = call.map.topk;
+  if (!sharer.hasPart() || !needsColumns(call, tile)) return;
+  const int32_t* columns = columnsOf(call.map, home, tile.token);
   LANEWAY_ROLLED
-  for (int first = thread; first < map.topk; first += kInFlight * threads) {
+  for (int first = sharer.thread; first < topk; first += kInFlight * sharer.threads) {
     int32_t found[kInFlight] = {};
     LANEWAY_UNROLL
     for (int next = 0; next < kInFlight; ++next) {
-      if (first + next * threads < map.topk) found[next] = hw::loadEntry(columns + first + next * threads);
+      if (first + next * sharer.threads < topk) found[next] = hw::loadEntry(columns + first + next * sharer.threads);
     }
     LANEWAY_UNROLL
     for (int next = 0; next < kInFlight; ++next) {
-      if (first + next * threads < map.topk) slot.columns()[first + next * threads] = found[next];
+      if (first + next * sharer.threads < topk) slot.columns()[first + next * sharer.threads] = found[next];
     }
   }
 }
 
-// Collective over the warp. Adds the weight of each repeat to that of the column that it repeats.
-inline void mergeRepeats(const Slot& slot, int topk) {
-  const auto repeated = [&](int column) { return repeatOf(slot.columns()[column]); };
-  forEachWhere(
-      topk, [&](int column) { return within(repeated(column), column); },
-      [&](int column) {
-        if (leadsWarp()) slot.weights()[repeated(column)] += slot.weights()[column];
-      });
-  hw::syncWarp();
-}
-
-// Collective over the warp. Lists the row's local experts from the left in ascending order, with their weights. The
-// other columns fill the places after them, so that one store writes whole sectors.
-inline void listExperts(const DispatchCall& call, const Slot& slot, int row) {
-  const int topk = call.map.topk;
-  const int32_t* columns = slot.columns();
-  LANEWAY_ROLLED
-  for (int first = 0; first < topk; first += hw::kWarpWidth) {
-    const int column = first + hw::thread();
-    const int32_t expert = column < topk ? columns[column] : kNowhere;
-    int place = expert < 0 ? column : 0;
-    forEachWhere(
-        topk, [&](int other) { return columns[other] >= 0; },
-        [&](int other) { place += (expert < 0 ? other > column : columns[other] < expert) ? 1 : 0; });
-    if (column >= topk) continue;
-    const int64_t at = int64_t{row} * topk + place;
-    hw::storeOnce(call.outputIds + at, expert < 0 ? -1 : call.firstExpertId + expert);
-    hw::storeOnce(call.outputWeights + at, expert < 0 ? 0 : slot.weights()[column]);
-  }
-}
-
-// Stores the slot's scales, and its tile unless that is `there` already, to one row.
-inline void storeRow(const DispatchCall& call, Copy& copy, const Slot& slot, int32_t row, const Tile& tile,
-                     bool there) {
-  if (!there && leadsWarp())
-    copy.store(tileIn(call.output, call.tiling, row, tile), slot.tile(), tile.bytes, hw::Use::kOnce);
+// Stores the slot's tile, unless that is there already, and its scales to one row.
+inline void storeRow(const DispatchCall& call, Copy& copy, const Slot& slot, int32_t row, const Tile& tile) {
+  if (!lane().direct) copy.store(tileIn(call.output, call.tiling, row, tile), slot.tile(), tile.bytes, hw::Use::kOnce);
   if (call.tiling.scaleRowBytes == 0) return;
   char* scales = scalesIn(call.outputScales, call.tiling, row, tile);
   const uint32_t bytes = scalesOf(call.tiling, tile).bytes;
-  if (call.alignedScales) return copy.store(scales, slot.scales(), leadsWarp() ? bytes : 0, hw::Use::kOnce);
-  warpFor(static_cast<int>(bytes), [&](int at) { hw::storePeer(scales + at, slot.scales()[at]); });
+  if (call.alignedScales) return copy.store(scales, slot.scales(), bytes, hw::Use::kOnce);
+  LANEWAY_ROLLED
+  for (uint32_t at = 0; at < bytes; ++at) hw::storePeer(scales + at, slot.scales()[at]);
 }
 
-// Collective over the warp. Calls `use(row)` for each row of the token that the output has.
+// Deals the rows of the token that the output has over the sharers, as `use(row)`.
 template <class Use>
-void forEachRow(const DispatchCall& call, const Slot& slot, Arrival arrival, Use use) {
-  const auto rowOf = [&](int column) { return arrival.several ? slot.columns()[column] : arrival.row; };
-  forEachWhere(
-      arrival.several ? call.map.topk : 1, [&](int column) { return within(rowOf(column), call.rows); },
-      [&](int column) { use(rowOf(column)); });
+void dealRows(const DispatchCall& call, const Slot& slot, Arrival arrival, Sharer sharer, Use use) {
+  sharer.deal(arrival.several ? call.map.topk : 1, [&](int column) {
+    const int32_t row = arrival.several ? slot.columns()[column] : arrival.row;
+    if (within(row, call.rows)) use(row);
+  });
 }
 
-// Stores the record in the slot to each of the token's final rows.
-inline void deliver(const DispatchCall& call, Copy& copy, const Slot& slot, const Tile& tile, Arrival arrival) {
+// Collective over the warp. Adds the weight of each repeat to that of the column that it repeats.
+inline void mergeRepeats(const Delivery& delivery, int columns) {
+  const Slot& slot = delivery.slot;
+  const auto repeated = [&](int column) { return repeatOf(slot.columns()[column]); };
+  bool distinct = true;
+  delivery.sharer.deal(columns, [&](int column) { distinct = distinct && !within(repeated(column), column); });
+  if (warpAll(distinct)) return;
+  LANEWAY_ROLLED
+  for (int column = 0; delivery.sharer.leads() && column < columns; ++column) {
+    if (within(repeated(column), column)) slot.weights()[repeated(column)] += slot.weights()[column];
+  }
+  hw::syncWarp();
+}
+
+// Collective over the warp. Lists the flat row's local experts from the left in ascending order, with their weights,
+// and fills the places after them. One store does both, so that it writes whole sectors.
+inline void listExperts(const DispatchCall& call, const Delivery& delivery, bool wanted) {
+  const int topk = call.map.topk;
+  // The columns make way for the local ones, each as its expert above its number.
+  int32_t* picks = delivery.slot.columns();
+  const int local = delivery.sharer.collect(picks, topk, topk, [&](int column, int32_t& pick) {
+    if (!wanted || !within(picks[column], call.map.localExperts)) return false;
+    pick = picks[column] * kMaxTopk + column;
+    return true;
+  });
+  delivery.sharer.deal(wanted ? topk : 0, [&](int index) {
+    const bool named = index < local;
+    const int64_t at = int64_t{delivery.arrival.row} * topk + (named ? placeInRow(picks, local, picks[index]) : index);
+    hw::storeOnce(call.outputIds + at, named ? call.firstExpertId + picks[index] / kMaxTopk : -1);
+    hw::storeOnce(call.outputWeights + at, named ? delivery.slot.weights()[picks[index] % kMaxTopk] : 0);
+  });
+}
+
+// Collective over the warp. Stores the record in each slot to its token's final rows.
+inline void deliver(const DispatchCall& call, Copy& copy, const Delivery& delivery) {
+  const auto& [slot, tile, arrival, sharer] = delivery;
   const RowMap& map = call.map;
   // A dropped token keeps its places in the zones, and they read as zeros.
-  if (arrival.dropped && map.expertMajor) copy.clear(slot.tile(), call.tiling.recordBytes);
-  forEachRow(call, slot, arrival, [&](int32_t row) { storeRow(call, copy, slot, row, tile, lane().direct); });
-  if (!carriesWeights(call.tiling, tile)) return;
-  mergeRepeats(slot, map.topk);
-  if (!map.expertMajor) {
-    if (within(arrival.row, call.rows)) listExperts(call, slot, arrival.row);
-    return;
-  }
-  warpFor(map.topk, [&](int column) {
-    const int32_t row = slot.columns()[column];
-    if (within(row, call.rows)) call.outputWeights[row] = slot.weights()[column];
+  if (map.expertMajor && !warpAll(!arrival.dropped))
+    copy.clear(slot.tile(), arrival.dropped ? call.tiling.recordBytes : 0, sharer);
+  dealRows(call, slot, arrival, sharer, [&](int32_t row) { storeRow(call, copy, delivery.slot, row, delivery.tile); });
+  if (call.tiling.weightBytes == 0) return;
+  const int columns = carriesWeights(call.tiling, tile) ? map.topk : 0;
+  mergeRepeats(delivery, columns);
+  if (!map.expertMajor) return listExperts(call, delivery, columns != 0 && within(arrival.row, call.rows));
+  sharer.deal(columns, [&](int column) {
+    const int32_t row = delivery.slot.columns()[column];
+    if (within(row, call.rows)) call.outputWeights[row] = delivery.slot.weights()[column];
   });
 }
 
@@ -107,7 +119,7 @@ inline void zeroPadding(const DispatchCall& call, Copy& copy, const Slot& slot) 
   const RowMap& map = call.map;
   const int longestPadding = lesser(map.alignment - 1, call.rows);
   if (longestPadding == 0) return;
-  copy.clear(slot.tile(), call.tiling.recordBytes);
+  copy.clear(slot.tile(), call.tiling.recordBytes, Sharer::among(1));
   const int candidates = map.localExperts * longestPadding;
   LANEWAY_ROLLED
   for (int index = hw::warp() * NBLOCKS + hw::block(); index < candidates; index += call.crew.workers() * NBLOCKS) {
@@ -115,9 +127,8 @@ inline void zeroPadding(const DispatchCall& call, Copy& copy, const Slot& slot) 
     const int place = zone.count + index % longestPadding;
     const int32_t row = zone.start + place;
     if (place >= paddedRows(map, zone.count) || !within(row, call.rows)) continue;
-    LANEWAY_ROLLED
-    for (uint32_t step = 0; step < call.tiling.tiles; ++step)
-      storeRow(call, copy, slot, row, tileAt(call.tiling, step), false);
+    warpFor(static_cast<int>(call.tiling.tiles),
+            [&](int step) { storeRow(call, copy, slot, row, tileAt(call.tiling, step)); });
     if (leadsWarp() && call.outputWeights != nullptr) call.outputWeights[row] = 0;
   }
 }

@@ -25,14 +25,14 @@ void pullSums(const CombineCall& call, int worker) {
   if (worker >= plan.directWorkers) return;
   Copy copy = warpsCopy();
   const Tiling& tiling = plan.directTiling;
-  const Slot slot(tiling, plan.directSlots, worker);
+  const Slot slot(tiling, plan.directSlots, firstSlot() + worker * plan.directSlots.bytes);
   const uint32_t steps = stepsFor(tiling, call.tokens);
   for (uint32_t step = worker; step < steps; step += plan.directWorkers) {
     const Tile tile = tileAt(tiling, step);
     const Pieces pieces = Pieces::of(plan.directSlots, listVisits(call, slot, tile.token), tile.bytes);
     for (uint32_t round = 0; pieces.bytesIn(round) != 0; ++round) {
       // There is no ring to keep in L2, and loads that give way to what is left of one took 4% longer.
-      loadPieces(copy, slot, leadsWarp() ? pieces : Pieces{}, round, hw::Use::kAgain, [&](Term term) {
+      loadPieces(copy, slot, pieces, Sharer::among(1), round, hw::Use::kAgain, [&](Term term) {
         const auto visit = hw::bitCast<Visit>(term.row);
         return Origin{offeredRow(tiling, visit) + tile.offset, hopTo(call.peers, placeVisited(visit))};
       });

@@ -33,7 +33,7 @@ Parcel stagedParcel(const DispatchCall& call, int team, uint32_t step) {
 Staged stagedPart(const DispatchCall& call, const Slot& slot, const Tile& tile) {
   const Tiling& tiling = call.tiling;
   const uint32_t bytes = recordBytesOf(tiling, tile);
-  if (lane().direct) return {call.directRing, slot.scales(), bytes - tiling.tileBytes};
+  if (lane().direct) return {call.direct.ring, slot.scales(), bytes - tiling.tileBytes};
   return {call.ring, slot.tile(), bytes};
 }
 
@@ -62,11 +62,11 @@ void makeRecord(const DispatchCall& call, Copy& copy, const Slot& slot, const Ti
     copy.load(slot.tile(), input, tile.bytes, hw::Use::kOnce);
     copy.load(slot.scales(), scalesIn(call.inputScales, tiling, tile.token, tile), scaleBytes, hw::Use::kOnce);
   }
-  if (carriesWeights(tiling, tile)) {
-    const int topk = call.map.topk;
-    warpFor(topk, [&](int column) { slot.weights()[column] = call.inputWeights[tile.token * topk + column]; });
-  }
-  fetchColumns(call, slot, ownSeat(call.peers), tile, hw::thread(), hw::kWarpWidth);
+  warpFor(needsColumns(call, tile) ? call.map.topk : 0, [&](int column) {
+    const int32_t entry = hw::loadEntry(columnsOf(call.map, ownSeat(call.peers), tile.token) + column);
+    if (carriesWeights(tiling, tile)) slot.weights()[column] = call.inputWeights[tile.token * call.map.topk + column];
+    slot.columns()[column] = entry;
+  });
   if (!copies) quantizeTile(input, tile.bytes, call.fp8, slot.tile(), slot.scales());
   copy.endLoads();
   Copy::seal();
@@ -101,56 +101,51 @@ void stageTokens(const DispatchCall& call, const Pipe& pipe, Copy& copy, int sta
     copy.drain();
     // Finishing now saves the herald a release.
     pipe.reach(step + call.crew.producers < steps ? step + call.crew.producers : kFinished);
-    if (arrival.row >= 0 && call.forwardRows == nullptr) deliver(call, copy, slot, tile, arrival);
+    if (arrival.row >= 0 && call.forwardRows == nullptr) deliver(call, copy, {slot, tile, arrival, Sharer::among(1)});
   }
   pipe.finish();
 }
 
-// Collective over the warp. Calls `visit(slot, job, tile)` for each job of a bundle in turn.
-template <class Visit>
-void forEachJob(const DispatchCall& call, const Bundle& bundle, int firstSlot, Visit visit) {
+// Collective over the warp.
+void deliverGradients(const DispatchCall& call, Copy& copy, const Slot& first, const Bundle& bundle) {
   LANEWAY_ROLLED
   for (int holder = 0; holder < bundle.jobs; ++holder) {
-    const Job job = bundle.job.of(holder);
-    visit(Slot(call, firstSlot + holder), job, tileAt(call.tiling, job.step));
+    const Job job{hw::shuffle(bundle.job.step, holder), 0, hw::shuffle(bundle.job.entry, holder)};
+    deliverGradients(call, copy, first.of(holder), tileAt(call.tiling, job.step), job.arrival());
   }
-}
-
-// Collective over the warp. Each job has a share of the threads, so that all jobs wait for their columns at once.
-void fetchColumns(const DispatchCall& call, const Bundle& bundle, int firstSlot) {
-  const int threads = hw::kWarpWidth / bundle.jobs;
-  const int holder = lesser(hw::thread() / threads, bundle.jobs - 1);
-  const Job job = bundle.job.of(holder);
-  fetchColumns(call, Slot(call, firstSlot + holder), job.home, tileAt(call.tiling, job.step),
-               hw::thread() - holder * threads, threads);
 }
 
 // Copies each token that this rank needs from the ring at its home to its final rows. The next bundle is found during
 // the loads, so that the credit goes out as soon as the ring has been read.
 template <bool kComputes>
-void pullRows(const DispatchCall& call, const Pipe& pipe, Copy& copy, int puller, int firstSlot) {
+void pullRows(const DispatchCall& call, const Pipe& pipe, Copy& copy, int puller, char* room) {
+  if (call.window != nullptr && !awaitGreetings(call)) return;
+  const Slots& slots = lane().direct ? call.direct.slots : call.slots;
+  const Slot first(call.tiling, slots, room);
   const bool weighs = kComputes && call.forwardRows != nullptr;
-  Walk walk(call, {.skipped = weighs ? Skipped::kNone : Skipped::kSelf,
+  Walk walk(call, {.bundle = slots.bundle,
+                   .skipped = weighs ? Skipped::kNone : Skipped::kSelf,
                    .keeper = weighs && call.tiling.tiles > 1 ? puller : -1});
   Bundle next = walk.next();
   pipe.reach(next.firstStep());
   while (next.jobs != 0) {
     const Bundle bundle = next;
-    const Job& own = bundle.job;
-    if (!pipe.awaitProduced(own.home, own.step)) return;
-    const Staged staged = stagedPart(call, Slot(call, firstSlot + hw::thread()), tileAt(call.tiling, own.step));
-    const uint32_t bytes = bundle.holds() ? staged.bytes : 0;
+    const Job& job = bundle.job;
+    const Sharer sharer = walk.sharerOf(bundle);
+    const Slot slot = first.of(sharer.job);
+    const Tile tile = tileAt(call.tiling, job.step);
+    if (!pipe.awaitProduced(job.home, job.step)) return;
+    const Staged staged = stagedPart(call, slot, tile);
+    const uint32_t bytes = sharer.leads() ? staged.bytes : 0;
     copy.reclaim();
     copy.beginLoads(bytes);
-    copy.load(staged.inSlot, pipe.record(staged.ring, own.home, own.step), bytes, hw::Use::kAgain,
-              hopTo(call.peers, placeOf(own.home)));
-    fetchColumns(call, bundle, firstSlot);
+    copy.load(staged.inSlot, pipe.record(staged.ring, job.home, job.step), bytes, hw::Use::kAgain,
+              hopTo(call.peers, placeOf(job.home)));
+    fetchColumns(call, slot, job.home, tile, sharer);
     next = walk.next();
     copy.endLoads();
     pipe.reach(next.firstStep());
-    forEachJob(call, bundle, firstSlot, [&](const Slot& slot, const Job& job, const Tile& tile) {
-      weighs ? deliverGradients(call, copy, slot, tile, job.arrival()) : deliver(call, copy, slot, tile, job.arrival());
-    });
+    weighs ? deliverGradients(call, copy, first, bundle) : deliver(call, copy, {slot, tile, job.arrival(), sharer});
   }
 }
 
@@ -161,10 +156,10 @@ void moveRows(const DispatchCall& call, const Pipe& pipe) {
     Copy copy = warpsCopy();
     // A stager has one slot, and a puller one for each job of a bundle.
     const int puller = warp - call.crew.producers;
-    const int firstSlot = puller < 0 ? warp : call.crew.producers + puller * call.slots.bundle;
+    const Slot slot(call, puller < 0 ? warp : call.crew.producers + puller * call.slots.bundle);
     puller < 0 ? stageTokens<kComputes>(call, pipe, copy, warp)
-               : pullRows<kComputes>(call, pipe, copy, puller, firstSlot);
-    zeroPadding(call, copy, Slot(call, firstSlot));
+               : pullRows<kComputes>(call, pipe, copy, puller, slot.tile());
+    zeroPadding(call, copy, slot);
   } else {
     pipe.passFlags(/*publishes=*/false, [&](int team, uint32_t step) { return stagedParcel(call, team, step); });
   }

@@ -46,11 +46,12 @@ float weighTile(const char* tile, const char* forward, char* output, uint32_t by
   return product;
 }
 
-// Like `deliver`. One warp must get all tiles of a row, so that its dot product has one order.
+// Like `deliver`, with the whole warp on one record. One warp must get all tiles of a row, so that its dot product has
+// one order.
 inline void deliverGradients(const DispatchCall& call, Copy& copy, const Slot& slot, const Tile& tile,
                              Arrival arrival) {
-  if (arrival.dropped) copy.clear(slot.tile(), call.tiling.recordBytes);
-  forEachRow(call, slot, arrival, [&](int32_t row) {
+  if (arrival.dropped) copy.clear(slot.tile(), call.tiling.recordBytes, Sharer::among(1));
+  dealRows(call, slot, arrival, Sharer{.job = 0, .thread = 0, .threads = 1}, [&](int32_t row) {
     const char* forward = tileIn(call.forwardRows, call.tiling, row, tile);
     char* output = tileIn(call.output, call.tiling, row, tile);
     const float weight = call.forwardWeights[row];

@@ -111,6 +111,9 @@ struct RouteCall {
   bool trapOnOverflow;
   int32_t tokens;
   int32_t bitmapWords;  // a block orders 32 times this many tokens at once
+  Divisor byTopk;
+  Divisor byLocalExperts;
+  Divisor byKeysPerRank;  // see picks.cuh
 };
 
 // What a lane tells the same lane of each rank at the start of a call; see greeting.cuh.
@@ -139,6 +142,7 @@ struct PipeLayout {
   uint64_t produced;   // uint64_t[lane][seat]
   uint64_t consumed;   // uint64_t[lane][seat]
   Rings rings;         // of the homes on this rail
+  uint64_t returns;    // combine: float[bank][team][picksPerBatch]; see returns.cuh
   // Across teams.
   uint64_t signalCounts;  // uint32_t[lane][team][kPipeSignals]: how much of each signal has been acted on
   Rings outboxes;         // combine: this team's sums for the homes on this rail
@@ -224,8 +228,14 @@ struct PipeCall : PipePlan {
   int32_t rows;  // of the tensors of received rows; at most the capacity
 };
 
+// How a direct dispatch passes on its records, which lack their tiles.
+struct DirectPlan {
+  Ring ring;
+  Slots slots;  // within those of each puller
+};
+
 struct DispatchCall : PipeCall {
-  Ring directRing;  // of records without their tiles
+  DirectPlan direct;
   Counters counters;
   const char* inputScales;
   char* outputScales;
@@ -268,7 +278,7 @@ struct SumPlan {
 
 struct CombineCall : PipeCall {
   SumPlan sums;
-  uint64_t returns;  // offset in the window of float[team][picksPerBatch]; see returns.cuh
+
   uint64_t picksPerBatch;
   Weighing weighing;
 };

@@ -44,6 +44,14 @@ inline Chunk chunkOf(int batch) {
   return {first, lesser(size, batch - first)};
 }
 
+// Collective over the block. Starts the loads of its first ids, which would otherwise follow those of the call's start.
+inline void prefetchIds(const RouteCall& call) {
+  const Chunk chunk = chunkOf(call.tokens);
+  const int64_t index = chunk.first * call.map.topk + threadInBlock();
+  if (threadInBlock() < chunk.tokens * call.map.topk)
+    hw::prefetchLine(static_cast<const char*>(call.ids) + index * (call.wideIds ? 8 : 4));
+}
+
 // Orders a chunk in rounds. A bitmap for each key has a bit for each token of the round, so a token's place under a key
 // is a count of bits, whatever order the threads run in. All public calls are collective over the block.
 class ChunkOrder {
@@ -69,8 +77,8 @@ class ChunkOrder {
             manifests + keysPerRank(call_.map) + done / kBitsPerWord);
     }
     blockFor(kMaxWarps, keys_, [&](int key) {
-      manifests[key / keysPerRank(call_.map) * call_.layout.manifestWords + key % keysPerRank(call_.map)] =
-          counts_[key];
+      const int seat = call_.byKeysPerRank.divide(key);
+      manifests[seat * call_.layout.manifestWords + key - seat * keysPerRank(call_.map)] = counts_[key];
     });
     hw::syncBlock();
   }
@@ -85,10 +93,12 @@ class ChunkOrder {
       for (int word = 0; word < words; ++word) bitmaps_[word * keys_ + key] = 0;
     });
     hw::syncBlock();
-    blockFor(kMaxWarps, round.tokens * topk, [&](int index) { mark(index / topk, idAt(round.first * topk + index)); });
+    blockFor(kMaxWarps, round.tokens * topk,
+             [&](int index) { mark(call_.byTopk.divide(index), idAt(round.first * topk + index)); });
     hw::syncBlock();
     blockFor(kMaxWarps, round.tokens * topk, [&](int index) {
-      picks[round.first * topk + index] = hw::bitCast<uint64_t>(pick(round.first, index / topk, index % topk));
+      const int token = call_.byTopk.divide(index);
+      picks[round.first * topk + index] = hw::bitCast<uint64_t>(pick(round.first, token, index - token * topk));
     });
     blockFor(kMaxWarps, round.tokens, [&](int token) {
       const int team = ownTeam(call_.peers);
@@ -123,7 +133,7 @@ class ChunkOrder {
       hw::setBits(failed_, 1);
       failGroup(call_.peers, {IncidentKind::kBadExpert, Operation::kRoute, -1, hw::block(), callNumber_, id, experts_});
     } else if (id >= 0) {
-      const int rank = static_cast<int>(id) / call_.map.localExperts;
+      const int rank = call_.byLocalExperts.divide(static_cast<int>(id));
       const int seat = seatOf(call_.peers, rank);
       hw::setBits(&wordOf(expertKey(id, rank, seat), token), bitOf(token));
       hw::setBits(&wordOf(rankKey(seat), token), bitOf(token));
@@ -163,7 +173,7 @@ class ChunkOrder {
     Pick result{};
     result.key = kNoKey;
     if (id < 0 || id >= experts_) return result;
-    const int rank = static_cast<int>(id) / call_.map.localExperts;
+    const int rank = call_.byLocalExperts.divide(static_cast<int>(id));
     const int seat = seatOf(call_.peers, rank);
     const int key = expertKey(id, rank, seat);
     const int rankStart = rank * call_.map.localExperts;

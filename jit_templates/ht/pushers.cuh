@@ -8,72 +8,67 @@
 
 namespace laneway::ht {
 
-// Lists a token's rows in a slot, in column order and each with a weight of 1, and returns their number.
-inline int listRows(const CombineCall& call, const Slot& slot, const Job& job, int token) {
-  constexpr int kInFlight = 4;
-  const RowMap& map = call.map;
-  int rows = 0;
-  const auto list = [&](int32_t row) {
-    if (within(row, call.rows) && rows < map.localExperts) slot.terms()[rows++] = {row, 1};
-  };
-  if (job.arrival().dropped) return 0;
-  if (!job.arrival().several || !map.expertMajor) {
-    list(job.arrival().row);
-    return rows;
-  }
-  const int32_t* columns = columnsOf(map, job.home, token);
-  LANEWAY_ROLLED
-  for (int first = 0; first < map.topk; first += kInFlight) {
-    int32_t found[kInFlight];
-    LANEWAY_UNROLL
-    for (int next = 0; next < kInFlight; ++next)
-      found[next] = first + next < map.topk ? hw::loadEntry(columns + first + next) : kNowhere;
-    LANEWAY_UNROLL
-    for (const int32_t row : found) list(row);
-  }
-  return rows;
+// What a sharer of a job finds in its first column. It is loaded one turn ahead.
+inline int32_t firstColumn(const CombineCall& call, const Walk& walk, const Bundle& bundle) {
+  const int column = walk.sharerOf(bundle).thread;
+  if (!call.map.expertMajor || bundle.jobs == 0 || column >= call.map.topk) return kNowhere;
+  return hw::loadEntry(columnsOf(call.map, bundle.job.home, walk.tileOf(bundle.job).token) + column);
 }
 
-// One thread's job in a bundle. One that is not `wanted` has no bytes.
+// Collective over the warp. Lists the rows of each job's token in its slot, in column order and each with a weight of
+// 1, and returns their number.
+inline int listRows(const CombineCall& call, const Slot& slot, Sharer sharer, const Job& job, int token,
+                    int32_t first) {
+  const RowMap& map = call.map;
+  return sharer.collect(slot.terms(), map.localExperts, map.expertMajor ? map.topk : 1, [&](int column, Term& term) {
+    term = {map.expertMajor ? first : job.arrival().row, 1};
+    if (column >= sharer.threads) term.row = hw::loadEntry(columnsOf(map, job.home, token) + column);
+    return within(term.row, call.rows) && !job.arrival().dropped;
+  });
+}
+
+// A job, as each of its sharers knows it. One that is not `wanted` has no bytes.
 struct Push {
-  Push(const CombineCall& call, const Pipe& pipe, const Slot& slot, const Job& job, const Tile& tile, bool wanted)
-      : pieces(wanted ? Pieces::of(call.slots, listRows(call, slot, job, tile.token), tile.bytes) : Pieces{}),
+  Push(const CombineCall& call, const Pipe& pipe, const Job& job, const Tile& tile, int rows, bool wanted)
+      : pieces(wanted ? Pieces::of(call.slots, rows, tile.bytes) : Pieces{}),
         record(pipe.record(call.ring, job.home, job.step,
                            lesser<uint32_t>(job.arrival().term, call.ring.recordsPerStep - 1))),
-        hop(hopTo(call.peers, placeOf(job.home))),
+        home(job.home),
         offset(tile.offset),
         copies(pieces.terms == 1 && !job.arrival().several) {}
 
   // Collective over the warp. The weights are fetched while the first pieces are on their way.
-  void beginRound(const CombineCall& call, Copy& copy, const Slot& slot, uint32_t round) const {
-    loadPieces(copy, slot, pieces, round, hw::Use::kOnce,
+  void beginRound(const CombineCall& call, Copy& copy, const Slot& slot, Sharer sharer, uint32_t round) const {
+    loadPieces(copy, slot, pieces, sharer, round, hw::Use::kOnce,
                [&](Term term) { return Origin{tileIn(call.input, call.tiling, term.row, Tile{}) + offset, {}}; });
     if (round != 0 || call.weighing != Weighing::kApply || copies) return;
-    LANEWAY_ROLLED
-    for (int term = 0; term < pieces.terms; ++term)
-      slot.terms()[term].weight = call.inputWeights[slot.terms()[term].row];
+    sharer.deal(pieces.terms, [&](int term) { slot.terms()[term].weight = call.inputWeights[slot.terms()[term].row]; });
   }
+
+  Hop hop(const CombineCall& call) const { return hopTo(call.peers, placeOf(home)); }
 
   Pieces pieces;
   char* record;
-  Hop hop;
+  int home;
   uint32_t offset;  // of its tile in a row
   bool copies;      // the term is a row as it lies in the input, and its weight is applied at its home
 };
 
 // Collective over the warp. Sums one round of each job that is not a copy, straight into its record.
 template <class Format>
-void sendSums(const CombineCall& call, Copy& copy, int firstSlot, const Push& push, uint32_t round) {
-  const uint32_t bytes = push.copies ? 0 : push.pieces.bytesIn(round);
-  if (bytes != 0) copy.countStores(bytes, push.hop);
+void sendSums(const CombineCall& call, Copy& copy, const Slot& first, const Push& push, bool holds, uint32_t round) {
+  const uint32_t bytes = holds && !push.copies ? push.pieces.bytesIn(round) : 0;
+  if (bytes != 0) copy.countStores(bytes, push.hop(call));
   LANEWAY_ROLLED
   for (uint32_t holders = hw::ballot(bytes != 0); holders != 0; holders &= holders - 1) {
     const int holder = firstAmong(holders);
     const Pieces pieces = push.pieces.of(holder);
     char* to = pointerOf(push.record, holder) + pieces.offsetIn(round);
-    sumPieces<Format>(Slot(call, firstSlot + holder), pieces, round, [&](uint32_t offset, const hw::Vector& sum) {
+    const auto store = [&](uint32_t offset, const hw::Vector& sum) {
       hw::storeVector(to + offset, sum, hw::Use::kKept);
-    });
+    };
+    pieces.terms == 2 ? sumPair<Format>(first.of(holder), pieces, round, call.weighing == Weighing::kApply, store)
+                      : sumPieces<Format>(first.of(holder), pieces, round, store);
   }
   // The lists may then be overwritten.
   hw::syncWarp();
@@ -84,31 +79,39 @@ void sendSums(const CombineCall& call, Copy& copy, int firstSlot, const Push& pu
 template <class Format>
 void pushTerms(const CombineCall& call, const Pipe& pipe, int pusher) {
   Copy copy = warpsCopy();
-  const int firstSlot = pusher * call.slots.bundle;
-  const Slot slot(call, firstSlot + hw::thread());
-  Walk walk(call, {call.map.expertMajor ? Skipped::kNone : Skipped::kRail, lagOf(call)});
+  const Slot first(call, pusher * call.slots.bundle);
+  Walk walk(call, {call.slots.bundle, call.map.expertMajor ? Skipped::kNone : Skipped::kRail, lagOf(call)});
+  Bundle next = walk.next();
+  int32_t column = firstColumn(call, walk, next);
   bool copied = false;
-  for (Bundle next = walk.next(); next.jobs != 0;) {
+  while (next.jobs != 0) {
     const Job job = next.job;
+    const Sharer sharer = walk.sharerOf(next);
+    const Slot slot = first.of(sharer.job);
+    const Tile tile = walk.tileOf(job);
     const bool inPlace = !job.arrival().several && placeOf(job.home) == ownPlace(call.peers);
-    const Push push(call, pipe, slot, job, walk.tileOf(job), next.holds() && !inPlace);
+    const Push push(call, pipe, job, tile, listRows(call, slot, sharer, job, tile.token, column),
+                    !inPlace && sharer.hasPart());
     // Only a copy holds its slot until it has landed. Sums travel while the next loads do.
     if (copied) copy.drain();
-    copied = hw::ballot(push.copies) != 0;
+    copied = push.copies && sharer.leads();
     bool last = false;
     for (uint32_t round = 0; !last; ++round) {
-      push.beginRound(call, copy, slot, round);
+      push.beginRound(call, copy, slot, sharer, round);
       if (round == 0) {
         copy.drain();
         pipe.reach(next.firstStep());
       }
       last = warpAll(push.pieces.bytesIn(round + 1) == 0);
-      if (last) next = walk.next();
+      if (last) {
+        next = walk.next();
+        column = firstColumn(call, walk, next);
+      }
       copy.endLoads();
       if (round == 0 && !pipe.awaitRoomOn(job.home, call.ring, job.step)) return;
-      if (round == 0 && push.copies)
-        copy.store(push.record, slot.tile(), push.pieces.tileBytes, hw::Use::kKept, push.hop);
-      sendSums<Format>(call, copy, firstSlot, push, round);
+      if (round == 0 && copied)
+        copy.store(push.record, slot.tile(), push.pieces.tileBytes, hw::Use::kKept, push.hop(call));
+      sendSums<Format>(call, copy, first, push, sharer.leads(), round);
     }
   }
   copy.drain();
@@ -132,13 +135,15 @@ inline void quantizePiece(const Slot& slot, const Pieces& pieces, uint32_t round
 inline void pushQuantized(const CombineCall& call, const Pipe& pipe, int pusher) {
   Copy copy = warpsCopy();
   const Slot slot(call, pusher);
-  Walk walk(call, {Skipped::kNone, lagOf(call)});
-  for (Job job = walk.next().job; job.step != kFinished; job = walk.next().job) {
-    const Push push(call, pipe, slot, job, walk.tileOf(job), leadsWarp());
-    const Pieces pieces = push.pieces.of(0);
-    const bool copies = hw::ballot(push.copies) != 0;
+  Walk walk(call, {1, Skipped::kNone, lagOf(call)});
+  for (Bundle bundle = walk.next(); bundle.jobs != 0; bundle = walk.next()) {
+    const Job& job = bundle.job;
+    const Tile tile = walk.tileOf(job);
+    const int rows = listRows(call, slot, Sharer::among(1), job, tile.token, firstColumn(call, walk, bundle));
+    const Push push(call, pipe, job, tile, rows, /*wanted=*/true);
+    const Pieces& pieces = push.pieces;
     for (uint32_t round = 0; pieces.bytesIn(round) != 0; ++round) {
-      push.beginRound(call, copy, slot, round);
+      push.beginRound(call, copy, slot, Sharer::among(1), round);
       if (round == 0) {
         copy.drain();
         pipe.reach(job.step);
@@ -147,13 +152,14 @@ inline void pushQuantized(const CombineCall& call, const Pipe& pipe, int pusher)
       const auto keep = [&](uint32_t at, const hw::Vector& sum) {
         *reinterpret_cast<hw::Vector*>(slot.tile() + at) = sum;
       };
-      if (!copies) sumPieces<Bf16>(slot, pieces, round, keep);
+      if (!push.copies) sumPieces<Bf16>(slot, pieces, round, keep);
       hw::syncWarp();
       quantizePiece(slot, pieces, round);
       Copy::seal();
     }
     if (!pipe.awaitRoomOn(job.home, call.ring, job.step)) return;
-    if (leadsWarp()) copy.store(push.record, slot.spare(), mxRecordBytes(pieces.tileBytes), hw::Use::kAgain, push.hop);
+    if (leadsWarp())
+      copy.store(push.record, slot.spare(), mxRecordBytes(pieces.tileBytes), hw::Use::kAgain, push.hop(call));
   }
   copy.drain();
   pipe.finish();

@@ -1,7 +1,7 @@
 // The numbers that go home beside the rows of a combine: the weight of each term, or the gradient of each weight.
 //
 // They are so few that the whole batch has room in the window of the home or its relay. Each lane writes its own
-// before it greets, and the barrier at the end of the last combine with weights has freed the room.
+// before it greets. Calls alternate between two banks, since no rank ends a call before all have ended the one before.
 #pragma once
 
 #include "jit_templates/ht/lane.cuh"
@@ -9,8 +9,8 @@
 namespace laneway::ht {
 
 inline float* returnsOf(const CombineCall& call, int home, int token) {
-  auto* returns = reinterpret_cast<float*>(lane().windows[placeOf(home)] + call.returns);
-  return returns + teamOf(home) * call.picksPerBatch + token * call.map.topk;
+  auto* returns = reinterpret_cast<float*>(lane().windows[placeOf(home)] + call.layout.returns);
+  return returns + (lane().call % 2 * kTeams + teamOf(home)) * call.picksPerBatch + token * call.map.topk;
 }
 
 // What this rank multiplies a term with, of a token of the home on its rail in `team`.
@@ -25,14 +25,6 @@ inline void sendWeight(const CombineCall& call, int home, int token, Arrival arr
   if (!arrival.several)
     weight = within(arrival.row, call.rows) && !arrival.dropped ? call.inputWeights[arrival.row] : 0;
   hw::storePeer(returnsOf(call, home, token) + lesser<int>(arrival.term, call.map.topk - 1), weight);
-}
-
-// Where a local expert stands in a flat row, which lists them in ascending order.
-inline int placeInRow(const int32_t* columns, int topk, int32_t expert) {
-  int place = 0;
-  LANEWAY_ROLLED
-  for (int column = 0; column < topk; ++column) place += within(columns[column], expert) ? 1 : 0;
-  return place;
 }
 
 // Every column that names an expert here gets that expert's number, or 0 if its row was dropped.
@@ -80,9 +72,9 @@ inline LANEWAY_APART void writeWeightGradients(const CombineCall& call) {
   blockFor(call.crew.warps(), laneTokens(call.tokens) * topk, [&](int index) {
     const int token = index / topk * NBLOCKS + hw::block();
     const int column = index % topk;
-    const bool named = columnsOf(call.map, ownSeat(call.peers), token)[column] != kNowhere;
-    call.outputWeights[token * topk + column] =
-        named ? hw::loadPeer(returnsOf(call, ownSeat(call.peers), token) + column) : 0;
+    const int32_t entry = columnsOf(call.map, ownSeat(call.peers), token)[column];
+    const float gradient = hw::loadPeer(returnsOf(call, ownSeat(call.peers), token) + column);
+    call.outputWeights[token * topk + column] = entry != kNowhere ? gradient : 0;
   });
 }
 

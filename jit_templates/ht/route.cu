@@ -18,11 +18,12 @@ class Starts {
         totals_(chunkStarts_ + keyCount(call.map)),
         zoneStarts_(totals_ + keyCount(call.map)) {
     blockFor(kMaxWarps, keyCount(map_) + (kAcrossTeams ? 0 : spec::kRanks),
-             [&](int index) { sumChunks(bank, index, ownSeat(call.peers)); });
+             [&](int index) { sumChunks(call, bank, index); });
     hw::syncBlock();
     blockFor(kMaxWarps, keys_, [&](int key) { sumHomes(call.peers, key); });
     hw::syncBlock();
-    if (threadInBlock() == 0) placeZones();
+    if (!map_.expertMajor) return;
+    if (hw::warp() == 0) placeZones();
     hw::syncBlock();
   }
 
@@ -37,10 +38,11 @@ class Starts {
 
  private:
   // The indices run over each home's keys for this rank, and then over this home's key for each rank.
-  void sumChunks(const Bank& bank, int index, int self) const {
+  void sumChunks(const RouteCall& call, const Bank& bank, int index) const {
+    const int self = ownSeat(call.peers);
     const int receiver = index - keyCount(map_);
-    const int home = receiver < 0 ? index / keys_ : self;
-    const int key = receiver < 0 ? index % keys_ : map_.localExperts;
+    const int home = receiver < 0 ? call.byKeysPerRank.divide(index) : self;
+    const int key = receiver < 0 ? index - home * keys_ : map_.localExperts;
     int32_t before = 0;
     int32_t total = 0;
     LANEWAY_UNROLL
@@ -70,14 +72,18 @@ class Starts {
     totals_[key] = before;
   }
 
+  // Collective over a warp.
   void placeZones() const {
-    if (!map_.expertMajor) return;
     int32_t start = 0;
-    for (int expert = 0; expert < map_.localExperts; ++expert) {
-      zoneStarts_[expert] = start;
-      start += paddedRows(map_, totals_[expert]);
+    LANEWAY_ROLLED
+    for (int first = 0; first < map_.localExperts; first += hw::kWarpWidth) {
+      const int expert = first + hw::thread();
+      const int32_t rows = expert < map_.localExperts ? paddedRows(map_, totals_[expert]) : 0;
+      const int32_t end = start + sumThroughThread(rows);
+      if (expert < map_.localExperts) zoneStarts_[expert] = end - rows;
+      start = hw::shuffle(end, hw::kWarpWidth - 1);
     }
-    zoneStarts_[map_.localExperts] = start;
+    if (leadsWarp()) zoneStarts_[map_.localExperts] = start;
   }
 
   const RowMap& map_;
@@ -87,14 +93,29 @@ class Starts {
   int32_t* zoneStarts_;   // [expert], then the end
 };
 
-// Deals `kHomes` homes over the warps. `visit(number, first, stride)` takes the items of one in runs of a warp's width,
-// from `first` and at a distance of `stride`.
-template <int kHomes, class Visit>
-void dealHomes(Visit visit) {
-  constexpr int kWarpsPerHome = greater(kMaxWarps / kHomes, 1);
-  LANEWAY_ROLLED
-  for (int share = hw::warp(); share < kHomes * kWarpsPerHome; share += kMaxWarps)
-    visit(share % kHomes, share / kHomes * hw::kWarpWidth, kWarpsPerHome * hw::kWarpWidth);
+// One warp's part of a home: runs of a warp's width of its items, from `first` and at a distance of `stride`.
+struct Share {
+  int home;
+  bool onRail;
+  int first;
+  int stride;
+};
+
+// Every token of a home on this rail is entered, and in a large team few of any other, so those homes have more warps.
+constexpr int kSharesPerHome = greater(kMaxWarps / spec::kRanks, 1);
+constexpr int kSharesOnRail = greater(kSharesPerHome, lesser(spec::kTeamSize / 2, 4));
+constexpr int kRailShares = kTeams * kSharesOnRail;
+constexpr int kOffRailHomes = spec::kRanks - kTeams;
+constexpr int kShares = kRailShares + kOffRailHomes * kSharesPerHome;
+
+// The shares of the rail come first. The other homes start after this rank, so that none is hot.
+Share shareAt(const Peers& peers, int index) {
+  if (kOffRailHomes == 0 || index < kRailShares)
+    return {railSeat(peers, index % kTeams), true, index / kTeams * hw::kWarpWidth, kSharesOnRail * hw::kWarpWidth};
+  const int number = (index - kRailShares) / kSharesPerHome;
+  const int place = (ownPlace(peers) + 1 + number / kTeams) % spec::kTeamSize;
+  return {seatAt(number % kTeams, place), false, (index - kRailShares) % kSharesPerHome * hw::kWarpWidth,
+          kSharesPerHome * hw::kWarpWidth};
 }
 
 // Any block may set the bits of any token, but only once all blocks have passed their flags.
@@ -106,101 +127,106 @@ void clearHomes(const RowMap& map) {
 
 // The homes on this rail have an entry for every token, since this rank stages or sums them all.
 void clearRail(const RouteCall& call) {
-  dealHomes<kTeams>([&](int team, int first, int stride) {
-    const int home = railSeat(call.peers, team);
-    const Chunk chunk = chunkOf(shared().batches[home]);
+  LANEWAY_ROLLED
+  for (int index = hw::warp(); index < kRailShares; index += kMaxWarps) {
+    const Share share = shareAt(call.peers, index);
+    const Chunk chunk = chunkOf(shared().batches[share.home]);
     LANEWAY_ROLLED
-    for (int token = first + hw::thread(); token < chunk.tokens; token += stride) {
-      setArrival(call.map, home, chunk.first + token, kNoArrival);
-      if (relaysFor(call.peers, home)) termsWord(call.map, team, chunk.first + token) = 0;
+    for (int token = share.first + hw::thread(); token < chunk.tokens; token += share.stride) {
+      setArrival(call.map, share.home, chunk.first + token, kNoArrival);
+      if (relaysFor(call.peers, share.home)) termsWord(call.map, teamOf(share.home), chunk.first + token) = 0;
     }
-  });
+  }
 }
 
 // Notes where one of this rank's own tokens goes, so that it can be written or read there.
-void enterVisit(const RowMap& map, int token, const Pick& pick) {
-  const uint32_t rank = static_cast<uint32_t>(pick.key) / keysPerRank(map);
-  visitOf(map, token, pick.term) = {rank, static_cast<uint32_t>(shared().sentBefore[rank] + pick.rankPlace)};
+void enterVisit(const RouteCall& call, int token, const Pick& pick) {
+  const uint32_t rank = call.byKeysPerRank.divide(static_cast<uint32_t>(pick.key));
+  visitOf(call.map, token, pick.term) = {rank, static_cast<uint32_t>(shared().sentBefore[rank] + pick.rankPlace)};
 }
 
 // Enters one pick into the row map. `index` counts the home's columns from its first token.
 void enterPick(const RouteCall& call, const Starts& starts, int home, int index, const Pick& pick) {
   const RowMap& map = call.map;
+  const int token = call.byTopk.divide(index);
   const int expert = static_cast<int>(pick.key) - ownSeat(call.peers) * keysPerRank(map);
   const bool inTeam = !kAcrossTeams || within(pick.key - ownTeam(call.peers) * keysPerTeam(map), keysPerTeam(map));
   int32_t column = inTeam ? kTeammate : kOtherTeam;
   if (pick.key == kNoKey) column = kNowhere;
   if (inTeam && pick.leads != 0 && pick.lastTerm != 0 && relaysFor(call.peers, home))
-    termsWord(map, teamOf(home), index / map.topk) = pick.term + 1;
+    termsWord(map, teamOf(home), token) = pick.term + 1;
   if (within(expert, map.localExperts)) {
     const int32_t flatRow = starts.flatRow(home, pick);
     const bool dropped = flatRow >= map.capacity;
     column = map.expertMajor ? starts.zoneRow(home, expert, pick) : expert;
     if (pick.repeats != 0) column = repeatOf(static_cast<int>(pick.expertPlace));
     if (pick.leads != 0) {
-      setArrival(map, home, index / map.topk,
+      setArrival(map, home, token,
                  {.row = map.expertMajor ? column : flatRow,
                   .term = static_cast<uint8_t>(pick.term),
                   .several = map.expertMajor && pick.several != 0,
                   .dropped = dropped});
       const int bit = bitOfHome(home, ownSeat(call.peers));
-      hw::setBits(homesOf(map, index / map.topk) + bit / kBitsPerWord, 1U << bit % kBitsPerWord);
+      hw::setBits(homesOf(map, token) + bit / kBitsPerWord, 1U << bit % kBitsPerWord);
     }
     const bool lost = map.expertMajor ? column >= (dropped ? 0 : map.capacity) : dropped && pick.leads != 0;
     if (lost) hw::tally(&call.peers.state->droppedRows, 1);
   }
   hw::storeEntry(columnsOf(map, home, 0) + index, column);
   if (!kAcrossTeams && !map.expertMajor && home == ownSeat(call.peers) && pick.leads != 0)
-    enterVisit(map, index / map.topk, pick);
+    enterVisit(call, token, pick);
 }
 
-// Collective over the warp. Enters its share of the picks of those tokens of a home that `tokens` has, counted from
-// `firstToken`.
-void enterPicks(const RouteCall& call, const Bank& bank, const Starts& starts, int home, int firstToken,
-                const WarpBitmap& tokens, int first, int stride) {
+// Collective over the warp. Enters its share of the picks of those tokens that `tokens` has, counted from `firstToken`.
+void enterPicks(const RouteCall& call, const Bank& bank, const Starts& starts, const Share& share, int firstToken,
+                const WarpBitmap& tokens) {
   // Each load crosses a link, so several are in flight at once.
   constexpr int kBatch = 4;
   const int topk = call.map.topk;
   const int end = tokens.count() * topk;
   LANEWAY_ROLLED
-  for (; first < end; first += kBatch * stride) {
+  for (int first = share.first; first < end; first += kBatch * share.stride) {
     int indices[kBatch];
     uint64_t picks[kBatch] = {};
     LANEWAY_UNROLL
     for (int next = 0; next < kBatch; ++next) {
-      const int item = first + next * stride + hw::thread();
-      const int token = firstToken + tokens.find(lesser(item, end - 1) / topk);
-      indices[next] = item < end ? token * topk + item % topk : -1;
-      if (item < end) picks[next] = hw::loadPeer(bank.picks(home) + indices[next]);
+      indices[next] = -1;
+      if (first + next * share.stride >= end) continue;
+      const int item = first + next * share.stride + hw::thread();
+      const int earlier = call.byTopk.divide(lesser(item, end - 1));
+      const int token = firstToken + (share.onRail ? earlier : tokens.find(earlier));
+      if (item >= end) continue;
+      indices[next] = (token - earlier) * topk + item;
+      picks[next] = hw::loadPeer(bank.picks(share.home) + indices[next]);
     }
     LANEWAY_UNROLL
     for (int next = 0; next < kBatch; ++next) {
-      if (indices[next] >= 0) enterPick(call, starts, home, indices[next], hw::bitCast<Pick>(picks[next]));
+      if (indices[next] >= 0) enterPick(call, starts, share.home, indices[next], hw::bitCast<Pick>(picks[next]));
     }
   }
 }
 
-// Collective over the block. Enters the tokens of its chunk of each home that come here, and all of those on this rail.
-void enterHomes(const RouteCall& call, const Bank& bank, const Starts& starts) {
-  const int self = ownSeat(call.peers);
-  const auto enter = [&](int home, int first, int stride, auto tokensIn) {
-    const Chunk chunk = chunkOf(shared().batches[home]);
+// One word of the bitmap of the tokens to enter from this block's chunk of a home: those that come here, or all.
+uint32_t visitorsOf(const RouteCall& call, const Bank& bank, const Share& share, int word) {
+  if (word * kBitsPerWord >= chunkOf(shared().batches[share.home]).tokens) return 0;
+  if (share.onRail) return ~0U;
+  return hw::loadPeer(bank.manifest(share.home, hw::block(), ownSeat(call.peers)) + keysPerRank(call.map) + word);
+}
+
+// Collective over the block. `firstVisitors` is this thread's first word of them.
+void enterHomes(const RouteCall& call, const Bank& bank, const Starts& starts, uint32_t firstVisitors) {
+  LANEWAY_ROLLED
+  for (int index = hw::warp(); index < kShares; index += kMaxWarps) {
+    const Share share = shareAt(call.peers, index);
+    const Chunk chunk = chunkOf(shared().batches[share.home]);
     LANEWAY_ROLLED
     for (int word = 0; word * kBitsPerWord < chunk.tokens; word += hw::kWarpWidth) {
-      const uint32_t all = bitsBelow(chunk.tokens, word + hw::thread());
-      const WarpBitmap tokens(all == 0 ? 0 : all & tokensIn(word + hw::thread()));
-      enterPicks(call, bank, starts, home, chunk.first + word * kBitsPerWord, tokens, first, stride);
+      const bool first = index == hw::warp() && word == 0;
+      const uint32_t visitors = first ? firstVisitors : visitorsOf(call, bank, share, word + hw::thread());
+      enterPicks(call, bank, starts, share, chunk.first + word * kBitsPerWord,
+                 WarpBitmap(visitors & bitsBelow(chunk.tokens, word + hw::thread())));
     }
-  };
-  dealHomes<spec::kRanks>([&](int number, int first, int stride) {
-    const int home = (number + self) % spec::kRanks;
-    const uint32_t* visitors = bank.manifest(home, hw::block(), self) + keysPerRank(call.map);
-    if (placeOf(home) != placeOf(self))
-      enter(home, first, stride, [&](int word) { return hw::loadPeer(visitors + word); });
-  });
-  dealHomes<kTeams>([&](int team, int first, int stride) {
-    enter(railSeat(call.peers, team), first, stride, [](int /*word*/) { return ~0U; });
-  });
+  }
 }
 
 // Collective over the block.
@@ -229,8 +255,10 @@ bool buildRowMap(const RouteCall& call) {
       .write(bank.picks(self), bank.manifest(self, hw::block(), 0));
   if (shared().failedAlone != 0 || !bank.exchangeFlags()) return false;
   clearRail(call);
+  // This load crosses a link together with those of the counts.
+  const uint32_t visitors = visitorsOf(call, bank, shareAt(call.peers, hw::warp() % kShares), hw::thread());
   const Starts starts(call, bank);
-  enterHomes(call, bank, starts);
+  enterHomes(call, bank, starts, visitors);
   if (hw::block() != NBLOCKS - 1) return true;
   writeSummary(call, starts);
   const int32_t rows = starts.totalRows();
@@ -244,6 +272,7 @@ bool buildRowMap(const RouteCall& call) {
 
 LANEWAY_KERNEL(route, kMaxWarps, RouteCall) {
   const Peers& peers = call.peers;
+  prefetchIds(call);
   blockFor(kMaxWarps, spec::kTeamSize, [&](int place) { shared().windows[place] = hw::peerWindow(peers, place); });
   if (hw::warp() == kMaxWarps - 1 && leadsWarp()) {
     shared().failed = beginCountedCall(peers, Operation::kRoute, call.layout.calls, shared().call) ? 0 : 1;

@@ -39,12 +39,12 @@ inline void setArrival(const RowMap& map, int home, int token, Arrival arrival) 
 // Deals the arrivals of `count` token numbers, from `first` at a distance of `stride`, over a block of `warps` warps.
 template <class Visit>
 void forEachArrival(int warps, const RowMap& map, int self, int first, int count, int stride, Visit visit) {
-  // Each of four threads takes every fourth bit of a word.
-  constexpr int kSharers = 4;
+  // Each of eight threads takes every eighth bit of a word.
+  constexpr int kSharers = 8;
   blockFor(warps, count * kHomeWords * kSharers, [&](int index) {
     const int token = first + index / (kHomeWords * kSharers) * stride;
     const int word = index / kSharers % kHomeWords;
-    const uint32_t own = bitsBelow(spec::kRanks, word) & 0x11111111U << index % kSharers;
+    const uint32_t own = bitsBelow(spec::kRanks, word) & 0x01010101U << index % kSharers;
     LANEWAY_ROLLED
     for (uint32_t bits = hw::loadEntry(homesOf(map, token) + word) & own; bits != 0; bits &= bits - 1) {
       const int home = homeOfBit(word * kBitsPerWord + firstAmong(bits), self);
@@ -55,6 +55,14 @@ void forEachArrival(int warps, const RowMap& map, int self, int first, int count
 
 inline int32_t* columnsOf(const RowMap& map, int home, int token) {
   return map.columns + (static_cast<int64_t>(home) * map.maxTokens + token) * map.topk;
+}
+
+// Where a local expert stands in a flat row, which lists them in ascending order.
+inline int placeInRow(const int32_t* columns, int topk, int32_t expert) {
+  int place = 0;
+  LANEWAY_ROLLED
+  for (int column = 0; column < topk; ++column) place += within(columns[column], expert) ? 1 : 0;
+  return place;
 }
 
 // Handle memory is the caller's, so a batch that is read from it needs bounds.

@@ -9,14 +9,17 @@ inline char* firstSlot() { return hw::sharedMemory() + kSharedStateBytes; }
 
 class Slot {
  public:
-  Slot(const Tiling& tiling, const Slots& slots, int index)
-      : tiling_(tiling), slots_(slots), tile_(firstSlot() + index * slots.bytes) {}
-  Slot(const PipePlan& plan, int index) : Slot(plan.tiling, plan.slots, index) {}
+  Slot(const Tiling& tiling, const Slots& slots, char* start) : tiling_(tiling), slots_(slots), tile_(start) {}
+  Slot(const PipePlan& plan, int index) : Slot(plan.tiling, plan.slots, firstSlot() + index * plan.slots.bytes) {}
+
+  // The slot of a bundle's job, if this is that of its first.
+  Slot of(int job) const { return {tiling_, slots_, tile_ + job * slots_.bytes}; }
 
   char* tile() const { return tile_; }
-  char* scales() const { return tile_ + tiling_.tileBytes; }
-  float* weights() const { return reinterpret_cast<float*>(tile_ + tiling_.weightsOffset); }
   char* spare() const { return tile_ + slots_.rowsBytes; }
+  // A dispatch has the rest of the record in the spare room.
+  char* scales() const { return spare(); }
+  float* weights() const { return reinterpret_cast<float*>(spare() + (tiling_.weightsOffset - tiling_.tileBytes)); }
   int32_t* columns() const { return reinterpret_cast<int32_t*>(tile_ + slots_.listOffset); }
   Term* terms() const { return reinterpret_cast<Term*>(tile_ + slots_.listOffset); }
 

@@ -38,16 +38,16 @@ struct Origin {
   Hop hop;
 };
 
-// Collective over the warp. Each thread starts the loads of one round of its own sum, into its own slot.
+// Collective over the warp. The sharers of each sum start the loads of one round into its slot.
 template <class OriginOf>
-void loadPieces(Copy& copy, const Slot& slot, const Pieces& pieces, uint32_t round, hw::Use use, OriginOf originOf) {
+void loadPieces(Copy& copy, const Slot& slot, const Pieces& pieces, Sharer sharer, uint32_t round, hw::Use use,
+                OriginOf originOf) {
   const uint32_t bytes = pieces.bytesIn(round);
-  copy.beginLoads(pieces.terms * bytes);
-  LANEWAY_ROLLED
-  for (int term = 0; bytes != 0 && term < pieces.terms; ++term) {
+  copy.beginLoads(sharer.leads() ? pieces.terms * bytes : 0);
+  sharer.deal(bytes == 0 ? 0 : pieces.terms, [&](int term) {
     const Origin origin = originOf(slot.terms()[term]);
     copy.load(slot.tile() + term * pieces.pieceBytes, origin.tile + pieces.offsetIn(round), bytes, use, origin.hop);
-  }
+  });
 }
 
 // Collective over the warp, for one slot. `store(offset, vector)` takes the sums, with offsets in the piece.
@@ -59,6 +59,44 @@ void sumPieces(const Slot& slot, const Pieces& pieces, uint32_t round, Store sto
         return *reinterpret_cast<const hw::Vector*>(slot.tile() + term * pieces.pieceBytes + offset);
       },
       [&](int term) { return slot.terms()[term].weight; }, store);
+}
+
+// Collective over the warp. Stores `add(a, b)` of the vectors of a slot's two terms.
+template <class Add, class Store>
+void addPieces(const Slot& slot, const Pieces& pieces, uint32_t round, Add add, Store store) {
+  constexpr uint32_t kStride = hw::kWarpWidth * kVectorBytes;
+  const uint32_t end = pieces.bytesIn(round);
+  const auto sumAt = [&](uint32_t offset) {
+    const auto* vector = reinterpret_cast<const hw::Vector*>(slot.tile() + offset);
+    return add(hw::Vector(vector[0]), hw::Vector(vector[pieces.pieceBytes / kVectorBytes]));
+  };
+  LANEWAY_ROLLED
+  for (uint32_t at = hw::thread() * kVectorBytes; at < end; at += 2 * kStride) {
+    const bool both = at + kStride < end;
+    const hw::Vector sums[]{sumAt(at), sumAt(both ? at + kStride : at)};
+    store(at, sums[0]);
+    if (both) store(at + kStride, sums[1]);
+  }
+}
+
+// `sumPieces` for two terms, which is the usual sum of several. Without weights it takes a fifth of the instructions,
+// and may give -0 for 0, so the result must go into another sum.
+template <class Format, class Store>
+void sumPair(const Slot& slot, const Pieces& pieces, uint32_t round, bool weighted, Store store) {
+  const auto addWords = [](hw::Vector a, const hw::Vector& b) {
+    LANEWAY_UNROLL
+    for (int word = 0; word < 4; ++word) a.words[word] = Format::add(a.words[word], b.words[word]);
+    return a;
+  };
+  if (!weighted && !spec::kClip) return addPieces(slot, pieces, round, addWords, store);
+  const float weights[]{slot.terms()[0].weight, slot.terms()[1].weight};
+  const auto addWeighted = [&](const hw::Vector& a, const hw::Vector& b) {
+    VectorSum<Format> sum;
+    sum.add(weights[0], a);
+    sum.add(weights[1], b);
+    return sum.rounded();
+  };
+  addPieces(slot, pieces, round, addWeighted, store);
 }
 
 }  // namespace laneway::ht

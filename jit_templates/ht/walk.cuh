@@ -12,19 +12,15 @@ struct Job {
   uint64_t entry;  // its Arrival. Nothing looks at it until the job begins, so its load overlaps the job before.
 
   Arrival arrival() const { return hw::bitCast<Arrival>(entry); }
-  // Collective over the warp. The job of another thread.
-  Job of(int thread) const {
-    return {hw::shuffle(step, thread), hw::shuffle(home, thread), hw::shuffle(entry, thread)};
-  }
 };
 
-// The jobs that a warp does at once, in the order of steps. Each of the first threads holds one, and the other threads
-// repeat the last. After the last bundle comes one without jobs, whose step is kFinished.
+// The jobs that a warp does at once, in the order of steps, as one of its threads sees them. A thread whose job is
+// missing repeats the last, and has no part in it. After the last bundle comes one without jobs, whose step is
+// kFinished.
 struct Bundle {
   int jobs;
   Job job;
 
-  bool holds() const { return hw::thread() < jobs; }
   // Collective over the warp.
   uint32_t firstStep() const { return hw::shuffle(job.step, 0); }
 };
@@ -33,6 +29,7 @@ struct Bundle {
 enum class Skipped : uint8_t { kNone, kSelf, kRail };
 
 struct WalkRules {
+  int bundle;  // the most jobs at once
   Skipped skipped;
   uint32_t lag = 0;  // tokens of this team come this many steps later than the others
   // If not negative, this consumer's number. It then gets all tiles of its rows, and no say in which those are.
@@ -49,6 +46,7 @@ class Walk {
   Walk(const PipeCall& call, WalkRules rules)
       : call_(call),
         rules_(rules),
+        sharer_(Sharer::among(bundleJobs())),
         end_((stepsFor(call.tiling, longestBatch(call.map)) + rules.lag) * kHomeWords),
         first_(-windowWords()),
         ahead_(fetch(hw::thread())) {}
@@ -67,9 +65,12 @@ class Walk {
     }
     const int earlier = bundle * bundleJobs();
     const int jobs = lesser(bundleJobs(), window_.count() - earlier);
-    return {jobs, jobAt(window_.find(earlier + lesser(hw::thread(), jobs - 1)))};
+    return {jobs, jobAt(window_.find(earlier + lesser(sharer_.job, jobs - 1)))};
   }
 
+  Sharer sharerOf(const Bundle& bundle) const {
+    return {sharer_.job, sharer_.job < bundle.jobs ? sharer_.thread : sharer_.threads, sharer_.threads};
+  }
   Tile tileOf(const Job& job) const {
     return tileAt(call_.tiling, job.step - (kAcrossTeams && isTeammate(call_.peers, job.home) ? rules_.lag : 0));
   }
@@ -81,15 +82,12 @@ class Walk {
     uint32_t lagging;
   };
 
-  int bundleJobs() const { return lesser(call_.slots.bundle, hw::kWarpWidth); }
+  int bundleJobs() const { return lesser(rules_.bundle, hw::kWarpWidth); }
   uint32_t windowWords() const {
     return bundleJobs() == 1 ? hw::kWarpWidth : lesser<uint32_t>(call_.ring.depth / 2 * kHomeWords, hw::kWarpWidth);
   }
 
-  int claim() {
-    if (rules_.keeper >= 0) return kept_++;
-    return hw::shuffle(leadsWarp() ? hw::add(&lane().claimedBundles, 1) : 0, 0);
-  }
+  int claim() { return rules_.keeper >= 0 ? kept_++ : claimFrom(&lane().claimedBundles); }
 
   // The bitmap is valid up to the group's longest batch, so this need not wait for the length of the call's.
   uint32_t wordAt(uint32_t step, uint32_t word) const {
@@ -148,6 +146,7 @@ class Walk {
 
   const PipeCall& call_;
   WalkRules rules_;
+  Sharer sharer_;
   // Words are numbered through all steps.
   uint32_t end_;
   uint32_t first_;  // of the window

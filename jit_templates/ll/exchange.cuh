@@ -70,7 +70,7 @@ class Exchange {
     LANEWAY_ROLLED
     for (int job = hw::warp(); job < jobs; job = nextJob(queue)) visit(job);
   }
-  static int nextJob(int queue) { return hw::shuffle(leadsWarp() ? hw::add(&shared().nextJobs[queue], 1) : 0, 0); }
+  static int nextJob(int queue) { return claimFrom(&shared().nextJobs[queue]); }
 
   // A rank's output may be written once it has begun the call with the same signature, which covers where the output
   // lies. These two tell each rank so, and wait for the same from it. They serve one team without masks.

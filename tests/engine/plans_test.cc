@@ -30,16 +30,17 @@ void checkPipe(const PipePlan& pipe, const Rings& rings, int mostWarps) {
   CHECK(pipe.crew.warps() <= mostWarps);
   CHECK(std::min({pipe.crew.producers, pipe.crew.consumers, pipe.slots.bundle}) >= 1);
   CHECK((pipe.firstSteps >= 1 && pipe.firstSteps <= pipe.ring.depth / 2));
-  CHECK(pipe.slots.rowsBytes >= pipe.tiling.recordBytes);
+  CHECK(pipe.slots.listOffset >= pipe.tiling.recordBytes);
 }
 
 void checkDispatch(const GroupPlan& group, CallShape shape, RowShape rows) {
   CAPTURE(rows.bytes, rows.scaleBytes);
   shape.rows = rows;
-  const auto [pipe, directRing, sharedBytes] = planDispatch(group, shape);
+  const auto [pipe, direct, sharedBytes] = planDispatch(group, shape);
   const Rings& rings = group.window.dispatch[shape.pass].rings;
   checkPipe(pipe, rings, group.spec.dispatchWarps());
-  checkRing(directRing, rings);
+  checkRing(direct.ring, rings);
+  CHECK(direct.slots.bundle * direct.slots.bytes <= pipe.slots.bundle * pipe.slots.bytes);
   CHECK((pipe.ring.depth % kChunks == 0 || !group.config.acrossTeams()));
   CHECK(pipe.slots.bytes >= pipe.slots.listOffset + rows.topk * sizeof(int32_t));
   CHECK(sharedBytes <= static_cast<size_t>(group.config.device.sharedBytes));
@@ -57,6 +58,7 @@ void checkCombine(const GroupPlan& group, const CallShape& shape) {
   const auto [pipe, sums, sharedBytes] = planCombine(group, shape);
   const PipeLayout& layout = group.window.combine[shape.pass];
   checkPipe(pipe, layout.rings, group.spec.combineWarpsFor(shape.format));
+  CHECK(pipe.slots.rowsBytes >= pipe.tiling.recordBytes);
   checkSums(pipe.tiling, pipe.slots, shape.expertMajor ? std::min(topk, config.localExperts()) : 1);
   CHECK(pipe.slots.listOffset - pipe.slots.rowsBytes >=
         (shape.rows.quantized ? mxRecordBytes(pipe.tiling.tileBytes) : 0));
@@ -104,15 +106,16 @@ TEST_CASE("every call's tiling fits the window and shared memory") {
   CHECK(plan.routeScratch.sharedBytes <= static_cast<size_t>(sharedBytes));
   const WindowPlan& window = plan.window;
   CHECK(window.controlBytes <= window.route.manifests);
-  CHECK(window.route.picks + 2 * window.route.picksPerBatch * sizeof(uint64_t) <= window.returns);
+  CHECK(window.route.picks + 2 * window.route.picksPerBatch * sizeof(uint64_t) <=
+        window.dispatch[kForward].rings.offset);
   for (const Pass pass : {kForward, kBackward}) {
     const Rings& dispatch = window.dispatch[pass].rings;
     const Rings& combine = window.combine[pass].rings;
     const uint64_t teams = plan.config.teams();
-    CHECK(window.returns + teams * window.route.picksPerBatch * sizeof(float) <= dispatch.offset);
+    CHECK(window.combine[pass].returns + 2 * teams * window.route.picksPerBatch * sizeof(float) <= window.bytes);
     CHECK(dispatch.offset + teams * plan.spec.dispatchBlocks[pass] * dispatch.laneBytes <=
           window.combine[kForward].rings.offset);
-    CHECK(combine.offset + teams * plan.spec.combineBlocks[pass] * combine.laneBytes <= window.bytes);
+    CHECK(combine.offset + teams * plan.spec.combineBlocks[pass] * combine.laneBytes <= window.combine[pass].returns);
     checkCalls(plan, pass);
   }
 }

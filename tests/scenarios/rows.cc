@@ -152,6 +152,15 @@ void sumsBeyondTheRange(const Trial& trial) {
   }
 }
 
+// Two rows on one rank are added in their own format, which must give the bits of the sum in FP32.
+void sumsOfTinyValues(const Trial& trial) {
+  for (const auto& [dtype, least] :
+       {std::pair(ncclBfloat16, 0x1p-133F), {ncclFloat16, 0x1p-24F}, {ncclFloat32, 0x1p-149F}}) {
+    const std::array values{-0.0F, -0.0F, -0.0F, 0.0F, least, -least, 127 * least, 0x1p11F * least, 1.0F, -1.0F};
+    checkBothLayouts(trial, {.dtype = dtype}, [&](Workload& workload) { workload.drawValuesFrom(values); });
+  }
+}
+
 void dropsOverflow(const Trial& trial) {
   for (const int capacity : {40, 101, 150}) {
     const OwnedGroup group = createGroup(trial.rank, droppingConfigFor(trial.fit({.capacity = capacity})));
@@ -198,6 +207,7 @@ std::vector<Scenario> rowScenarios() {
       {"a DeepSeek-V3 batch", 8, realBatch, kLargest | kBothAlgorithms | kFixedRanks},
       {"byte offsets past 4 GiB", 1, hugeOffsets, kLargest | kBothAlgorithms | kFixedRanks},
       {"absent and repeated ids", 4, absentAndRepeatedIds, kBothAlgorithms},
+      {"sums of subnormal values and of -0", 4, sumsOfTinyValues, kBothAlgorithms},
       {"sums beyond the range of the dtype", 4, sumsBeyondTheRange, kBothAlgorithms},
       {"overflow is dropped", 4, dropsOverflow, kProtocol},
       {"expert-major drops whole tokens first", 4, dropsWholeTokensFirst, kFixedRanks},

@@ -70,6 +70,21 @@ void sendersRunAhead(const Trial& trial) {
   stack.checkAll(trial);
 }
 
+// A rank that has ended one combine sends the weights of the next while a peer may still be reading the last ones.
+void weightsFollowEachOther(const Trial& trial) {
+  for (const bool backward : {false, true}) {
+    Shape shape = kExpertMajor;
+    shape.weighted = !backward;
+    shape.backward = backward;
+    Stack stack(trial, {shape, shape, shape, shape, shape, shape});
+    for (const auto call : {&Layer::update, &Layer::dispatch, &Layer::combine}) {
+      for (size_t index = 0; index < stack.layers.size(); ++index) (stack.layers[index].*call)(stack.handles[index]);
+    }
+    stack.checkAll(trial);
+    trial.rank.meet();
+  }
+}
+
 std::set<std::filesystem::path> cacheEntries() {
   Settings settings;
   std::error_code ignored;
@@ -190,6 +205,7 @@ void pauseWithinTheTimeout(const Trial& trial) {
 std::vector<Scenario> sequenceScenarios() {
   return {
       {"interleaved handles and a slow rank", 4, interleavedHandles, kProtocol | kBothAlgorithms},
+      {"combines with weights follow each other", 4, weightsFollowEachOther, kProtocol},
       {"senders run ahead of a receiver", 4, sendersRunAhead, kProtocol | kBothAlgorithms},
       {"a new batch on every call", 4, newBatchEveryCall, kBothAlgorithms},
       {"width and dtype change without an update", 4, widthAndDtypeChange, kBothAlgorithms},
