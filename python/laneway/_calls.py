@@ -106,7 +106,7 @@ class Shape:
 
 
 class Connection:
-    """A group and its own communicator. Making it and closing it are collective."""
+    """A group and its own communicator. Making it is collective."""
 
     def __init__(self, members: dist.ProcessGroup, shape: Shape, sms: int, timeout_ns: int) -> None:
         self.shape = shape
@@ -119,7 +119,7 @@ class Connection:
             self.routing_bytes = self._create_group(sms, timeout_ns)
         except Error:
             with contextlib.suppress(Error):
-                self.close(orderly=False)
+                self.close()
             raise
 
     def _create_group(self, sms: int, timeout_ns: int) -> int:
@@ -143,15 +143,11 @@ class Connection:
         with self.handle(torch.empty(size.value, dtype=torch.uint8, device=self.device)):
             return size.value
 
-    def close(self, *, orderly: bool) -> None:
-        orderly = orderly and not self.incident()
+    def close(self) -> None:
         try:
             check(library().ncclEpGroupDestroy(self._group))
-        except Error:
-            orderly = False
-            raise
         finally:
-            self._comm.close(orderly=orderly)
+            self._comm.close()
 
     @contextlib.contextmanager
     def handle(self, routing: torch.Tensor, routed_tokens: int | None = None) -> Iterator[c_void_p]:

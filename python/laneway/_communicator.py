@@ -68,9 +68,9 @@ class Communicator:
     def make_current(self) -> None:
         self.driver.cuCtxSetCurrent(self._context)
 
-    def close(self, *, orderly: bool) -> None:
-        """Only an orderly end may wait for the other ranks."""
-        self._run("free", lambda: (self._nccl.ncclCommDestroy if orderly else self._nccl.ncclCommAbort)(self.pointer))
+    def close(self) -> None:
+        """Wait for no other rank. ncclCommDestroy would, and in vain for one that has failed or died."""
+        self._run("free", lambda: self._nccl.ncclCommAbort(self.pointer))
 
     def _run(self, verb: str, call: Callable[[], int]) -> None:
         """A call that does not return stays on its thread, which keeps alive all that it uses."""

@@ -162,17 +162,14 @@ class Group:
 
     def close(self) -> None:
         """Wait for the GPU and free the group. Ranks that still need this one fail. Closing it again does nothing."""
-        self._close(orderly=True)
+        if connection := _operators.unregister(self._name):
+            connection.close()
 
     def __enter__(self) -> "Group":
         return self
 
-    def __exit__(self, raised: object, *_: object) -> None:
-        self._close(orderly=raised is None)
-
-    def _close(self, *, orderly: bool) -> None:
-        if connection := _operators.unregister(self._name):
-            connection.close(orderly=orderly)
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def _waits_for_count(self) -> bool:
         if self._always_exact or not self._shape.eager or torch.compiler.is_compiling():

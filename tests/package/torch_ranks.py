@@ -286,6 +286,18 @@ def a_failure_reaches_the_other_rank():
         group.dispatch(*(tensor.repeat(2 - dist.get_rank(), 1) for tensor in (tokens, ids, weights)))
 
 
+def closing_waits_for_no_other_rank():
+    group = make_group()
+    tokens, ids, weights, _ = Case(group).inputs
+    if dist.get_rank() == 0:
+        group.close()
+    dist.barrier()
+    if dist.get_rank() == 1:
+        with pytest.raises(Error, match="rank 0 closed its group"):
+            group.dispatch(tokens, ids, weights)
+        group.close()
+
+
 SCENARIOS = [
     outputs_and_gradients,
     no_row_or_gradient_holds_garbage,
@@ -297,6 +309,7 @@ SCENARIOS = [
     a_group_of_some_ranks,
     mistakes_are_named_and_lose_nothing,
     a_failure_reaches_the_other_rank,
+    closing_waits_for_no_other_rank,
     compiled,
     compiled_with_an_idle_rank,
 ]
