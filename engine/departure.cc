@@ -71,9 +71,13 @@ bool Departure::ownKernelsEnd(const Deadline& deadline) {
 
 void Departure::sayFarewell(const Deadline& deadline) {
   if (group_.watcher().failed()) return;
-  LeaveCall call{group_.peers(), refused_};
-  group_.kernels().leave().launch(&call, sizeof(call), 0, stream().get());
-  finish(deadline);
+  LeaveCall call{group_.peers(), reinterpret_cast<uint64_t*>(words_.get()), refused_, /*again=*/false};
+  Deadline(Duration(drainingNs(call.peers))).pollFor([&] {
+    group_.kernels().leave().launch(&call, sizeof(call), 0, stream().get());
+    finish(deadline);
+    call.again = true;
+    return *call.drained != 0;
+  });
 }
 
 // See jit_templates/writers.cuh. A peer that writes has all that it needs to finish.

@@ -3,13 +3,15 @@
 
 namespace laneway {
 
-// Across teams it also gives the messages of the last call time to leave, since a peer would wait for them in vain if
-// the group were freed under them.
+// Across teams it also says whether all messages have left, since a peer would wait for them in vain if the group were
+// freed under them. The host asks again until they have: a transport that runs on the GPU may be queued behind this.
 LANEWAY_KERNEL(leave, 1, LeaveCall) {
   const Peers& peers = call.peers;
-  if (!leadsWarp() || hasFailed(peers)) return;
+  if (!leadsWarp()) return;
   const Incident farewell{.kind = IncidentKind::kLeft, .operation = call.refused, .found = peers.state->call};
-  sendNotices(peers, noticeOf(farewell, peers.rank), drainingNs(peers));
+  if (!call.again && !hasFailed(peers)) sendNotices(peers, noticeOf(farewell, peers.rank), 0);
+  *call.drained = 1;
+  if constexpr (kAcrossTeams) *call.drained = hasFailed(peers) || flushAll(peers, 0) ? 1 : 0;
 }
 
 }  // namespace laneway

@@ -127,8 +127,16 @@ struct Peers {
 
 struct LeaveCall {
   Peers peers;
+  uint64_t* drained;  // on the host
   Operation refused;  // the rank's last call, if the host refused it
+  bool again;         // the farewell has been sent
 };
+
+// The time that a rank gives its messages to leave. Those for a dead peer never do.
+constexpr uint64_t drainingNs(const Peers& peers) {
+  constexpr uint64_t kLongestNs = 2'000'000'000;
+  return peers.timeoutNs < kLongestNs ? peers.timeoutNs : kLongestNs;
+}
 
 // Backends count signals in at least this many bits.
 constexpr int kSignalBits = 31;

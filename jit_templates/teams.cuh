@@ -72,7 +72,4 @@ inline LANEWAY_APART bool flushAll(const Peers& peers, uint64_t limitNs) {
   return flushAll(peers, limitNs, [] { return false; });
 }
 
-// The time that a rank gives its messages to leave. Those for a dead peer never do.
-inline uint64_t drainingNs(const Peers& peers) { return lesser<uint64_t>(peers.timeoutNs, 2'000'000'000); }
-
 }  // namespace laneway
