@@ -19,7 +19,7 @@ inline int64_t pacersTime() { return spec::kPaced ? static_cast<int64_t>(hw::nan
 
 inline void idleUntil(int64_t ns) {
   // A pause may last this long.
-  constexpr int64_t kLongestPauseNs = 300;
+  constexpr int64_t kLongestPauseNs = 700;
   for (int64_t left = ns - pacersTime(); left > 0; left = ns - pacersTime()) {
     if (left > kLongestPauseNs) hw::pause();
   }
