@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-OLDER_REQUIREMENTS = Path(__file__).resolve().parent.parent / "requirements-older-nccl.txt"
+PYPROJECT = Path(__file__).resolve().parent.parent / "pyproject.toml"
 # A file that shows a folder to be the right one.
 MARKERS = {
     "toolkit_dir": "include/cccl/cuda/atomic",
@@ -28,8 +28,10 @@ def download_older(build: Path) -> Path:
     target = build / "older-nccl"
     if not (target / "nvidia").is_dir():
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", str(target)]
-        if subprocess.call([*install, "--requirement", str(OLDER_REQUIREMENTS)], stdout=sys.stderr):
-            sys.exit("pip cannot download the older NCCL. Set -Dolder_nccl_dir to its folder, or to nothing.")
+        if subprocess.call([*install, "--group", f"{PYPROJECT}:older-nccl"], stdout=sys.stderr):
+            sys.exit(
+                "Downloading the older NCCL failed; it needs pip 25.1. Or set -Dolder_nccl_dir to its folder, or to nothing."
+            )
     return target / "nvidia/nccl"
 
 
