@@ -88,7 +88,7 @@ embedded_sources = custom_target(
   input: [
     'jit_templates/ht/route.cu', 'jit_templates/ht/dispatch.cu', 'jit_templates/ht/combine.cu',
     'jit_templates/ll/dispatch.cu', 'jit_templates/ll/combine.cu', 'jit_templates/ll/masks.cu',
-    'jit_templates/leave.cu', 'jit_templates/baselines/baselines.cu',
+    'jit_templates/group/leave.cu',
   ],
   output: 'embedded_sources.cc',
   depfile: 'embedded_sources.d',
@@ -123,8 +123,8 @@ nccl_ep = shared_library(
   'nccl_ep',
   link_whole: nccl_ep_static,
   dependencies: common,
-  link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'engine/exports.map',
-  link_depends: 'engine/exports.map',
+  link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'engine/api/exports.map',
+  link_depends: 'engine/api/exports.map',
   # A wheel holds no links, so there the file has the soname.
   kwargs: wheel ? {} : {'version': '0.3.1'},
   soversion: '0',

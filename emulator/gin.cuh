@@ -1,4 +1,4 @@
-// The emulator's stand-in for jit_templates/gin.cuh.
+// The emulator's stand-in for jit_templates/hw/gin.cuh.
 #pragma once
 
 #include "emulator/hardware.cuh"

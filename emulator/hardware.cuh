@@ -1,5 +1,5 @@
 // The hardware layer in plain C++. The emulator compiles the templates with this in place of
-// jit_templates/hardware.cuh, where each function is described.
+// jit_templates/hw/hardware.cuh, where each function is described.
 #pragma once
 
 #include "emulator/machine.h"

@@ -1,4 +1,4 @@
-// The emulator's stand-in for jit_templates/lsa.cuh.
+// The emulator's stand-in for jit_templates/hw/lsa.cuh.
 #pragma once
 
 #include "emulator/hardware.cuh"

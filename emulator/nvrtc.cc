@@ -111,11 +111,12 @@ nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const 
   files[kMainFile] = source;
   for (int index = 0; index < headerCount; ++index) {
     const std::string name = headerNames[index];
-    if (name == "spec.h" || name.starts_with("jit_templates/")) files[name] = headers[index];
+    if (name == "spec.h" || name.starts_with("jit_templates/") || name.starts_with("tools/"))
+      files[name] = headers[index];
   }
   for (const laneway::SourceFile& file : laneway::embeddedSources().files) files.try_emplace(file.name, file.text);
   for (const char* layer : {"hardware.cuh", "lsa.cuh", "gin.cuh"}) {
-    files[laneway::formatted("jit_templates/{}", layer)] = laneway::formatted("#include \"emulator/{}\"\n", layer);
+    files[laneway::formatted("jit_templates/hw/{}", layer)] = laneway::formatted("#include \"emulator/{}\"\n", layer);
   }
   return NVRTC_SUCCESS;
 }

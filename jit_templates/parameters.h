@@ -31,6 +31,7 @@ constexpr int kMaxTopk = 256;
 constexpr int kMaxExperts = 16384;
 constexpr int kTokenBits = 18;
 constexpr int kMaxTokens = 1 << kTokenBits;
+constexpr int kMaxLowLatencyTokens = 1 << 16;
 
 // Bulk copies and vector accesses need addresses and sizes that are multiples of this.
 constexpr uint32_t kVectorBytes = 16;
@@ -71,16 +72,6 @@ struct WindowHead {
 
 // RankState::blocks counts the blocks that have ended from this bit up. The bits below are 0 unless some are running.
 constexpr int kEndedBlocksShift = 40;
-
-// What the kernels can sum. The last is BF16 that crosses the links as MXFP8 or, in low latency, as NVFP4.
-enum class FormatId : uint8_t { kBf16, kFp16, kFp32, kQuantized };
-constexpr int kPlainFormats = 3;
-
-// The ways to quantize a row to E4M3. Each has one byte of scales for this many elements.
-enum class Fp8 : uint8_t { kOff, kExactScales, kPowerOfTwoScales, kMx };
-constexpr uint32_t kElementsPerScaleByte = 32;
-// The elements that share a scale.
-constexpr uint32_t blockOf(Fp8 format) { return format == Fp8::kMx ? 32 : 128; }
 
 // NCCL's ncclDevComm. Only the calls that meet on a barrier carry it, since a launch takes longer with it.
 struct DevCommBytes {

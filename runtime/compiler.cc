@@ -95,7 +95,8 @@ using OwnedProgram = std::unique_ptr<std::remove_pointer_t<nvrtcProgram>, Destro
 OwnedProgram createProgram(const Program& program) {
   std::vector<const char*> names{"spec.h"};
   std::vector<const char*> texts{program.spec.c_str()};
-  for (const auto files : {embeddedSources().files, ncclHeadersFor(program.ncclVersion).files}) {
+  for (const auto files :
+       {embeddedSources().files, ncclHeadersFor(program.ncclVersion).files, std::span(program.ownFiles)}) {
     for (const SourceFile& file : files) {
       names.push_back(file.name);
       texts.push_back(file.text);
@@ -123,9 +124,11 @@ std::string fetch(const OwnedProgram& program, GetSize getSize, Get get) {
 CompilerInfo compilerInfo() { return {nvrtc().version(), nvrtc().library.file()}; }
 
 std::string cacheKey(const Program& program) {
-  return formatted("sources {}\nNCCL {}\nNVRTC {}\n{}\n{}\n{}", embeddedSources().digest,
-                   ncclHeadersFor(program.ncclVersion).version, nvrtc().version(), fmt::join(optionsFor(program), " "),
-                   fmt::join(program.files, " and "), program.spec);
+  std::string key = formatted("sources {}\nNCCL {}\nNVRTC {}\n{}\n{}\n{}", embeddedSources().digest,
+                              ncclHeadersFor(program.ncclVersion).version, nvrtc().version(),
+                              fmt::join(optionsFor(program), " "), fmt::join(program.files, " and "), program.spec);
+  for (const SourceFile& file : program.ownFiles) key += formatted("\n{}\n{}", file.name, file.text);
+  return key;
 }
 
 std::string compile(const Program& program) {

@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "runtime/embedded_sources.h"
+
 namespace laneway {
 
 // One compilation.
@@ -14,6 +16,7 @@ struct Program {
   std::string spec;                     // the text of "spec.h"
   int architecture;                     // 90 for sm_90
   int ncclVersion = NCCL_VERSION_CODE;  // chooses NCCL's device headers
+  std::vector<SourceFile> ownFiles{};   // beside the embedded ones
 };
 
 // The NVRTC that the process uses. Fails if there is none that can work.

@@ -30,6 +30,8 @@ struct SmBudget {
   int combineBackward = 0;
 
   bool operator==(const SmBudget&) const = default;
+  int dispatchIn(Pass pass) const { return pass == kForward ? dispatch : dispatchBackward; }
+  int combineIn(Pass pass) const { return pass == kForward ? combine : combineBackward; }
   int largest() const { return std::max({dispatch, combine, dispatchBackward, combineBackward}); }
 };
 

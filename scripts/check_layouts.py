@@ -22,7 +22,7 @@ from elftools.elf.elffile import ELFFile
 from embed_sources import INCLUDE, Roots, Source, closure
 
 ROOT = Path(__file__).resolve().parent.parent
-LAYERS = ("jit_templates/gin.cuh", "jit_templates/lsa.cuh")
+LAYERS = ("jit_templates/hw/gin.cuh", "jit_templates/hw/lsa.cuh")
 ARCHITECTURES = (90, 100)
 RECORD_TAGS = ("DW_TAG_structure_type", "DW_TAG_class_type", "DW_TAG_union_type")
 ALIAS_TAGS = ("DW_TAG_typedef", "DW_TAG_const_type", "DW_TAG_volatile_type")

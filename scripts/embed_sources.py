@@ -59,7 +59,7 @@ class Roots:
 
     def stand_in(self, name: str) -> Source:
         """A host header without a stand-in of its own gets the general one."""
-        own = Source(self.project / "jit_templates/stand_ins", name)
+        own = Source(self.project / "jit_templates/hw/stand_ins", name)
         return own if own.path.is_file() else Source(own.root, STAND_IN)
 
     def resolve(self, name: str, includer: Source) -> Source | None:

@@ -12,12 +12,11 @@ ROOT = Path(__file__).resolve().parent.parent
 FOLDERS = ("emulator", "engine", "examples", "include", "jit_templates", "runtime", "scripts", "tests", "tools")
 # A spec for clang-tidy, which reads the templates as the emulator compiles them.
 SPEC = """#pragma once
-#include "jit_templates/ht/parameters.h"
 #define NBLOCKS 16
 namespace laneway::spec {
 constexpr int kRanks = 8, kTeamSize = 4, kTailSession = 16, kDispatchWarps = 18;
 constexpr int kBf16Warps = 24, kFp16Warps = 24, kFp32Warps = 24, kAddedLatencyNs = 1500;
-constexpr bool kClip = true, kLowLatency = true, kMasks = true, kPaced = true;
+constexpr bool kClip = true, kAllPairs = true, kMasks = true, kPaced = true;
 constexpr float kLinkNsPerByte = 0.02F;
 }
 """
@@ -31,10 +30,10 @@ def sources(*suffixes: str) -> list[Path]:
 
 def template_flags(build: Path) -> Command:
     folder = build / "lint"
-    (folder / "jit_templates").mkdir(parents=True, exist_ok=True)
+    (folder / "jit_templates/hw").mkdir(parents=True, exist_ok=True)
     (folder / "spec.h").write_text(SPEC)
     for layer in ("hardware.cuh", "lsa.cuh", "gin.cuh"):
-        (folder / "jit_templates" / layer).write_text(f'#include "emulator/{layer}"\n')
+        (folder / "jit_templates/hw" / layer).write_text(f'#include "emulator/{layer}"\n')
     return ["-xc++", "-std=c++20", "-Wall", "-Wextra", "-Wshadow", "-I", folder, "-I", ROOT]
 
 
@@ -59,6 +58,7 @@ def main() -> None:
             ["clang-format", "--dry-run", "--Werror", *cpp],
             ["ruff", "format", "--check"],
             ["ruff", "check"],
+            [sys.executable, "scripts/check_includes.py"],
             ["mypy", "--strict", "scripts"],
             [
                 "mypy",

@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "engine/group_config.h"
+#include "engine/core/group_config.h"
 #include "tools/workload/workload.h"
 
 namespace laneway {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/link_model.h"
+#include "engine/core/link_model.h"
 #include "runtime/device.h"
 #include "tools/trace/trace.h"
 #include "tools/workload/workload.h"

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <map>
 
-#include "engine/offsets.h"
+#include "engine/core/offsets.h"
 #include "jit_templates/parameters.h"
 #include "runtime/error.h"
 #include "tools/presets.h"

@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "engine/group_config.h"
+#include "engine/core/group_config.h"
 #include "runtime/compiler.h"
 #include "runtime/error.h"
 #include "runtime/kernel_cache.h"

@@ -24,6 +24,12 @@ commands = static_library(
   override_options: ['optimization=0'],
 )
 
+configure_file(
+  input: 'baselines/kernel_sources.h.in',
+  output: 'kernel_sources.h',
+  configuration: {'kernels': fs.read('baselines/kernels.cu'), 'parameters': fs.read('baselines/parameters.h')},
+)
+
 laneway = executable(
   'laneway',
   'baselines/all_to_all.cc', 'baselines/loose_checks.cc', 'baselines/meeting_scope.cc', 'baselines/other_library.cc',

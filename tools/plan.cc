@@ -2,7 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "engine/handle_pool.h"
+#include "engine/api/compatibility.h"
+#include "engine/ll/buffer_plan.h"
 #include "runtime/error.h"
 #include "tools/time_model.h"
 
@@ -22,7 +23,8 @@ GroupConfig configFor(const PlanOptions& options) {
 struct Plan {
   explicit Plan(const PlanOptions& given)
       : options(given),
-        group(configFor(given)),
+        algorithm(algorithmFor(configFor(given))),
+        group(algorithm->plan()),
         link{given.nvlinkSpeed != 0 ? given.nvlinkSpeed : group.config.link.gbPerS,
              kPeerLoadNs / 1000.0 + given.addedLatencyUs} {
     const GroupConfig& config = group.config;
@@ -30,8 +32,8 @@ struct Plan {
     if (config.lowLatency) inboxBytes = ll::inboxBytesFor(config, ll::newRegionBytesFor(config, shape));
     requireUsage(inboxBytes <= kMaxInboxBytes, "a handle would need buffers of {} bytes, but the limit is {}.",
                  inboxBytes, kMaxInboxBytes);
-    handleBytes = laneway::handleBytes(config, shape.topk);
-    traffic = modelTraffic(options, group);
+    handleBytes = algorithm->handleBytes(shape.topk);
+    traffic = modelTraffic(options, config);
   }
 
   uint64_t bufferBytes() const {
@@ -42,11 +44,12 @@ struct Plan {
   // The scale model, which this rests on, has only these calls.
   std::optional<double> predictedUs(Step step) const {
     if (step == kRouteStep || group.config.lowLatency || group.config.acrossTeams()) return std::nullopt;
-    return predictUs(step, options, group, traffic, link);
+    return predictUs(step, options, ht::Plan(group.config), traffic, link);
   }
 
   const PlanOptions& options;
-  GroupPlan group;
+  std::unique_ptr<Algorithm> algorithm;
+  const GroupPlan& group;
   LinkModel link;
   uint64_t inboxBytes = 0;
   uint64_t handleBytes = 0;

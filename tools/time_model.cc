@@ -69,7 +69,7 @@ Bounds combineBounds(const ht::PipePlan& pipe, const Work& work, double tripUs) 
 
 }  // namespace
 
-double predictUs(Step step, const Case& chosen, const GroupPlan& group, const Traffic& traffic, const LinkModel& link) {
+double predictUs(Step step, const Case& chosen, const ht::Plan& group, const Traffic& traffic, const LinkModel& link) {
   const Shape& shape = chosen.shape;
   const bool dispatches = step == kDispatchStep;
   ht::CallShape call{.rows = dispatchedRows(shape), .tokens = chosen.tokens, .expertMajor = shape.expertMajor};

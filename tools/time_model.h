@@ -6,6 +6,6 @@
 namespace laneway {
 
 // `link` is the real one, where the group's own only sizes the rings.
-double predictUs(Step step, const Case& chosen, const GroupPlan& group, const Traffic& traffic, const LinkModel& link);
+double predictUs(Step step, const Case& chosen, const ht::Plan& group, const Traffic& traffic, const LinkModel& link);
 
 }  // namespace laneway

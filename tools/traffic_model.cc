@@ -4,6 +4,7 @@
 #include <bit>
 #include <set>
 
+#include "engine/ll/buffer_plan.h"
 #include "tools/workload/router.h"
 
 namespace laneway {
@@ -49,10 +50,10 @@ Visits countVisits(const Case& chosen, int teamSize, int homes) {
 
 double pickBytes(const Case& chosen) { return 1.0 * sizeof(uint64_t) * chosen.tokens * chosen.shape.topk; }
 
-PerStep<LinkBytes> highThroughput(const Case& chosen, const GroupPlan& plan, const Visits& visits) {
+PerStep<LinkBytes> highThroughput(const Case& chosen, const ht::Plan& plan, const Visits& visits) {
   const GroupConfig& config = plan.config;
   // Every block reads the counts of all blocks, and each of its warps for a home reads the bitmap of its own chunk.
-  const int blocks = plan.spec.routeBlocks;
+  const int blocks = plan.routeBlocks;
   const int chunk = divideUp(chosen.tokens, blocks);
   const int bitmapWords =
       chosen.tokens / chunk * divideUp(chunk, kBitsPerWord) + divideUp(chosen.tokens % chunk, kBitsPerWord);
@@ -114,17 +115,15 @@ ht::RowShape dispatchedRows(const Shape& shape) {
   return {elements, shape.topk, elements / kElementsPerScaleByte, /*weights=*/true, /*quantized=*/true};
 }
 
-Traffic modelTraffic(const Case& chosen, const GroupPlan& plan) {
+Traffic modelTraffic(const Case& chosen, const GroupConfig& config) {
   // Enough for three digits, in a fraction of a second.
   constexpr int64_t kMostIds = 1 << 21;
   const Shape& shape = chosen.shape;
   const auto homes = static_cast<int>(std::clamp<int64_t>(kMostIds / shape.tokens / shape.topk, 1, shape.ranks));
-  const Visits visits = countVisits(chosen, plan.config.teamSize, homes);
+  const Visits visits = countVisits(chosen, config.teamSize, homes);
   const double arrivals = visits.teammates + visits.remote;
-  if (!shape.lowLatency) return {highThroughput(chosen, plan, visits), arrivals, homes};
-  return {{LinkBytes{}, lowLatencyDispatch(chosen, plan.config, visits), lowLatencyCombine(shape, visits)},
-          arrivals,
-          homes};
+  if (!shape.lowLatency) return {highThroughput(chosen, ht::Plan(config), visits), arrivals, homes};
+  return {{LinkBytes{}, lowLatencyDispatch(chosen, config, visits), lowLatencyCombine(shape, visits)}, arrivals, homes};
 }
 
 }  // namespace laneway

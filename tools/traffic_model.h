@@ -22,6 +22,6 @@ struct Traffic {
 // A dispatched row and its scales.
 ht::RowShape dispatchedRows(const Shape& shape);
 
-Traffic modelTraffic(const Case& chosen, const GroupPlan& plan);
+Traffic modelTraffic(const Case& chosen, const GroupConfig& config);
 
 }  // namespace laneway

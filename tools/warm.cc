@@ -2,8 +2,7 @@
 
 #include <CLI/CLI.hpp>
 
-#include "engine/cubins.h"
-#include "engine/group_plan.h"
+#include "engine/api/compatibility.h"
 #include "runtime/error.h"
 #include "runtime/kernel_cache.h"
 #include "runtime/log.h"
@@ -36,10 +35,11 @@ int WarmCommand::warm(const Case& chosen, const std::filesystem::path& cache) co
       const ncclGinType_t gin = ginNames().at(backend);
       if (teamSize < ranks && !supportsGin(headers.version, gin)) continue;
       Settings settings;
-      const GroupPlan plan(resolveGroupConfig(chosen.groupConfig(), {ranks, teamSize, gin, gin, headers.version},
-                                              modelledGpu(cases_.gpuSms, architecture_), settings));
+      const auto algorithm =
+          algorithmFor(resolveGroupConfig(chosen.groupConfig(), {ranks, teamSize, gin, gin, headers.version},
+                                          modelledGpu(cases_.gpuSms, architecture_), settings));
       for (const std::string& warning : settings.warnings()) logWarningOnce(warning);
-      const Cubins cubins(plan.spec, architecture_, cache);
+      const Cubins cubins(algorithm->plan(), cache);
       compiled += cubins.awaitAll();
       requireUsage(cubins.allIn(cache), "the kernels could not be stored in {}. Its disk may be full.", cache.string());
       if (teamSize == ranks) break;

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "engine/digest.h"
-#include "engine/offsets.h"
+#include "engine/core/digest.h"
+#include "engine/core/offsets.h"
 #include "runtime/error.h"
 
 namespace laneway::ht {
@@ -12,8 +12,8 @@ namespace {
 constexpr uint64_t kBanks = 2;
 
 int keysFor(const GroupConfig& config) { return config.experts + config.ranks; }
-int wordsPerChunk(const GroupConfig& config, const KernelSpec& spec) {
-  return divideUp(config.maxTokens, spec.routeBlocks * kBitsPerWord);
+int wordsPerChunk(const GroupConfig& config, int routeBlocks) {
+  return divideUp(config.maxTokens, routeBlocks * kBitsPerWord);
 }
 
 // Calls `place(layout, lanes)` for each pass that has a pipe of its own.
@@ -81,15 +81,17 @@ uint32_t termsFor(const GroupConfig& config, int topk) { return std::min(config.
 uint32_t tripsFor(const GroupConfig& config, int topk) { return std::min(config.teams() - 1, topk); }
 uint32_t sharedRoom(const GroupConfig& config) { return config.device.sharedBytes - sharedStateBytes(config.ranks); }
 
-WindowPlan planWindow(const GroupConfig& config, const KernelSpec& spec) {
+WindowPlan planWindow(const GroupConfig& config, int routeBlocks) {
   const uint64_t teams = config.teams();
   const uint64_t links = config.acrossTeams() ? teams : 0;
   WindowPlan plan;
   Offsets offsets;
   offsets.take<char>(WindowHead{config.ranks}.bytes());
-  plan.route.calls = offsets.take<uint32_t>(spec.routeBlocks);
-  plan.route.flags = offsets.take<uint64_t>(kBanks * config.ranks * spec.routeBlocks);
-  plan.route.relayedFlags = offsets.take<uint64_t>(kBanks * links * spec.routeBlocks);
+  plan.route.calls = offsets.take<uint32_t>(routeBlocks);
+  plan.route.flags = offsets.take<uint64_t>(kBanks * config.ranks * routeBlocks);
+  plan.route.relayedFlags = offsets.take<uint64_t>(kBanks * links * routeBlocks);
+  const PerPass<int> dispatchLanes{config.sms.dispatch, config.sms.dispatchBackward};
+  const PerPass<int> combineLanes{config.sms.combine, config.sms.combineBackward};
   int signals = kRouteSignals;
   const auto placeControl = [&](PipeLayout& layout, uint64_t lanes) {
     layout.calls = offsets.take<uint32_t>(lanes);
@@ -99,13 +101,13 @@ WindowPlan planWindow(const GroupConfig& config, const KernelSpec& spec) {
     layout.signalCounts = offsets.take<uint32_t>(lanes * links * kPipeSignals);
     layout.firstSignal = std::exchange(signals, signals + kPipeSignals);
   };
-  placePipes(plan.dispatch, spec.dispatchBlocks, placeControl);
-  placePipes(plan.combine, spec.combineBlocks, placeControl);
+  placePipes(plan.dispatch, dispatchLanes, placeControl);
+  placePipes(plan.combine, combineLanes, placeControl);
   plan.controlBytes = offsets.end();
   plan.laneSignals = signals * static_cast<int>(links);
 
-  plan.route.manifestWords = config.localExperts() + 1 + wordsPerChunk(config, spec);
-  const uint64_t manifests = kBanks * spec.routeBlocks * config.ranks * plan.route.manifestWords;
+  plan.route.manifestWords = config.localExperts() + 1 + wordsPerChunk(config, routeBlocks);
+  const uint64_t manifests = kBanks * routeBlocks * config.ranks * plan.route.manifestWords;
   plan.route.manifests = offsets.take<uint32_t>(manifests);
   plan.route.relayedManifests = offsets.take<uint32_t>(config.acrossTeams() ? manifests : 0);
   plan.route.picksPerBatch = static_cast<uint64_t>(config.maxTokens) * config.maxTopk;
@@ -118,10 +120,10 @@ WindowPlan planWindow(const GroupConfig& config, const KernelSpec& spec) {
   };
   const uint64_t largestTile = std::min(config.maxRowBytes, kLargestTile);
   const uint64_t largestRecord = roundUp(largestTile + weightBytesFor(config.maxTopk), kLineBytes);
-  placePipes(plan.dispatch, spec.dispatchBlocks, [&](PipeLayout& layout, uint64_t lanes) {
+  placePipes(plan.dispatch, dispatchLanes, [&](PipeLayout& layout, uint64_t lanes) {
     layout.rings = placeRings(dispatchRule(config), largestRecord, lanes, teams);
   });
-  placePipes(plan.combine, spec.combineBlocks, [&](PipeLayout& layout, uint64_t lanes) {
+  placePipes(plan.combine, combineLanes, [&](PipeLayout& layout, uint64_t lanes) {
     const uint64_t largestStep = roundUp(largestTile, kLineBytes) * termsFor(config, config.maxTopk);
     layout.rings = placeRings(combineRule(config), largestStep, lanes, teams);
     layout.outboxes = placeRings(networkRule(config), largestRecord, lanes, links);
@@ -132,7 +134,7 @@ WindowPlan planWindow(const GroupConfig& config, const KernelSpec& spec) {
   return plan;
 }
 
-RouteScratch planRouteScratch(const GroupConfig& config, const KernelSpec& spec) {
+RouteScratch planRouteScratch(const GroupConfig& config, int routeBlocks) {
   // Ordering a chunk takes a count and the bitmaps for each key. Entering the picks takes two words for each key, and a
   // third for each of this rank's.
   constexpr int kMostBitmapWords = 16;
@@ -141,7 +143,7 @@ RouteScratch planRouteScratch(const GroupConfig& config, const KernelSpec& spec)
   const int entering = 2 * keys + keys / config.ranks;
   requireUsage(entering <= room, "num_experts is {}, but the limit on this GPU is {}.", config.experts,
                (room / (2 * config.ranks + 1) - 1) * config.ranks);
-  const int words = std::min({wordsPerChunk(config, spec), kMostBitmapWords, room / keys - 1});
+  const int words = std::min({wordsPerChunk(config, routeBlocks), kMostBitmapWords, room / keys - 1});
   return {.bitmapWords = words,
           .sharedBytes = sharedStateBytes(config.ranks) + sizeof(uint32_t) * std::max(keys * (1 + words), entering)};
 }

@@ -4,10 +4,13 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "engine/handle_shape.h"
-#include "engine/kernel_spec.h"
+#include "engine/core/algorithm.h"
+#include "jit_templates/ht/parameters.h"
 
 namespace laneway::ht {
+
+// Longer rows move in several tiles.
+constexpr uint32_t kLargestTile = 16 << 10;
 
 struct WindowPlan {
   RouteLayout route{};
@@ -20,7 +23,7 @@ struct WindowPlan {
   uint64_t bytes = 0;
 };
 
-WindowPlan planWindow(const GroupConfig& config, const KernelSpec& spec);
+WindowPlan planWindow(const GroupConfig& config, int routeBlocks);
 
 // How much a rank's rings of one kind hold over all lanes, and the fewest steps that one may have.
 struct RingRule {
@@ -48,7 +51,7 @@ struct RouteScratch {
 };
 
 // Fails if the GPU's shared memory is too small for the number of experts.
-RouteScratch planRouteScratch(const GroupConfig& config, const KernelSpec& spec);
+RouteScratch planRouteScratch(const GroupConfig& config, int routeBlocks);
 
 size_t rowMapBytes(const GroupConfig& config, int topk);
 // `sitting` is a digest of this rank and of all seats.

@@ -1,15 +1,6 @@
 #include "engine/ht/call.h"
 
-#include "engine/ht/operations.h"
-
 namespace laneway::ht {
-namespace {
-
-RowMap rowMapOf(const Handle& handle, const Launch& launch) {
-  return rowMapIn(launch.handleMemory(), handle.group().config(), handle.group().sitting(), handle.shape());
-}
-
-}  // namespace
 
 Counters countersOf(const ncclEpLayoutInfo_t& info, const RowMap& map, const AddressSpace& space) {
   std::optional<ncclDataType_t> sharedDtype;
@@ -33,7 +24,7 @@ void startCall(PipeCall& call, const Handle& handle, const Launch& launch, const
   call.tokens = handle.batchOf(batch);
   call.peers = handle.group().peers();
   call.devComm = handle.group().devComm();
-  call.map = rowMapOf(handle, launch);
+  call.map = handle.rowMap(launch);
 }
 
 Tensor tokensLike(const char* name, const ncclEpTensor_t* given, const Tensor& model) {
@@ -52,20 +43,20 @@ Tensor rowWeights(const char* name, const ncclEpTensor_t* given, const Tensor& t
 
 // An expert-major token may have several rows on a rank, and would cross the link for each. Other teams cannot reach
 // the rows at all.
-void offerWindow(PipeCall& call, const Tensor& received, const AddressSpace& space, bool mayBeDirect) {
-  require(!space.group.config().windowsRequired || received.isWindow() || received.rows() == 0,
+void offerWindow(PipeCall& call, const GroupConfig& config, const Tensor& received, const AddressSpace& space,
+                 bool mayBeDirect) {
+  require(!config.windowsRequired || received.isWindow() || received.rows() == 0,
           "{} is not a window, but zero_copy is NCCL_EP_ZERO_COPY_ON.", received.name());
-  if (!mayBeDirect || call.map.expertMajor || space.group.config().acrossTeams() || !received.liesInWindow(space))
-    return;
+  if (!mayBeDirect || call.map.expertMajor || config.acrossTeams() || !received.liesInWindow(space)) return;
   call.window = received.window(space);
   call.windowOffset = received.windowOffset();
 }
 
-Signal signalOf(const char* name, const ncclEpSignal_t* given, const RowMap& map, const AddressSpace& space,
+Signal signalOf(const char* name, const ncclEpSignal_t* given, const Handle& handle, const AddressSpace& space,
                 ncclEpSignalUnit_t unit, size_t extent, const std::function<void(uint32_t)>& checkGranularity) {
   if (given == nullptr) return {};
   const ncclEpSignal_t signal = readStruct(given, name, NCCL_EP_SIGNAL_V1_SIZE);
-  require(map.expertMajor && space.group.config().flow != NCCL_EP_HT_FLOW_PUSH_PULL,
+  require(handle.shape().expertMajor && handle.group().config().flow != NCCL_EP_HT_FLOW_PUSH_PULL,
           "{} needs the expert-major layout, and another ht_flow than NCCL_EP_HT_FLOW_PUSH_PULL.", name);
   require(enumBits(signal.unit) == NCCL_EP_SIGNAL_UNIT_AUTO || enumBits(signal.unit) == unit,
           "{}.unit is {}, but it must be 0 or NCCL_EP_SIGNAL_UNIT_{}.", name, static_cast<int>(enumBits(signal.unit)),
@@ -79,35 +70,6 @@ Signal signalOf(const char* name, const ncclEpSignal_t* given, const RowMap& map
   return {.flags = reinterpret_cast<int32_t*>(flags.data(space)),
           .parts = static_cast<int32_t>(std::min<size_t>(parts, kMaxRows)),
           .rowsPerPart = signal.granularity};
-}
-
-void update(Handle& handle, const Tensor& ids, const ncclEpLayoutInfo_t& info, CUstream stream) {
-  Launch launch(handle, stream);
-  const Group& group = handle.group();
-  const GroupPlan& plan = group.plan();
-  const Routing routing = handle.routingOf(ids, launch.addresses());
-  const RowMap map = rowMapOf(handle, launch);
-  requireUsage(plan.config.counterPolicy != NCCL_EP_META_EXCHANGE_REQUIRE_FUSED || !hasCounters(info),
-               "layout_info has a counter, but under NCCL_EP_META_EXCHANGE_REQUIRE_FUSED only a dispatch takes them.");
-  // Each block of the routing waits for all others, so they must all run at once.
-  const int sms = smLimitOf(stream).value_or(plan.config.device.sms);
-  requireUsage(sms >= plan.spec.routeBlocks,
-               "the stream's green context has {} SMs, but routing needs {} at once. Set max_num_sms to at most {}.",
-               sms, plan.spec.routeBlocks, sms);
-  RouteCall call{.peers = group.peers(),
-                 .layout = plan.window.route,
-                 .map = map,
-                 .counters = countersOf(info, map, launch.addresses()),
-                 .ids = routing.ids,
-                 .wideIds = routing.wide,
-                 .trapOnOverflow = !plan.config.dropOverflow,
-                 .tokens = routing.tokens,
-                 .bitmapWords = plan.routeScratch.bitmapWords,
-                 .byTopk = Divisor::of(map.topk),
-                 .byLocalExperts = Divisor::of(map.localExperts),
-                 .byKeysPerRank = Divisor::of(map.localExperts + 1)};
-  launch.run(group.kernels().route(), call, plan.routeScratch.sharedBytes);
-  handle.setRouting(routing);
 }
 
 }  // namespace laneway::ht

@@ -1,7 +1,7 @@
 // What the high-throughput calls share on the host.
 #pragma once
 
-#include "engine/handle.h"
+#include "engine/ht/algorithm.h"
 
 namespace laneway::ht {
 
@@ -21,11 +21,12 @@ Tensor rowWeights(const char* name, const ncclEpTensor_t* given, const Tensor& t
 
 // Applies the group's rule on windows to the tensor of received rows. If it is one and the call `mayBeDirect`, offers
 // it to the peers.
-void offerWindow(PipeCall& call, const Tensor& received, const AddressSpace& space, bool mayBeDirect);
+void offerWindow(PipeCall& call, const GroupConfig& config, const Tensor& received, const AddressSpace& space,
+                 bool mayBeDirect);
 
 // The flags of a signal that may be NULL. A part is some of the `extent` rows or columns of the received tensor, and
 // `checkGranularity` fails unless their number is allowed.
-Signal signalOf(const char* name, const ncclEpSignal_t* given, const RowMap& map, const AddressSpace& space,
+Signal signalOf(const char* name, const ncclEpSignal_t* given, const Handle& handle, const AddressSpace& space,
                 ncclEpSignalUnit_t unit, size_t extent, const std::function<void(uint32_t)>& checkGranularity);
 
 inline Domain domainOf(const PipeCall& call) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "engine/offsets.h"
+#include "engine/core/offsets.h"
 
 namespace laneway::ht {
 namespace {
@@ -72,15 +72,15 @@ int bundleFor(uint32_t fitting, const Load& load, uint32_t laneSteps, int warps)
 
 // Staging a token takes about one and a half times as long as pulling it, and at the usual top-8 about four peers pull
 // each. Stagers that quantize or write the final rows have more to do, and so have pullers that weigh.
-Crew dispatchCrew(const KernelSpec& spec, const CallShape& shape) {
+Crew dispatchCrew(const Plan& group, const CallShape& shape) {
   constexpr int kEnoughStagers = 6;
-  const int workers = spec.dispatchWorkers;
-  int stagers = (3 * workers + 2) / (3 + 2 * std::clamp(spec.ranks - 1, 1, 4));
-  if (spec.ranks > 4) stagers = std::min(stagers, kEnoughStagers);
+  const int workers = group.workersOf(group.dispatch(false));
+  int stagers = (3 * workers + 2) / (3 + 2 * std::clamp(group.config.ranks - 1, 1, 4));
+  if (group.config.ranks > 4) stagers = std::min(stagers, kEnoughStagers);
   if (shape.rows.quantized) stagers = std::max(stagers, 2 * workers / 5);
   if (shape.weighs) stagers = std::max(stagers / 3, 1);
   if (shape.offersWindow) stagers = std::max(stagers, workers / 2);
-  return {.producers = stagers, .consumers = workers - stagers, .gateways = spec.gateways};
+  return {.producers = stagers, .consumers = workers - stagers, .gateways = group.gateways};
 }
 
 // The least that a slot needs for a sum of that many terms: a line of each, and their list.
@@ -168,11 +168,11 @@ void addDirect(const GroupConfig& config, RowShape rows, int laneTokens, Combine
 
 }  // namespace
 
-DispatchPlan planDispatch(const GroupPlan& group, const CallShape& shape) {
+DispatchPlan planDispatch(const Plan& group, const CallShape& shape) {
   const GroupConfig& config = group.config;
   const Rings& rings = group.window.dispatch[shape.pass].rings;
-  const int lanes = group.spec.dispatchBlocks[shape.pass];
-  const Crew crew = dispatchCrew(group.spec, shape);
+  const int lanes = config.sms.dispatchIn(shape.pass);
+  const Crew crew = dispatchCrew(group, shape);
   const uint32_t listBytes = listBytesFor<int32_t>(shape.rows.topk);
   const Tiling tiling = cutRows(shape.rows, roundDown(sharedRoom(config) / crew.workers(), kLineBytes) - listBytes);
   const uint32_t slotBytes = tiling.recordBytes + listBytes;
@@ -201,12 +201,12 @@ DispatchPlan planDispatch(const GroupPlan& group, const CallShape& shape) {
                          size_t{slotBytes} * (crew.producers + crew.consumers * pipe.slots.bundle)};
 }
 
-CombinePlan planCombine(const GroupPlan& group, const CallShape& shape) {
+CombinePlan planCombine(const Plan& group, const CallShape& shape) {
   const GroupConfig& config = group.config;
   const PipeLayout& layout = group.window.combine[shape.pass];
-  const int lanes = group.spec.combineBlocks[shape.pass];
+  const int lanes = config.sms.combineIn(shape.pass);
   const int topk = shape.rows.topk;
-  const int workers = group.spec.combineWarpsFor(shape.format) - kFlagWarps - group.spec.gateways;
+  const int workers = group.workersOf(group.combine(shape.format));
   const Load load(config, topk);
   const uint32_t listBytes = addendBytes(config, topk);
   // The reducers' lists get at most a quarter of the room.
@@ -217,7 +217,7 @@ CombinePlan planCombine(const GroupPlan& group, const CallShape& shape) {
   const uint32_t recordBytes = shape.rows.quantized ? mxSpareBytes(tiling.tileBytes) : tiling.recordBytes;
   const Ring ring = fitRing(recordBytes, termsFor(config, topk), layout.rings, combineRule(config), lanes);
   const auto firstJobs = static_cast<uint32_t>(pushers.count * pushers.slots.bundle);
-  PipePlan pipe{.crew = {pushers.count, std::min(workers - pushers.count, mostReducers), group.spec.gateways},
+  PipePlan pipe{.crew = {pushers.count, std::min(workers - pushers.count, mostReducers), group.gateways},
                 .firstSteps = std::clamp(firstJobs / ring.recordsPerStep, 1U, ring.depth / 2),
                 .tiling = tiling,
                 .slots = pushers.slots,

@@ -1,7 +1,7 @@
 // How one dispatch or combine cuts its rows, splits its warps, and uses the rings and shared memory.
 #pragma once
 
-#include "engine/group_plan.h"
+#include "engine/ht/plan.h"
 
 namespace laneway::ht {
 
@@ -31,7 +31,7 @@ struct DispatchPlan {
   DirectPlan direct;
   size_t sharedBytes;
 };
-DispatchPlan planDispatch(const GroupPlan& group, const CallShape& shape);
+DispatchPlan planDispatch(const Plan& group, const CallShape& shape);
 
 struct CombinePlan {
   PipePlan pipe;
@@ -39,6 +39,6 @@ struct CombinePlan {
   size_t sharedBytes;
 };
 // With sums of hundreds of terms, its crew may have fewer warps than the kernel allows.
-CombinePlan planCombine(const GroupPlan& group, const CallShape& shape);
+CombinePlan planCombine(const Plan& group, const CallShape& shape);
 
 }  // namespace laneway::ht

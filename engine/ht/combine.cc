@@ -1,8 +1,7 @@
-#include "engine/digest.h"
+#include "engine/core/digest.h"
+#include "engine/core/offsets.h"
 #include "engine/ht/call.h"
 #include "engine/ht/call_plan.h"
-#include "engine/ht/operations.h"
-#include "engine/offsets.h"
 
 namespace laneway::ht {
 namespace {
@@ -30,8 +29,8 @@ void addWeights(CombineCall& call, const CombineArguments& arguments, const Tens
 }
 
 // The kernel could take any signal. These are the interface's rules.
-void addSignal(CombineCall& call, const CombineArguments& arguments, const Tensor& input, const AddressSpace& space,
-               bool quantizes) {
+void addSignal(CombineCall& call, const Handle& handle, const CombineArguments& arguments, const Tensor& input,
+               const AddressSpace& space, bool quantizes) {
   const auto check = [&](uint32_t columns) {
     const size_t unit =
         std::min<size_t>(roundUp(input.columns() * input.elementBytes(), 512), 2048) / input.elementBytes();
@@ -39,8 +38,8 @@ void addSignal(CombineCall& call, const CombineArguments& arguments, const Tenso
     require(!quantizes && arguments.options.send_only == 0,
             "combine_signal allows neither a quant_recipe nor send_only.");
   };
-  call.signal = signalOf("combine_signal", arguments.inputs.combine_signal, call.map, space,
-                         NCCL_EP_SIGNAL_UNIT_COLUMNS, input.columns(), check);
+  call.signal = signalOf("combine_signal", arguments.inputs.combine_signal, handle, space, NCCL_EP_SIGNAL_UNIT_COLUMNS,
+                         input.columns(), check);
 }
 
 void launchCombine(Handle& handle, const CombineArguments& arguments, bool weighted, CUstream stream) {
@@ -53,7 +52,7 @@ void launchCombine(Handle& handle, const CombineArguments& arguments, bool weigh
 
   Launch launch(handle, stream);
   const AddressSpace space = launch.addresses();
-  const GroupPlan& plan = handle.group().plan();
+  const Plan& plan = handle.plan();
   CombineCall call{};
   const bool quantizes = recipe == NCCL_EP_COMB_QUANT_MXFP8;
   call.weighing = weighted ? Weighing::kApply : Weighing::kNone;
@@ -71,8 +70,8 @@ void launchCombine(Handle& handle, const CombineArguments& arguments, bool weigh
   call.rows = plan.config.capacity;
   limitRows(call, input);
   addWeights(call, arguments, input, space);
-  offerWindow(call, input, space, /*mayBeDirect=*/!quantizes);
-  addSignal(call, arguments, input, space, quantizes);
+  offerWindow(call, plan.config, input, space, /*mayBeDirect=*/!quantizes);
+  addSignal(call, handle, arguments, input, space, quantizes);
 
   const FormatId format = quantizes ? FormatId::kQuantized : formatOf(input.dtype());
   const CombinePlan planned =
@@ -80,22 +79,21 @@ void launchCombine(Handle& handle, const CombineArguments& arguments, bool weigh
   static_cast<PipePlan&>(call) = planned.pipe;
   call.sums = planned.sums;
   call.layout = plan.window.combine[pass];
-
   call.picksPerBatch = plan.window.route.picksPerBatch;
   call.signature = digestOf(rows.bytes, format, call.weighing, call.map.expertMajor, call.tiling.tileBytes);
-  Kernel kernel = handle.group().kernels().combine(format, pass);
+  Kernel kernel = handle.group().kernel(plan.combine(format, pass));
   kernel.threads = call.crew.warps() * kThreadsPerWarp;
   launch.run(kernel, call, planned.sharedBytes, domainOf(call));
 }
 
 }  // namespace
 
-void combine(Handle& handle, const CombineArguments& arguments, CUstream stream) {
-  launchCombine(handle, arguments, /*weighted=*/false, stream);
+void Handle::combine(const CombineArguments& arguments, CUstream stream) {
+  launchCombine(*this, arguments, /*weighted=*/false, stream);
 }
 
-void combineWeighted(Handle& handle, const CombineArguments& arguments, CUstream stream) {
-  launchCombine(handle, arguments, /*weighted=*/true, stream);
+void Handle::combineWeighted(const CombineArguments& arguments, CUstream stream) {
+  launchCombine(*this, arguments, /*weighted=*/true, stream);
 }
 
 }  // namespace laneway::ht

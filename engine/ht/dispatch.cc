@@ -1,9 +1,8 @@
 #include <bit>
 
-#include "engine/digest.h"
+#include "engine/core/digest.h"
 #include "engine/ht/call.h"
 #include "engine/ht/call_plan.h"
-#include "engine/ht/operations.h"
 
 namespace laneway::ht {
 namespace {
@@ -12,12 +11,8 @@ namespace {
 class DispatchBuilder {
  public:
   DispatchBuilder(Handle& handle, Pass pass, CUstream stream)
-      : handle_(handle),
-        launch_(handle, stream),
-        plan_(handle.group().plan()),
-        space_(launch_.addresses()),
-        pass_(pass) {
-    requireUsage(!plan_.config.eager || !space_.capturing || handle.promisedRows,
+      : handle_(handle), launch_(handle, stream), plan_(handle.plan()), space_(launch_.addresses()), pass_(pass) {
+    requireUsage(!plan_.config.eager || !space_.capturing || handle.hasPromise(),
                  "a dispatch cannot be captured in eager mode. Give the group a max_recv_tokens_per_rank.");
   }
 
@@ -26,7 +21,7 @@ class DispatchBuilder {
     call_.rows = plan_.config.capacity;
     call_.input = input.data(space_, kVectorBytes);
     call_.output = received(output, kVectorBytes);
-    offerWindow(call_, output, space_, mayBeDirect);
+    offerWindow(call_, plan_.config, output, space_, mayBeDirect);
   }
 
   void addScales(const Payload& payload, Recipe recipe, const ncclEpTensor_t* given, const Tensor& outputTokens) {
@@ -80,11 +75,11 @@ class DispatchBuilder {
               call_.map.alignment);
     };
     call_.signal =
-        signalOf("dispatch_signal", given, call_.map, space_, NCCL_EP_SIGNAL_UNIT_ROWS, outputTokens.rows(), check);
+        signalOf("dispatch_signal", given, handle_, space_, NCCL_EP_SIGNAL_UNIT_ROWS, outputTokens.rows(), check);
   }
 
   void launch(RowShape rows) {
-    if (plan_.config.eager) requireRoomForAllRows();
+    if (plan_.config.eager && shortest_) handle_.requireRoomForAllRows(*shortest_, launch_);
     call_.layout = plan_.window.dispatch[pass_];
     const DispatchPlan planned = planDispatch(plan_, {.rows = rows,
                                                       .pass = pass_,
@@ -98,7 +93,7 @@ class DispatchBuilder {
             kVectorBytes ==
         0;
     call_.signature = digestOf(rows.bytes, rows.scaleBytes, rows.weights, call_.fp8, call_.map.expertMajor);
-    launch_.run(handle_.group().kernels().dispatch(rows.quantized || call_.forwardRows != nullptr, pass_), call_,
+    launch_.run(handle_.group().kernel(plan_.dispatch(rows.quantized || call_.forwardRows != nullptr, pass_)), call_,
                 planned.sharedBytes, domainOf(call_));
   }
 
@@ -113,24 +108,9 @@ class DispatchBuilder {
     return tensor.data(space_, alignment);
   }
 
-  // The count is on the device, so asking waits for the stream. It is asked once for each routing, and again before a
-  // refusal, since a graph or a copy may have replaced the routing unseen. The kernel checks it in any case.
-  void requireRoomForAllRows() {
-    if (!shortest_) return;
-    if (handle_.promisedRows)
-      return shortest_->requireAtLeastRows(*handle_.promisedRows, "the number given to lanewayExpectRows");
-    if (handle_.receivedRows && static_cast<size_t>(*handle_.receivedRows) <= shortest_->rows()) return;
-    const auto header = handle_.group().read(call_.map.header, launch_.stream());
-    handle_.group().watcher().requireHealthy();
-    requireUsage(header.stamp == call_.map.stamp,
-                 "handle_mem holds no routing of this group, layout, top-k and alignment.");
-    handle_.receivedRows = header.totalRows;
-    shortest_->requireAtLeastRows(header.totalRows, "the number of received rows");
-  }
-
   Handle& handle_;
   Launch launch_;
-  const GroupPlan& plan_;
+  const Plan& plan_;
   AddressSpace space_;
   Pass pass_;
   DispatchCall call_{};
@@ -139,10 +119,10 @@ class DispatchBuilder {
 
 }  // namespace
 
-void dispatch(Handle& handle, const DispatchArguments& arguments, Recipe recipe, CUstream stream) {
-  const Payload payload(arguments, recipe, handle.group().config().maxRowBytes, kVectorBytes);
+void Handle::dispatch(const DispatchArguments& arguments, Recipe recipe, CUstream stream) {
+  const Payload payload(arguments, recipe, group().config().maxRowBytes, kVectorBytes);
   const Pass pass = passOf(arguments.options.pass_direction);
-  DispatchBuilder builder(handle, pass, stream);
+  DispatchBuilder builder(*this, pass, stream);
   const Tensor output("outputs.tokens", arguments.outputs.tokens, 2, {payload.tokens.dtype});
   output.requireColumns(payload.tokens.columns, "the width of inputs.tokens");
   builder.addTokens(payload.inputTokens, output, /*mayBeDirect=*/true);
@@ -156,26 +136,26 @@ void dispatch(Handle& handle, const DispatchArguments& arguments, Recipe recipe,
   }
   builder.addSignal(arguments.outputs.dispatch_signal, output);
   builder.launch({.bytes = payload.tokens.rowBytes,
-                  .topk = handle.shape().topk,
+                  .topk = shape().topk,
                   .scaleBytes = payload.scales.rowBytes,
                   .weights = pass == kForward,
                   .quantized = recipe.fp8 != Fp8::kOff});
 }
 
-void combineWeightedBackward(Handle& handle, const ncclEpCombineInputs_t& forward, const ncclEpTensor_t* outputGradient,
-                             const ncclEpDispatchOutputs_t& gradients, CUstream stream) {
+void Handle::combineWeightedBackward(const ncclEpCombineInputs_t& forward, const ncclEpTensor_t* outputGradient,
+                                     const ncclEpDispatchOutputs_t& gradients, CUstream stream) {
   requireAbsent(gradients.scales, "gradients.scales", "in this call");
   requireAbsent(gradients.topk_idx, "gradients.topk_idx", "in this call");
   const Tensor input = summableTokens("output_gradient", outputGradient, 2);
-  const uint32_t rowBytes = input.rowBytes(handle.group().config().maxRowBytes, kVectorBytes);
+  const uint32_t rowBytes = input.rowBytes(group().config().maxRowBytes, kVectorBytes);
   const Tensor rows = tokensLike("forward_inputs.tokens", forward.tokens, input);
   const Tensor weights = rowWeights("forward_inputs.topk_weights", forward.topk_weights, rows, 0);
   const Tensor output = tokensLike("gradients.tokens", gradients.tokens, input);
-  DispatchBuilder builder(handle, kBackward, stream);
+  DispatchBuilder builder(*this, kBackward, stream);
   builder.addTokens(input, output, /*mayBeDirect=*/false);
   builder.addForwardPass(rows, weights, rowWeights("gradients.topk_weights", gradients.topk_weights, output, 0));
   builder.addSignal(gradients.dispatch_signal, output);
-  builder.launch({.bytes = rowBytes, .topk = handle.shape().topk});
+  builder.launch({.bytes = rowBytes, .topk = shape().topk});
 }
 
 }  // namespace laneway::ht

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "engine/digest.h"
-#include "engine/offsets.h"
+#include "engine/core/digest.h"
+#include "engine/core/offsets.h"
 #include "runtime/error.h"
 
 namespace laneway::ll {

@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "engine/handle_shape.h"
+#include "engine/core/algorithm.h"
 #include "jit_templates/ll/parameters.h"
 
 namespace laneway::ll {

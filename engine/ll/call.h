@@ -3,14 +3,10 @@
 
 #include <initializer_list>
 
-#include "engine/digest.h"
-#include "engine/handle.h"
+#include "engine/core/digest.h"
+#include "engine/ll/algorithm.h"
 
 namespace laneway::ll {
-
-// Fails for what no low-latency call allows: a backward pass, a signal, a recipe with attention ranks, or an earlier
-// call that is still pending.
-void requireAllowed(const Handle& handle, const ncclEpPassDir_t& direction, const void* signal, bool quantized);
 
 // Requires the shape of a tensor of received rows: [L, R * M, width] or [R, M, width].
 void requireReceivedShape(const Tensor& tensor, const Handle& handle, size_t width);
@@ -29,17 +25,13 @@ uint32_t signatureOf(const Handle& handle, Choices... choices) {
   return digestOf(handle.shape().topk, handle.shape().expertMajor, choices...);
 }
 
-Common commonOf(const Handle& handle);
-RowMap rowMapOf(const Handle& handle, const Launch& launch);
-
-// Launches the call, or with `sendOnly` its first half, and leaves the second for ncclEpComplete.
-//
 // With masks or across teams a lane's receiving half waits for the sending halves of all lanes. The halves are then
 // always two kernels, so that the lanes need not run at once.
 template <class Call>
-void start(Handle& handle, Launch& launch, const Kernel& kernel, Call& call, size_t sharedBytes, bool sendOnly) {
-  const GroupConfig& config = handle.group().config();
-  handle.lostPending = false;
+void Handle::start(Launch& launch, KernelId id, Call& call, size_t sharedBytes, bool sendOnly) {
+  const GroupConfig& config = group().config();
+  const Kernel& kernel = group().kernel(id);
+  lostPending_ = false;
   call.common.sends = true;
   call.common.receives = !sendOnly && !config.masks && !config.acrossTeams();
   launch.run(kernel, call, sharedBytes);
@@ -47,9 +39,8 @@ void start(Handle& handle, Launch& launch, const Kernel& kernel, Call& call, siz
   call.common.sends = false;
   call.common.receives = true;
   if (!sendOnly) return launch.run(kernel, call, sharedBytes);
-  handle.group().pending = {&handle, launch.stream(), [&kernel, call, sharedBytes](Launch& later) mutable {
-                              later.run(kernel, call, sharedBytes);
-                            }};
+  algorithm_.pending = {this, launch.stream(),
+                        [&kernel, call, sharedBytes](Launch& later) mutable { later.run(kernel, call, sharedBytes); }};
 }
 
 }  // namespace laneway::ll

@@ -1,5 +1,4 @@
 #include "engine/ll/call.h"
-#include "engine/ll/operations.h"
 
 namespace laneway::ll {
 namespace {
@@ -17,35 +16,33 @@ void addInput(CombineCall& call, const Handle& handle, const Tensor& input, cons
 
 }  // namespace
 
-void combine(Handle& handle, const CombineArguments& arguments, CUstream stream) {
+void Handle::combine(const CombineArguments& arguments, CUstream stream) {
   const auto& [inputs, outputs, options] = arguments;
-  const Group& group = handle.group();
   const auto recipe = readEnum(options.quant_recipe, "quant_recipe", NCCL_EP_COMB_QUANT_MXFP8);
   require(recipe != NCCL_EP_COMB_QUANT_MXFP8, "NCCL_EP_COMB_QUANT_MXFP8 needs the high-throughput algorithm.");
   const bool fp4 = recipe == NCCL_EP_COMB_QUANT_NVFP4;
   if (!fp4) requireAbsent(inputs.scales, "inputs.scales", "without a quant_recipe");
-  requireAllowed(handle, options.pass_direction, inputs.combine_signal, fp4);
+  requireAllowed(options.pass_direction, inputs.combine_signal, fp4);
   // The caller's memory may hold the rows of another handle's dispatch.
-  requireUsage(handle.dispatchedTokens || handle.usesCallersMemory(),
-               "the handle has no rows yet. Call ncclEpDispatch first.");
+  requireUsage(dispatchedTokens_ || usesCallersMemory(), "the handle has no rows yet. Call ncclEpDispatch first.");
 
-  Launch launch(handle, stream);
+  Launch launch(*this, stream);
   const AddressSpace space = launch.addresses();
   std::optional<Tensor> input;
-  if (group.hasExperts()) input = summableTokens("inputs.tokens", inputs.tokens, 3);
+  if (group().hasExperts()) input = summableTokens("inputs.tokens", inputs.tokens, 3);
   const Tensor output = input ? Tensor("outputs.tokens", outputs.tokens, 2, {input->dtype()})
                               : summableTokens("outputs.tokens", outputs.tokens, 2);
   require(!fp4 || output.dtype() == ncclBfloat16, "NCCL_EP_COMB_QUANT_NVFP4 needs bf16 tokens.");
-  const size_t tokens = handle.dispatchedTokens ? *handle.dispatchedTokens : handle.routing().tokens;
+  const size_t tokens = dispatchedTokens_ ? *dispatchedTokens_ : routing().tokens;
   output.requireRows(tokens, "the batch of the handle's latest dispatch");
 
   CombineCall call{};
-  call.common = commonOf(handle);
-  call.map = rowMapOf(handle, launch);
+  call.common = common();
+  call.map = rowMap(launch);
   call.tokens = static_cast<int32_t>(tokens);
-  call.rowBytes = output.rowBytes(group.config().maxRowBytes, fp4 ? 2 * kFp4Block : 1);
+  call.rowBytes = output.rowBytes(group().config().maxRowBytes, fp4 ? 2 * kFp4Block : 1);
   call.output = output.data(space);
-  if (input) addInput(call, handle, *input, inputs.scales, space, fp4 ? kVectorBytes : 1);
+  if (input) addInput(call, *this, *input, inputs.scales, space, fp4 ? kVectorBytes : 1);
   if (call.map.expertMajor) {
     call.weights =
         weightsOf("outputs.topk_weights", outputs.topk_weights, {tokens, static_cast<size_t>(call.map.topk)}, space);
@@ -55,9 +52,9 @@ void combine(Handle& handle, const CombineArguments& arguments, CUstream stream)
   call.readsOwnRows = !fp4 && call.inputAligned && options.send_only == 0;
   call.outputAligned = alignedRows(call.output, call.rowBytes);
   const FormatId format = fp4 ? FormatId::kQuantized : formatOf(output.dtype());
-  call.common.signature = signatureOf(handle, call.rowBytes, format);
-  planCombine(call, group.config(), fp4);
-  start(handle, launch, group.kernels().combine(format), call, listsEnd(group.config().ranks, call.map.topk),
+  call.common.signature = signatureOf(*this, call.rowBytes, format);
+  planCombine(call, group().config(), fp4);
+  start(launch, group().plan().combine(format), call, listsEnd(group().config().ranks, call.map.topk),
         options.send_only != 0);
 }
 

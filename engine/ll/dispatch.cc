@@ -1,5 +1,4 @@
 #include "engine/ll/call.h"
-#include "engine/ll/operations.h"
 
 namespace laneway::ll {
 namespace {
@@ -17,8 +16,8 @@ class DispatchBuilder {
         outputs_(outputs),
         tokens_(handle.routing().tokens),
         topk_(handle.shape().topk) {
-    call.common = commonOf(handle);
-    call.map = rowMapOf(handle, launch);
+    call.common = handle.common();
+    call.map = handle.rowMap(launch);
     call.ids = handle.routing().ids;
     call.wideIds = handle.routing().wide;
     call.tokens = handle.routing().tokens;
@@ -116,13 +115,13 @@ class DispatchBuilder {
 
 }  // namespace
 
-void dispatch(Handle& handle, const DispatchArguments& arguments, Recipe recipe, CUstream stream) {
-  const GroupConfig& config = handle.group().config();
+void Handle::dispatch(const DispatchArguments& arguments, Recipe recipe, CUstream stream) {
+  const GroupConfig& config = group().config();
   const auto& [inputs, outputs, info, options] = arguments;
-  requireAllowed(handle, options.pass_direction, outputs.dispatch_signal, recipe.hasScales());
+  requireAllowed(options.pass_direction, outputs.dispatch_signal, recipe.hasScales());
 
-  Launch launch(handle, stream);
-  DispatchBuilder builder(handle, launch, inputs, outputs);
+  Launch launch(*this, stream);
+  DispatchBuilder builder(*this, launch, inputs, outputs);
   builder.addRows({arguments, recipe, config.maxRowBytes, 1}, recipe);
   builder.addMetadata(info);
   DispatchCall& call = builder.call;
@@ -134,12 +133,12 @@ void dispatch(Handle& handle, const DispatchArguments& arguments, Recipe recipe,
   // other teams cannot reach the output at all.
   if (call.pushes || config.acrossTeams()) call.tokenPart.window = call.scalePart.window = nullptr;
   const auto placeOf = [](const Part& part) { return part.window == nullptr ? 0 : part.windowOffset + 1; };
-  call.common.signature = signatureOf(handle, call.tokenPart.rowBytes, call.scalePart.rowBytes, call.fp8, call.pushes,
+  call.common.signature = signatureOf(*this, call.tokenPart.rowBytes, call.scalePart.rowBytes, call.fp8, call.pushes,
                                       placeOf(call.tokenPart), placeOf(call.scalePart));
   planDispatch(call, config);
-  start(handle, launch, handle.group().kernels().dispatch(recipe.fp8 != Fp8::kOff), call,
-        dispatchSharedBytes(config, handle.shape()), options.send_only != 0);
-  handle.dispatchedTokens = call.tokens;
+  start(launch, group().plan().dispatch(recipe.fp8 != Fp8::kOff), call, dispatchSharedBytes(config, shape()),
+        options.send_only != 0);
+  dispatchedTokens_ = call.tokens;
 }
 
 }  // namespace laneway::ll

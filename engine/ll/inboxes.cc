@@ -1,6 +1,6 @@
 #include "engine/ll/inboxes.h"
 
-#include "engine/agreement.h"
+#include "engine/core/agreement.h"
 #include "runtime/error.h"
 
 namespace laneway::ll {

@@ -1,19 +1,13 @@
-#include "engine/ll/masks.h"
-
-#include "engine/handle.h"
+#include "engine/ll/algorithm.h"
 #include "runtime/error.h"
 
 namespace laneway::ll {
 namespace {
 
-MaskCall maskCallFor(const Group& group) { return {group.peers(), group.plan().control.layout, {}}; }
+Algorithm& algorithmOf(const Group& group) { return static_cast<Algorithm&>(group.algorithm()); }
+MaskCall maskCallFor(const Group& group) { return {group.peers(), algorithmOf(group).plan().control, {}}; }
 
 }  // namespace
-
-Group& withMask(Group& group) {
-  requireUsage(group.config().masks, "this call needs a low-latency group with enable_mask.");
-  return group;
-}
 
 void queryMask(const Group& group, int* deviceMask, CUstream stream) {
   const ContextScope context(group.device().context());
@@ -28,17 +22,16 @@ void updateMask(const Group& group, const int* hostMask, CUstream stream) {
   MaskCall call = maskCallFor(group);
   for (int rank = 0; rank < group.config().ranks; ++rank)
     call.activeBits[rank / 32] |= (hostMask[rank] != 0 ? 1U : 0U) << rank % 32;
-  group.kernels().maskUpdate().launch(&call, sizeof(call), 0, stream);
+  group.kernel(algorithmOf(group).plan().maskUpdate).launch(&call, sizeof(call), 0, stream);
 }
 
-void cleanMask(Group& group, CUstream stream) {
+void cleanMask(const Group& group, CUstream stream) {
   const ContextScope context(group.device().context());
   requireUsage(!captureOf(stream), "this call waits for its stream, so it cannot be captured.");
   group.watcher().requireHealthy();
-  if (group.pending) group.pending->handle->lostPending = true;
-  group.pending.reset();
+  if (const auto pending = std::exchange(algorithmOf(group).pending, std::nullopt)) pending->handle->losePendingCall();
   MaskCall call = maskCallFor(group);
-  group.kernels().maskClean().launch(&call, sizeof(call), 0, stream);
+  group.kernel(algorithmOf(group).plan().maskClean).launch(&call, sizeof(call), 0, stream);
   synchronize(stream);
 }
 

@@ -3,12 +3,12 @@
 //
 // In a direct call the stagers write each tile to its final rows instead. Only scales and weights then take the ring,
 // and its flags say that the rows have landed.
-#include "jit_templates/fp8.cuh"
 #include "jit_templates/ht/counters.cuh"
 #include "jit_templates/ht/gradient.cuh"
 #include "jit_templates/ht/pipe.cuh"
 #include "jit_templates/ht/signal.cuh"
 #include "jit_templates/ht/walk.cuh"
+#include "jit_templates/rows/fp8.cuh"
 
 namespace laneway::ht {
 namespace {

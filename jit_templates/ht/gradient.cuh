@@ -3,7 +3,7 @@
 #pragma once
 
 #include "jit_templates/ht/delivery.cuh"
-#include "jit_templates/reduce.cuh"
+#include "jit_templates/rows/reduce.cuh"
 
 namespace laneway::ht {
 

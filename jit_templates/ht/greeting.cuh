@@ -6,9 +6,9 @@
 // Those from another team come to the relay, which passes them on. A call across teams is never direct.
 #pragma once
 
+#include "jit_templates/group/writers.cuh"
 #include "jit_templates/ht/lane.cuh"
-#include "jit_templates/lsa.cuh"
-#include "jit_templates/writers.cuh"
+#include "jit_templates/hw/lsa.cuh"
 
 namespace laneway::ht {
 

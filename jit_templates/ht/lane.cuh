@@ -1,9 +1,9 @@
 // What the warps of one CTA of a dispatch or combine share, and their waits for it.
 #pragma once
 
-#include "jit_templates/copy.cuh"
 #include "jit_templates/ht/tiles.cuh"
 #include "jit_templates/ht/wait.cuh"
+#include "jit_templates/rows/copy.cuh"
 
 namespace laneway::ht {
 

@@ -1,7 +1,7 @@
 // One lane's connection to the same lane of the rank on its rail in another team.
 #pragma once
 
-#include "jit_templates/teams.cuh"
+#include "jit_templates/group/teams.cuh"
 
 namespace laneway::ht {
 

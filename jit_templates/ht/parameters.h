@@ -1,7 +1,7 @@
 // What the host passes to the high-throughput kernels.
 #pragma once
 
-#include "jit_templates/parameters.h"
+#include "jit_templates/rows/format.h"
 
 namespace laneway::ht {
 
@@ -252,12 +252,6 @@ struct DispatchCall : PipeCall {
 
 // What the weights of the received rows are to a combine.
 enum class Weighing : uint8_t { kNone, kApply, kReturn };
-
-// The MXFP8 record of a tile of BF16 has a byte for each element, and then the scales.
-constexpr uint32_t mxScalesOffset(uint32_t tileBytes) { return tileBytes / 2; }
-constexpr uint32_t mxRecordBytes(uint32_t tileBytes) {
-  return mxScalesOffset(tileBytes) + divideUp(tileBytes / 2 / kElementsPerScaleByte, kVectorBytes) * kVectorBytes;
-}
 
 // How the reducers share a tile.
 struct Slicing {

@@ -8,8 +8,8 @@
 // tokens that visit it. So a rank reads the picks of only those tokens that come to it.
 #pragma once
 
+#include "jit_templates/group/incidents.cuh"
 #include "jit_templates/ht/row_map.cuh"
-#include "jit_templates/incidents.cuh"
 
 namespace laneway::ht {
 

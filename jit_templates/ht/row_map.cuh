@@ -1,9 +1,9 @@
 // Reading the row map, which says where each arriving token lies on this rank.
 #pragma once
 
-#include "jit_templates/bitmap.cuh"
+#include "jit_templates/group/bitmap.cuh"
+#include "jit_templates/group/teams.cuh"
 #include "jit_templates/ht/parameters.h"
-#include "jit_templates/teams.cuh"
 
 namespace laneway::ht {
 

@@ -5,11 +5,11 @@
 // terms first, in the order of ranks, and then such records, in the order of teams.
 #pragma once
 
-#include "jit_templates/fp8.cuh"
 #include "jit_templates/ht/pipe.cuh"
 #include "jit_templates/ht/returns.cuh"
 #include "jit_templates/ht/slot.cuh"
-#include "jit_templates/reduce.cuh"
+#include "jit_templates/rows/fp8.cuh"
+#include "jit_templates/rows/reduce.cuh"
 
 namespace laneway::ht {
 

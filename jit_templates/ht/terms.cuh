@@ -5,7 +5,7 @@
 #pragma once
 
 #include "jit_templates/ht/slot.cuh"
-#include "jit_templates/reduce.cuh"
+#include "jit_templates/rows/reduce.cuh"
 
 namespace laneway::ht {
 

@@ -3,9 +3,9 @@
 // So a rank that has waited for half of the timeout tells the others that it is stalled, and is not suspected.
 #pragma once
 
-#include "jit_templates/call.cuh"
+#include "jit_templates/group/call.cuh"
+#include "jit_templates/group/wait.cuh"
 #include "jit_templates/ht/link.cuh"
-#include "jit_templates/wait.cuh"
 
 namespace laneway::ht {
 

@@ -1,7 +1,7 @@
 // Which part of a batch a lane moves. It follows from the batch's size alone, so every rank can work it out.
 #pragma once
 
-#include "jit_templates/teams.cuh"
+#include "jit_templates/group/teams.cuh"
 
 namespace laneway::ll {
 

@@ -2,8 +2,8 @@
 // order of its columns. Nothing is summed before it gets home.
 #include "jit_templates/ll/jobs.cuh"
 #include "jit_templates/ll/move.cuh"
-#include "jit_templates/ll/nvfp4.cuh"
 #include "jit_templates/ll/outbox.cuh"
+#include "jit_templates/rows/nvfp4.cuh"
 
 namespace laneway::ll {
 namespace {

@@ -3,9 +3,9 @@
 // The record stays at home and is pulled, unless the call must cross the links at once or survive a lost rank: then it
 // is pushed into the home's region on each receiver. In a direct call the home writes the final row itself.
 // For another team the record is made at home and then put, to the relay or, if it is pushed, to each receiver.
-#include "jit_templates/fp8.cuh"
 #include "jit_templates/ll/move.cuh"
 #include "jit_templates/ll/picks.cuh"
+#include "jit_templates/rows/fp8.cuh"
 
 namespace laneway::ll {
 namespace {

@@ -4,10 +4,10 @@
 // for each other signals in every call, tokens or not. Sending waits for a peer only to write into its output.
 #pragma once
 
-#include "jit_templates/call.cuh"
+#include "jit_templates/group/call.cuh"
+#include "jit_templates/group/writers.cuh"
+#include "jit_templates/hw/lsa.cuh"
 #include "jit_templates/ll/post.cuh"
-#include "jit_templates/lsa.cuh"
-#include "jit_templates/writers.cuh"
 
 namespace laneway::ll {
 

@@ -1,8 +1,8 @@
 // Moving a piece of a row through registers: one load, any number of stores. It starts sooner than a bulk copy.
 #pragma once
 
+#include "jit_templates/group/threads.cuh"
 #include "jit_templates/ll/parameters.h"
-#include "jit_templates/threads.cuh"
 
 namespace laneway::ll {
 

@@ -1,18 +1,13 @@
 // What the host passes to the low-latency kernels.
 #pragma once
 
-#include "jit_templates/parameters.h"
+#include "jit_templates/rows/format.h"
 
 namespace laneway::ll {
 
 // At 128 registers a thread, a warp has a whole piece of a row, or a slice of eight rows, in flight at once.
 constexpr int kWarps = 16;
 constexpr uint32_t kLargestPiece = 8 << 10;
-
-constexpr int kMaxTokens = 1 << 16;
-
-// The elements that share a scale.
-constexpr uint32_t kFp4Block = 16;
 
 // Offsets in the group's window.
 struct ControlLayout {
@@ -134,14 +129,6 @@ struct CombineCall {
   bool inputAligned;
   bool outputAligned;
   bool readsOwnRows;  // this rank sums its own rows from the input, and makes no records of them
-};
-
-// The parts of an NVFP4 record: two values a byte, a scale for each block, and the row's scale.
-struct Fp4Record {
-  uint32_t blocks;
-  constexpr uint32_t blockScales() const { return blocks * kFp4Block / 2; }
-  constexpr uint32_t rowScale() const { return (blockScales() + blocks + 3) / 4 * 4; }
-  constexpr uint32_t bytes() const { return rowScale() + sizeof(float); }
 };
 
 // One row of a combine's sum, as a warp lists it in shared memory. A dispatch lists destinations in the same room.

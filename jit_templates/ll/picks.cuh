@@ -20,7 +20,7 @@ struct Pick {
                         // it shares)
 };
 constexpr int kNoExpert = 0x7FFF;
-static_assert(sizeof(Pick) == sizeof(uint64_t) && kMaxExperts < kNoExpert && kMaxTokens <= 1 << 16);
+static_assert(sizeof(Pick) == sizeof(uint64_t) && kMaxExperts < kNoExpert && kMaxLowLatencyTokens <= 1 << 16);
 
 inline int rankOf(const DispatchCall& call, int expert) {
   return call.attentionRanks + call.byLocalExperts.divide(expert);
@@ -132,7 +132,7 @@ class BatchOrder {
  private:
   // A bit of a key's total, above any count.
   static constexpr int32_t kCrowded = 1 << 30;
-  static_assert(kMaxTokens * kMaxTopk < kCrowded);
+  static_assert(kMaxLowLatencyTokens * kMaxTopk < kCrowded);
 
   int32_t* crowdedExperts() const { return places_ + keyCount(call_); }
   int32_t rowsUnder(int key) const { return totals_[key] & ~kCrowded; }

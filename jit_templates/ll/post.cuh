@@ -5,8 +5,8 @@
 // ever sent to that signal, and the flag. Both name the call, so they may overtake the puts and each other.
 #pragma once
 
+#include "jit_templates/group/wait.cuh"
 #include "jit_templates/ll/parameters.h"
-#include "jit_templates/wait.cuh"
 
 namespace laneway::ll {
 

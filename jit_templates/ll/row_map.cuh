@@ -4,8 +4,8 @@
 // the dispatch that wrote it. Anything else almost surely opens as a number that is out of range.
 #pragma once
 
+#include "jit_templates/group/threads.cuh"
 #include "jit_templates/ll/parameters.h"
-#include "jit_templates/threads.cuh"
 
 namespace laneway::ll {
 

@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "engine/agreement.h"
-#include "engine/group.h"
+#include "engine/core/agreement.h"
+#include "engine/core/group.h"
 #include "engine/ht/call_plan.h"
 #include "tests/catch.h"
 #include "tests/configs.h"
@@ -33,12 +33,12 @@ void checkPipe(const PipePlan& pipe, const Rings& rings, int mostWarps) {
   CHECK(pipe.slots.listOffset >= pipe.tiling.recordBytes);
 }
 
-void checkDispatch(const GroupPlan& group, CallShape shape, RowShape rows) {
+void checkDispatch(const Plan& group, CallShape shape, RowShape rows) {
   CAPTURE(rows.bytes, rows.scaleBytes);
   shape.rows = rows;
   const auto [pipe, direct, sharedBytes] = planDispatch(group, shape);
   const Rings& rings = group.window.dispatch[shape.pass].rings;
-  checkPipe(pipe, rings, group.spec.dispatchWarps());
+  checkPipe(pipe, rings, group.kernels[group.dispatch(false)].warps);
   checkRing(direct.ring, rings);
   CHECK(direct.slots.bundle * direct.slots.bytes <= pipe.slots.bundle * pipe.slots.bytes);
   CHECK((pipe.ring.depth % kChunks == 0 || !group.config.acrossTeams()));
@@ -52,12 +52,12 @@ void checkSums(const Tiling& tiling, const Slots& slots, int terms) {
   CHECK(slots.bytes >= slots.listOffset + terms * sizeof(Term));
 }
 
-void checkCombine(const GroupPlan& group, const CallShape& shape) {
+void checkCombine(const Plan& group, const CallShape& shape) {
   const GroupConfig& config = group.config;
   const int topk = shape.rows.topk;
   const auto [pipe, sums, sharedBytes] = planCombine(group, shape);
   const PipeLayout& layout = group.window.combine[shape.pass];
-  checkPipe(pipe, layout.rings, group.spec.combineWarpsFor(shape.format));
+  checkPipe(pipe, layout.rings, group.kernels[group.combine(shape.format)].warps);
   CHECK(pipe.slots.rowsBytes >= pipe.tiling.recordBytes);
   checkSums(pipe.tiling, pipe.slots, shape.expertMajor ? std::min(topk, config.localExperts()) : 1);
   CHECK(pipe.slots.listOffset - pipe.slots.rowsBytes >=
@@ -70,7 +70,7 @@ void checkCombine(const GroupPlan& group, const CallShape& shape) {
   CHECK((other.tiling.tileBytes == pipe.tiling.tileBytes && other.ring.depth == pipe.ring.depth));
 }
 
-void checkCalls(const GroupPlan& group, Pass pass) {
+void checkCalls(const Plan& group, Pass pass) {
   const GroupConfig& config = group.config;
   for (const uint32_t bytes : {16U, 2112U, 4096U, 14336U, 16384U, 16448U, config.maxRowBytes}) {
     for (const int topk : {1, 9, config.maxTopk}) {
@@ -101,8 +101,8 @@ TEST_CASE("every call's tiling fits the window and shared memory") {
   const Shape shape{
       .ranks = ranks, .hidden = hidden, .experts = ranks == 1024 ? 4096 : 4608, .topk = ranks == 1024 ? 128 : 256};
   CAPTURE(sharedBytes, shape.ranks, hidden, sms);
-  const GroupPlan plan(resolvedFor(shape, {{"NCCL_EP_COMM_SMS", sms}, {"NCCL_EP_COMBINE_BWD_SMS", "17"}},
-                                   {132, 90, sharedBytes}, teamSize));
+  const Plan plan(resolvedFor(shape, {{"NCCL_EP_COMM_SMS", sms}, {"NCCL_EP_COMBINE_BWD_SMS", "17"}},
+                              {132, 90, sharedBytes}, teamSize));
   CHECK(plan.routeScratch.sharedBytes <= static_cast<size_t>(sharedBytes));
   const WindowPlan& window = plan.window;
   CHECK(window.controlBytes <= window.route.manifests);
@@ -113,9 +113,9 @@ TEST_CASE("every call's tiling fits the window and shared memory") {
     const Rings& combine = window.combine[pass].rings;
     const uint64_t teams = plan.config.teams();
     CHECK(window.combine[pass].returns + 2 * teams * window.route.picksPerBatch * sizeof(float) <= window.bytes);
-    CHECK(dispatch.offset + teams * plan.spec.dispatchBlocks[pass] * dispatch.laneBytes <=
+    CHECK(dispatch.offset + teams * plan.config.sms.dispatchIn(pass) * dispatch.laneBytes <=
           window.combine[kForward].rings.offset);
-    CHECK(combine.offset + teams * plan.spec.combineBlocks[pass] * combine.laneBytes <= window.combine[pass].returns);
+    CHECK(combine.offset + teams * plan.config.sms.combineIn(pass) * combine.laneBytes <= window.combine[pass].returns);
     checkCalls(plan, pass);
   }
 }
@@ -129,7 +129,7 @@ TEST_CASE("a divisor divides exactly over its whole range") {
 }
 
 TEST_CASE("a handle for 8 ranks of 4096 tokens at top-8 takes less than 2 MiB") {
-  CHECK(handleBytes(resolvedFor(kDeepSeekV3), 8) < size_t{2} << 20);
+  CHECK(rowMapBytes(resolvedFor(kDeepSeekV3), 8) < size_t{2} << 20);
 }
 
 TEST_CASE("eager mode takes no more memory than a fixed capacity") {
@@ -138,8 +138,8 @@ TEST_CASE("eager mode takes no more memory than a fixed capacity") {
   const auto bytesWith = [&](unsigned capacity) {
     config.max_recv_tokens_per_rank = capacity;
     Settings settings = settingsWith({});
-    const GroupPlan plan(resolveGroupConfig(config, {8}, kH100, settings));
-    return plan.windowBytes() + handleBytes(plan.config, 8);
+    const Plan plan(resolveGroupConfig(config, {8}, kH100, settings));
+    return plan.windowBytes + rowMapBytes(plan.config, 8);
   };
   CHECK(bytesWith(0) == bytesWith(4096));
 }
@@ -152,16 +152,16 @@ TEST_CASE("the rings grow with neither the batch nor the ranks") {
     ncclEpGroupConfig_t config = groupConfigFor(shape);
     config.num_topk = shape.topk;
     Settings settings = settingsWith({});
-    const WindowPlan window = GroupPlan(resolveGroupConfig(config, {ranks}, kH100, settings)).window;
-    return window.bytes - window.dispatch[kForward].rings.offset;
+    const WindowPlan window = Plan(resolveGroupConfig(config, {ranks}, kH100, settings)).window;
+    return window.combine[kForward].returns - window.dispatch[kForward].rings.offset;
   };
   CHECK(ringBytes(64, 65536) == ringBytes(8, 128));
 }
 
 TEST_CASE("the rings follow the link, and an eighth of a rank has those of the whole") {
   const auto depths = [](const char* link, const char* sms, int architecture) {
-    const GroupPlan group(resolvedFor(kDeepSeekV3, {{"LANEWAY_LINK_GBPS", link}, {"NCCL_EP_COMM_SMS", sms}},
-                                      {132, architecture, kH100.sharedBytes}));
+    const Plan group(resolvedFor(kDeepSeekV3, {{"LANEWAY_LINK_GBPS", link}, {"NCCL_EP_COMM_SMS", sms}},
+                                 {132, architecture, kH100.sharedBytes}));
     const CallShape shape{{.bytes = 14336, .topk = 8}};
     return std::pair(planDispatch(group, shape).pipe.ring.depth, planCombine(group, shape).pipe.ring.depth);
   };
@@ -182,8 +182,8 @@ TEST_CASE("in one team at 370 GB/s a rank's buffers stay under 64 MiB") {
       ncclEpGroupConfig_t config = groupConfigFor(shape);
       config.num_topk = ranks == 64 ? shape.topk : 0;
       Settings settings = settingsWith({{"NCCL_EP_COMM_SMS", sms}});
-      const GroupPlan plan(resolveGroupConfig(config, {ranks}, kH100, settings));
-      CHECK(plan.groupBytes() + HandlePool::slabBytes(handleBytes(plan.config, shape.topk)) < size_t{64} << 20);
+      const Plan plan(resolveGroupConfig(config, {ranks}, kH100, settings));
+      CHECK(plan.groupBytes() + HandlePool::slabBytes(rowMapBytes(plan.config, shape.topk)) < size_t{64} << 20);
     }
   }
 }
@@ -205,7 +205,7 @@ TEST_CASE("pacing is compiled in only on request, and only for one team on one G
   const auto specWith = [](const char* pace, const Wiring& wiring) {
     Settings settings = settingsWith({{"LANEWAY_PACE_GBPS", pace}});
     const GroupConfig config = resolveGroupConfig(groupConfigFor(kDeepSeekV3), wiring, kH100, settings);
-    return programFor(kernelSpecFor(config), Operation::kCombine, 90).spec;
+    return Plan(config).kernels.back().program.spec;
   };
   CHECK_THAT(specWith("", {.ranks = 8, .gpus = 1}), contains("kPaced = false"));
   CHECK_THAT(specWith("46", {.ranks = 8, .gpus = 1}), contains("kPaced = true"));
@@ -217,18 +217,20 @@ TEST_CASE("pacing is compiled in only on request, and only for one team on one G
 TEST_CASE("across teams the window grows no faster than the teams, and its rings not with the batch") {
   const auto windowFor = [](int teams, int tokens) {
     const Shape shape{.ranks = 8 * teams, .tokens = tokens, .hidden = 7168, .experts = 1024, .topk = 8};
-    return GroupPlan(resolvedFor(shape, {}, kH100, /*teamSize=*/8)).window;
+    return Plan(resolvedFor(shape, {}, kH100, /*teamSize=*/8)).window;
   };
   for (int teams = 2; teams < 128; teams *= 2)
     CHECK(windowFor(2 * teams, 4096).bytes <= 2 * windowFor(teams, 4096).bytes);
-  const auto ringBytes = [](const WindowPlan& window) { return window.bytes - window.dispatch[kForward].rings.offset; };
+  const auto ringBytes = [](const WindowPlan& window) {
+    return window.combine[kForward].returns - window.dispatch[kForward].rings.offset;
+  };
   CHECK(ringBytes(windowFor(8, 65536)) == ringBytes(windowFor(8, 128)));
 }
 
 TEST_CASE("the DevComm follows the SM count, in one team and across several") {
   for (const int sms : {1, 16, 17, 64}) {
     const auto planFor = [&](int teamSize) {
-      return GroupPlan(resolvedFor(kDeepSeekV3, {{"NCCL_EP_COMM_SMS", std::to_string(sms)}}, kH100, teamSize));
+      return Plan(resolvedFor(kDeepSeekV3, {{"NCCL_EP_COMM_SMS", std::to_string(sms)}}, kH100, teamSize));
     };
     const DevCommPlan one = planFor(8).devComm;
     const DevCommPlan several = planFor(2).devComm;
@@ -239,12 +241,12 @@ TEST_CASE("the DevComm follows the SM count, in one team and across several") {
 }
 
 TEST_CASE("the SM counts are baked into the programs") {
-  const KernelSpec spec = kernelSpecFor(resolvedFor(
+  const Plan plan(resolvedFor(
       kDeepSeekV3, {{"NCCL_EP_DISPATCH_SMS", "24"}, {"NCCL_EP_COMBINE_SMS", "5"}, {"NCCL_EP_COMBINE_BWD_SMS", "7"}}));
-  CHECK_THAT(programFor(spec, Operation::kCombine, 90, kBackward).spec, contains("#define NBLOCKS 7\n"));
-  CHECK_THAT(programFor(spec, Operation::kDispatch, 90).spec, contains("#define NBLOCKS 24\n"));
-  CHECK_THAT(programFor(spec, Operation::kCombine, 90).spec,
-             contains("#define NBLOCKS 5\n") && contains("kTailSession = 24;"));
+  CHECK_THAT(plan.kernels[plan.combine(FormatId::kFp16, kBackward)].program.spec, contains("#define NBLOCKS 7\n"));
+  CHECK_THAT(plan.kernels[plan.dispatch(true)].program.spec, contains("#define NBLOCKS 24\n"));
+  CHECK_THAT(plan.kernels[plan.combine(FormatId::kBf16)].program.spec,
+             contains("#define NBLOCKS 5\n") && contains("kTailSession = 24,"));
 }
 
 TEST_CASE("the timeout comes from the variable, the config or the default") {
@@ -279,8 +281,7 @@ TEST_CASE("sizes beyond a limit are refused by the plan, before any allocation")
   CHECK_THROWS_WITH(resolvedFor({.ranks = 256, .tokens = kMaxTokens, .experts = 16384}),
                     contains("the limit is 1073741824"));
   CHECK_THROWS_WITH(resolvedFor({}, {}, {108, 80, 166912}), contains("sm_80, but Laneway needs sm_90"));
-  CHECK_THROWS_WITH(GroupPlan(resolvedFor({.experts = 16384}, {}, {132, 120, 101376})),
-                    contains("the limit on this GPU"));
+  CHECK_THROWS_WITH(Plan(resolvedFor({.experts = 16384}, {}, {132, 120, 101376})), contains("the limit on this GPU"));
 }
 
 TEST_CASE("ranks with different builds fail together") {

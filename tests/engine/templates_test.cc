@@ -1,7 +1,7 @@
 #include <cstdlib>
 #include <future>
 
-#include "engine/kernel_spec.h"
+#include "engine/api/compatibility.h"
 #include "runtime/format.h"
 #include "tests/catch.h"
 #include "tests/configs.h"
@@ -13,12 +13,19 @@ constexpr std::array kBackends{NCCL_GIN_TYPE_PROXY, NCCL_GIN_TYPE_GDAKI, NCCL_GI
 
 bool fullTests() { return std::getenv("LANEWAY_FULL_TESTS") != nullptr; }
 
-KernelSpec specAcrossTeams(ncclGinType_t backend, bool lowLatency) {
+GroupConfig acrossTeams(ncclGinType_t backend, bool lowLatency, int architecture) {
   GroupConfig config = resolvedFor({.ranks = 32, .tokens = 128, .hidden = 7168, .experts = 256, .topk = 8});
   config.teamSize = 8;
   config.gin = backend;
   config.lowLatency = lowLatency;
-  return kernelSpecFor(config);
+  config.device.architecture = architecture;
+  return config;
+}
+
+Program programWith(std::string_view entry, const GroupConfig& config) {
+  const auto algorithm = algorithmFor(config);
+  const std::vector<KernelSpec>& kernels = algorithm->plan().kernels;
+  return kernels.at(std::ranges::find(kernels, entry, &KernelSpec::entry) - kernels.begin()).program;
 }
 
 // Each cubin must hold all of `symbols`.
@@ -40,10 +47,10 @@ void checkCompiles(const std::vector<Program>& programs, const std::vector<std::
 
 // Only embedded files can be compiled, so the kernel is part of the spec.
 Program callingAllOfGin(ncclGinType_t backend, int architecture, bool ginFirst) {
-  Program program = programFor(specAcrossTeams(backend, false), Operation::kRoute, architecture);
+  Program program = programWith("route", acrossTeams(backend, false, architecture));
   program.files = {"spec.h"};
   for (const bool gin : {ginFirst, !ginFirst}) {
-    program.spec += formatted("#include \"jit_templates/{}.cuh\"\n", gin ? "gin" : "lsa");
+    program.spec += formatted("#include \"jit_templates/hw/{}.cuh\"\n", gin ? "gin" : "lsa");
   }
   program.spec += R"(
     __global__ void callAll(laneway::Peers peers, int context, int seat, int signal, uint64_t to, uint32_t* count) {
@@ -60,18 +67,21 @@ Program callingAllOfGin(ncclGinType_t backend, int architecture, bool ginFirst) 
 
 // NVRTC is given no folder, so this also shows that every header is embedded.
 TEST_CASE("every template compiles with the real NVRTC") {
-  const int architecture = GENERATE(90, 100);
   const bool lowLatency = GENERATE(false, true);
   const bool usual = GENERATE(true, false);
-  if (!fullTests() && usual != (architecture == 90)) return;
   GroupConfig config =
       usual ? resolvedFor(kDeepSeekV3)
             : resolvedFor({.ranks = 256, .experts = 256}, {{"NCCL_EP_COMM_SMS", "132"}, {"LANEWAY_CLIP", "1"}});
   config.lowLatency = lowLatency;
-  config.masks = !usual;
-  const KernelSpec spec = kernelSpecFor(config);
-  checkCompiles({programFor(spec, Operation::kCombine, architecture),
-                 programFor(spec, lowLatency ? Operation::kMask : Operation::kRoute, architecture)});
+
+  config.masks = lowLatency && !usual;
+  for (const int architecture : {90, 100}) {
+    if (!fullTests() && usual != (architecture == 90)) continue;
+    config.device.architecture = architecture;
+    std::vector programs{programWith("combine_bf16", config)};
+    if (!lowLatency || config.masks) programs.push_back(programWith(lowLatency ? "mask_clean" : "route", config));
+    checkCompiles(programs);
+  }
 }
 
 TEST_CASE("every GIN call compiles for every backend, before or after the LSA layer") {
@@ -91,23 +101,25 @@ TEST_CASE("the templates compile across teams for every GIN backend") {
   std::vector<Program> programs;
   for (const int architecture : {90, 100}) {
     if (!fullTests() && architecture != 90) continue;
-    programs.push_back(programFor(specAcrossTeams(backend, false), Operation::kRoute, architecture));
+    programs.push_back(programWith("route", acrossTeams(backend, false, architecture)));
     if (!fullTests() && backend != NCCL_GIN_TYPE_GDAKI) continue;
     for (const bool lowLatency : {false, true}) {
-      programs.push_back(programFor(specAcrossTeams(backend, lowLatency), Operation::kCombine, architecture));
+      programs.push_back(programWith("combine_bf16", acrossTeams(backend, lowLatency, architecture)));
     }
-    if (fullTests()) programs.push_back(programFor(specAcrossTeams(backend, true), Operation::kMask, architecture));
+    GroupConfig masked = acrossTeams(backend, true, architecture);
+    masked.masks = true;
+    if (fullTests()) programs.push_back(programWith("mask_clean", masked));
   }
   checkCompiles(programs);
 }
 
 TEST_CASE("the templates compile with the headers of the older NCCL") {
   if (embeddedSources().nccls.size() == 1) return skip("the build has no older NCCL");
-  std::vector<Program> programs{programFor(kernelSpecFor(resolvedFor(kDeepSeekV3)), Operation::kCombine, 90)};
+  std::vector<Program> programs{programWith("combine_bf16", resolvedFor(kDeepSeekV3))};
   for (const ncclGinType_t backend : kBackends) {
     if (backend == NCCL_GIN_TYPE_EFA_GDA) continue;
     programs.push_back(callingAllOfGin(backend, 90, /*ginFirst=*/true));
-    if (fullTests()) programs.push_back(programFor(specAcrossTeams(backend, false), Operation::kCombine, 100));
+    if (fullTests()) programs.push_back(programWith("combine_bf16", acrossTeams(backend, false, 100)));
   }
   for (Program& program : programs) {
     const std::string newer = cacheKey(program);
@@ -119,7 +131,8 @@ TEST_CASE("the templates compile with the headers of the older NCCL") {
 
 TEST_CASE("the cache key covers the spec and the architecture") {
   const auto keyWith = [](const char* name, const char* value, int architecture) {
-    return cacheKey(programFor(kernelSpecFor(resolvedFor({}, {{name, value}})), Operation::kCombine, architecture));
+    return cacheKey(
+        programWith("combine_bf16", resolvedFor({}, {{name, value}}, {132, architecture, kH100.sharedBytes})));
   };
   const std::string plain = keyWith("LANEWAY_CLIP", "0", 90);
   CHECK(keyWith("LANEWAY_CLIP", "0", 90) == plain);

@@ -12,7 +12,7 @@ constexpr int kRowsPerPart = 4;
 
 // `follow` copies rows as their flags come. `feed` lets time pass, copies all rows and sets the flags.
 constexpr const char* kClientKernels = R"(
-#include "jit_templates/threads.cuh"
+#include "jit_templates/group/threads.cuh"
 using namespace laneway;
 struct Call { const char* from; char* to; int32_t* flags; int parts; int partBytes; };
 inline void copy(const Call& call, int part) {

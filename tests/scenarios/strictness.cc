@@ -9,8 +9,8 @@ namespace laneway {
 namespace {
 
 constexpr const char* kWrongKernels = R"(
-#include "jit_templates/gin.cuh"
-#include "jit_templates/lsa.cuh"
+#include "jit_templates/hw/gin.cuh"
+#include "jit_templates/hw/lsa.cuh"
 using namespace laneway;
 struct Call { Peers peers; DevCommBytes devComm; };
 LANEWAY_KERNEL(sessionBeyond, 1, Call) { hw::Barrier(call.devComm, 2 + hw::block()); }

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "engine/offsets.h"
+#include "engine/core/offsets.h"
 #include "tools/workload/owners.h"
 
 namespace laneway {

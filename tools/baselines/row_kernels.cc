@@ -5,9 +5,21 @@
 #include "runtime/format.h"
 #include "runtime/kernel_cache.h"
 #include "tools/case.h"
+#include "tools/kernel_sources.h"
 
 namespace laneway {
 namespace {
+
+Program baselineProgram(int blocks, int architecture, const Pacing& pacing) {
+  return {
+      {"tools/baselines/kernels.cu"},
+      formatted("#pragma once\n#define NBLOCKS {}\nnamespace laneway::spec {{\nconstexpr bool kClip = false;\n{}}}\n",
+                blocks, pacing.lines()),
+      architecture,
+      NCCL_VERSION_CODE,
+      {{"tools/baselines/kernels.cu", baselines::kKernelsText},
+       {"tools/baselines/parameters.h", baselines::kParametersText}}};
+}
 
 BaselineKernel load(const Device& device, const char* name, int blocks, int warps, int sharedBytes,
                     const Pacing& pacing = {}) {
@@ -18,14 +30,6 @@ BaselineKernel load(const Device& device, const char* name, int blocks, int warp
 }
 
 }  // namespace
-
-Program baselineProgram(int blocks, int architecture, const Pacing& pacing) {
-  return {
-      {"jit_templates/baselines/baselines.cu"},
-      formatted("#pragma once\n#define NBLOCKS {}\nnamespace laneway::spec {{\nconstexpr bool kClip = false;\n{}}}\n",
-                blocks, pacing.lines()),
-      architecture};
-}
 
 BaselineKernel BaselineKernel::copying(const Device& device, const char* name, int blocks, const Pacing& pacing) {
   return load(device, name, blocks, baselines::kCopyWarps, baselines::kCopySharedBytes, pacing);

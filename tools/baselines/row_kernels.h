@@ -6,15 +6,13 @@
 #include <span>
 #include <vector>
 
-#include "engine/link_model.h"
-#include "jit_templates/baselines/parameters.h"
+#include "engine/core/link_model.h"
 #include "runtime/compiler.h"
 #include "runtime/device.h"
 #include "runtime/stream.h"
+#include "tools/baselines/parameters.h"
 
 namespace laneway {
-
-Program baselineProgram(int blocks, int architecture, const Pacing& pacing = {});
 
 // A kernel of that program, which is compiled or taken from the kernel cache.
 struct BaselineKernel : Kernel {

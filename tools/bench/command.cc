@@ -5,7 +5,7 @@
 #include <CLI/CLI.hpp>
 #include <set>
 
-#include "engine/group_config.h"
+#include "engine/core/group_config.h"
 #include "jit_templates/parameters.h"
 #include "runtime/log.h"
 #include "tools/baselines/other_library.h"

@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "engine/group_config.h"
+#include "engine/core/group_config.h"
+#include "jit_templates/rows/format.h"
 #include "runtime/error.h"
 #include "tools/baselines/paced_copy.h"
 #include "tools/bench/timing.h"

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
-#include "engine/offsets.h"
+#include "engine/core/offsets.h"
 #include "runtime/compiler.h"
 #include "runtime/error.h"
 #include "runtime/topology.h"

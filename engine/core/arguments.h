@@ -1,0 +1,45 @@
+// The structs of a dispatch or a combine, as this library's version knows them.
+#pragma once
+
+#include <nccl_ep.h>
+
+#include "engine/core/versioned_struct.h"
+#include "runtime/sm_budget.h"
+
+namespace laneway {
+
+inline ncclEpLayoutInfo_t readLayoutInfo(const ncclEpLayoutInfo_t* given) {
+  return readOptionalStruct(given, "layout_info", NCCL_EP_LAYOUT_INFO_V1_SIZE);
+}
+
+inline Pass passOf(const ncclEpPassDir_t& direction) {
+  return readEnum(direction, "pass_direction", NCCL_EP_BWD_PASS) == NCCL_EP_BWD_PASS ? kBackward : kForward;
+}
+
+struct DispatchArguments {
+  DispatchArguments(const ncclEpDispatchInputs_t* givenInputs, const ncclEpDispatchOutputs_t* givenOutputs,
+                    const ncclEpLayoutInfo_t* layoutInfo, const ncclEpDispatchConfig_t* config)
+      : inputs(readStruct(givenInputs, "inputs", NCCL_EP_DISPATCH_INPUTS_V1_SIZE)),
+        outputs(readStruct(givenOutputs, "outputs", NCCL_EP_DISPATCH_OUTPUTS_V1_SIZE)),
+        info(readLayoutInfo(layoutInfo)),
+        options(readOptionalStruct(config, "config", NCCL_EP_DISPATCH_CONFIG_V1_SIZE)) {}
+
+  ncclEpDispatchInputs_t inputs;
+  ncclEpDispatchOutputs_t outputs;
+  ncclEpLayoutInfo_t info;
+  ncclEpDispatchConfig_t options;
+};
+
+struct CombineArguments {
+  CombineArguments(const ncclEpCombineInputs_t* givenInputs, const ncclEpCombineOutputs_t* givenOutputs,
+                   const ncclEpCombineConfig_t* config)
+      : inputs(readStruct(givenInputs, "inputs", NCCL_EP_COMBINE_INPUTS_V1_SIZE)),
+        outputs(readStruct(givenOutputs, "outputs", NCCL_EP_COMBINE_OUTPUTS_V1_SIZE)),
+        options(readOptionalStruct(config, "config", NCCL_EP_COMBINE_CONFIG_V1_SIZE)) {}
+
+  ncclEpCombineInputs_t inputs;
+  ncclEpCombineOutputs_t outputs;
+  ncclEpCombineConfig_t options;
+};
+
+}  // namespace laneway

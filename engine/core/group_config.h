@@ -1,0 +1,82 @@
+// A group's config, checked and with every choice made.
+#pragma once
+
+#include <nccl_ep.h>
+
+#include <array>
+#include <cstdint>
+
+#include "engine/core/link_model.h"
+#include "runtime/device.h"
+#include "runtime/settings.h"
+#include "runtime/sm_budget.h"
+#include "runtime/topology.h"
+
+namespace laneway {
+
+constexpr uint32_t kMaxRowBytes = 4 << 20;
+// Keeps every row number, with padding, in 31 bits.
+constexpr int64_t kMaxRows = int64_t{1} << 30;
+constexpr uint64_t kMaxInboxBytes = uint64_t{64} << 30;
+
+struct GroupConfig {
+  int ranks = 0;
+  int teamSize = 0;
+  int ncclVersion = 0;
+  int attentionRanks = 0;  // the first ranks, which then hold all tokens and no experts
+  int experts = 0;
+  int maxTokens = 0;
+  int capacity = 0;
+  int maxTopk = 0;
+  uint32_t maxRowBytes = 0;
+  SmBudget sms;
+  DeviceLimits device;
+  LinkModel link;
+  Pacing pacing;
+  uint64_t timeoutNs = 0;
+  uint64_t inboxBytes = 0;  // low latency: 0 lets the handles decide
+  bool lowLatency = false;
+  bool eager = false;  // there is no capacity, and each call's outputs must hold its rows
+  bool masks = false;
+  bool topkGiven = false;
+  bool clip = false;
+  bool dropOverflow = false;
+  bool windowsRequired = false;
+  bool markUnusedRows = false;  // clients of the first release expect unused flat rows to name no expert
+  ncclEpHtFlow_t flow = NCCL_EP_HT_FLOW_AUTO;
+  ncclEpMetaExchangePolicy_t counterPolicy = NCCL_EP_META_EXCHANGE_AUTO;
+  // Across teams.
+  ncclGinType_t gin = NCCL_GIN_TYPE_NONE;
+  bool railsOnly = false;
+  int mostContexts = 0;  // 0 leaves it to the library
+
+  int teams() const { return ranks / teamSize; }
+  bool acrossTeams() const { return teamSize < ranks; }
+  int localExperts() const { return experts / (ranks - attentionRanks); }
+};
+
+// Whether the device headers that go with that NCCL have the backend.
+bool supportsGin(int ncclVersion, ncclGinType_t gin);
+
+// Whether the user has asked for a line about each new group.
+bool wantsSummary(Settings& settings);
+
+// Fails for a GPU that is too old.
+void requireArchitecture(const DeviceLimits& device);
+
+// Fails for a bad value or one beyond a limit. It allocates nothing.
+GroupConfig resolveGroupConfig(const ncclEpGroupConfig_t& given, const Wiring& wiring, const DeviceLimits& device,
+                               Settings& settings);
+
+// The deadline of each wait for peers on the host: in creating a group or a handle, and in destroying a group.
+Duration resolveSetUpTimeout(uint64_t givenNs, Settings& settings);
+
+// A value that must be equal on all ranks, under the name that its user knows.
+struct AgreedValue {
+  const char* name;
+  uint64_t value;
+};
+using AgreedValues = std::array<AgreedValue, 23>;
+AgreedValues agreedValues(const GroupConfig& config);
+
+}  // namespace laneway

@@ -1,0 +1,88 @@
+#include "engine/core/group_plan.h"
+
+#include <algorithm>
+
+#include "runtime/format.h"
+#include "runtime/mailbox.h"
+
+namespace laneway {
+namespace {
+
+// Only the backend in use is compiled.
+std::string ginLines(ncclGinType_t gin) {
+  if (gin == NCCL_GIN_TYPE_NONE) return "";
+  std::string lines;
+  for (const auto& [type, name] : {std::pair(NCCL_GIN_TYPE_PROXY, "PROXY"),
+                                   {NCCL_GIN_TYPE_GDAKI, "GDAKI"},
+                                   {NCCL_GIN_TYPE_GPI, "GPI"},
+                                   {NCCL_GIN_TYPE_EFA_GDA, "EFA_GDA"}}) {
+    lines += formatted("#define NCCL_GIN_{}_ENABLE {:d}\n", name, type == gin);
+    if (type == gin) lines += formatted("#define LANEWAY_GIN_BACKEND NCCL_NET_DEVICE_GIN_{}\n", name);
+  }
+  return lines;
+}
+
+}  // namespace
+
+uint64_t GroupPlan::groupBytes() const {
+  return Mailbox::deviceBytes(config.ranks) + Window::bytesFor(windowBytes) + stateBytes();
+}
+
+Program GroupPlan::programOf(std::vector<std::string> files, int blocks, const std::string& constants) const {
+  const std::string spec = formatted(
+      "#pragma once\n#define NBLOCKS {}\n{}namespace laneway::spec {{\nconstexpr int kRanks = {};\n"
+      "constexpr int kTeamSize = {};\nconstexpr bool kAllPairs = {};\nconstexpr bool kMasks = {};\n{}}}\n",
+      blocks, ginLines(config.gin), config.ranks, config.teamSize, allPairs_, config.masks, constants);
+  return {std::move(files), spec, config.device.architecture, config.ncclVersion};
+}
+
+// Dispatch and combine on equally many SMs share a program, since NVRTC takes a second over NCCL's headers and reads
+// one program at a time.
+Program GroupPlan::rowProgram(int blocks, const std::string& constants) const {
+  const SmBudget& sms = config.sms;
+  std::vector<std::string> files;
+  if (blocks == sms.dispatch || blocks == sms.dispatchBackward) files.push_back(formatted("{}/dispatch.cu", folder_));
+  if (blocks == sms.combine || blocks == sms.combineBackward) files.push_back(formatted("{}/combine.cu", folder_));
+  if (blocks == sms.dispatch) files.emplace_back("jit_templates/group/leave.cu");
+  return programOf(files, blocks, formatted("constexpr bool kClip = {};\n{}", config.clip, constants));
+}
+
+KernelId GroupPlan::add(KernelSpec kernel) {
+  kernels.push_back(std::move(kernel));
+  return kernels.size() - 1;
+}
+
+KernelId GroupPlan::addKernel(const char* file, const char* entry, int blocks, int warps) {
+  return add({programOf({formatted("{}/{}", folder_, file)}, blocks, ""), entry, blocks, warps});
+}
+
+void GroupPlan::addRowKernels(const RowWarps& warps, const std::string& constants) {
+  const auto addOn = [&](int blocks, const char* entry, int entryWarps) {
+    return add({rowProgram(blocks, constants), entry, blocks, entryWarps});
+  };
+  for (const Pass pass : {kForward, kBackward}) {
+    const int dispatchSms = config.sms.dispatchIn(pass);
+    const int combineSms = config.sms.combineIn(pass);
+    dispatch_[pass] = {addOn(dispatchSms, "dispatch", warps.dispatch),
+                       addOn(dispatchSms, "dispatch_computing", warps.dispatch)};
+    combine_[pass] = {
+        addOn(combineSms, "combine_bf16", warps.combine[0]), addOn(combineSms, "combine_fp16", warps.combine[1]),
+        addOn(combineSms, "combine_fp32", warps.combine[2]), addOn(combineSms, "combine_quantized", warps.combine[0])};
+  }
+  leave_ = add({rowProgram(config.sms.dispatch, constants), "leave", 1, 1});
+}
+
+// A context has a queue for each peer. The proxy serves them all in turn on the CPU, and NCCL takes 6 MiB of device
+// memory for each.
+void GroupPlan::addNetwork(int usualContexts, int lanes, int laneSignals) {
+  constexpr int kProxysContexts = 4;
+  if (!config.acrossTeams()) return;
+  if (config.gin == NCCL_GIN_TYPE_PROXY) usualContexts = kProxysContexts;
+  devComm.gin = config.gin;
+  devComm.railsOnly = config.railsOnly;
+  devComm.contexts = std::min(config.sms.largest(), config.mostContexts != 0 ? config.mostContexts : usualContexts);
+  devComm.lanes = lanes;
+  devComm.laneSignals = laneSignals;
+}
+
+}  // namespace laneway

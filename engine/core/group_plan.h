@@ -1,0 +1,74 @@
+// The decisions that follow from a group's config, as far as they have one form in both algorithms.
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "engine/core/group_config.h"
+#include "jit_templates/rows/format.h"
+#include "runtime/compiler.h"
+#include "runtime/window.h"
+
+namespace laneway {
+
+// A kernel before it is compiled. Token counts, row widths and top-k are not in its program, so no call ever compiles.
+struct KernelSpec {
+  Program program;
+  const char* entry;
+  int blocks;
+  int warps;  // the most
+};
+
+// An index into `GroupPlan::kernels`.
+using KernelId = size_t;
+
+// The warps of the kernels that move rows.
+struct RowWarps {
+  int dispatch;
+  std::array<int, kPlainFormats> combine;
+};
+
+class GroupPlan {
+ public:
+  size_t stateBytes() const { return sizeof(RankState) + config.localExperts() * sizeof(uint64_t); }
+  // The device memory of the group itself, without its handles and inboxes.
+  uint64_t groupBytes() const;
+
+  // A dispatch `computes` if it quantizes or weighs.
+  KernelId dispatch(bool computes, Pass pass = kForward) const { return dispatch_[pass][computes ? 1 : 0]; }
+  KernelId combine(FormatId format, Pass pass = kForward) const { return combine_[pass][static_cast<int>(format)]; }
+  KernelId leave() const { return leave_; }
+
+  GroupConfig config;
+  std::vector<KernelSpec> kernels;
+  DevCommPlan devComm;
+  // Of the group's window. Its first `controlBytes` start as kCallBeforeFirst.
+  uint64_t windowBytes = 0;
+  uint64_t controlBytes = 0;
+
+ protected:
+  // An algorithm has its templates in one `folder`. If it has `allPairs`, a rank sends to every rank of another team,
+  // and otherwise only along its rail.
+  GroupPlan(const GroupConfig& resolved, const char* folder, bool allPairs)
+      : config(resolved), folder_(folder), allPairs_(allPairs) {}
+
+  KernelId addKernel(const char* file, const char* entry, int blocks, int warps);
+  // Adds dispatch, combine and leave. `constants` are the algorithm's own lines of their spec.
+  void addRowKernels(const RowWarps& warps, const std::string& constants);
+  // Across teams, gives each of `lanes` that many signals.
+  void addNetwork(int usualContexts, int lanes, int laneSignals);
+
+ private:
+  Program programOf(std::vector<std::string> files, int blocks, const std::string& constants) const;
+  Program rowProgram(int blocks, const std::string& constants) const;
+  KernelId add(KernelSpec kernel);
+
+  const char* folder_;
+  bool allPairs_;
+  PerPass<std::array<KernelId, 2>> dispatch_{};
+  PerPass<std::array<KernelId, kPlainFormats + 1>> combine_{};
+  KernelId leave_ = 0;
+};
+
+}  // namespace laneway

@@ -1,0 +1,57 @@
+#include "engine/core/handle.h"
+
+#include "runtime/error.h"
+
+namespace laneway {
+
+Handle::Handle(Group& group, const HandleShape& shape, const ncclEpTensor_t* memory) : group_(group), shape_(shape) {
+  group.watcher().requireHealthy();
+  if (memory == nullptr) return;
+  const ContextScope context(group.device().context());
+  const size_t bytes = group.algorithm().handleBytes(shape.topk);
+  const Tensor tensor("handle_mem", memory, 1, {ncclUint8});
+  require(tensor.rows() >= bytes, "handle_mem has {} bytes, but ncclEpHandleMemSize is {}.", tensor.rows(), bytes);
+  // There is no stream here to ask whether it is capturing.
+  callersMemory_ = tensor.data(group.addresses(/*capturing=*/true), kVectorBytes);
+}
+
+void Handle::takeMemory() {
+  if (usesCallersMemory()) return;
+  const ContextScope context(group_.device().context());
+  lease_ = group_.handlePool().take(group_.algorithm().handleBytes(shape_.topk));
+}
+
+int Handle::boundedBatch(const Tensor& tensor) const {
+  require(tensor.rows() <= static_cast<size_t>(group_.config().maxTokens),
+          "{} has {} rows, but max_dispatch_tokens_per_rank is {}.", tensor.name(), tensor.rows(),
+          group_.config().maxTokens);
+  return static_cast<int>(tensor.rows());
+}
+
+Routing Handle::routingOf(const Tensor& ids, const AddressSpace& space) const {
+  ids.requireColumns(shape_.topk, "the handle's top-k");
+  const int tokens = boundedBatch(ids);
+  return {.ids = ids.data(space), .wide = ids.dtype() == ncclInt64, .tokens = tokens};
+}
+
+const Routing& Handle::routing() const {
+  if (!routing_) fail(ncclInvalidUsage, "the handle has no routing. Call ncclEpUpdateHandle first.");
+  return *routing_;
+}
+
+Launch::Launch(Handle& handle, CUstream stream, Half part)
+    : handle_(handle), context_(handle.group().device().context()), stream_(stream), lease_(handle.lease_) {
+  if (part == Half::kFirst) handle.group().watcher().requireHealthy();
+  capture_ = captureOf(stream);
+  if (capture_ && lease_ && !handle.launched_) lease_ = handle.group().handlePool().forFirstUseIn(*capture_, lease_);
+  require(capture_ || lease_ || handle.group().device().reaches(handleMemory()),
+          "handle_mem is at {}, which is not memory that the GPU can reach.", fmt::ptr(handleMemory()));
+}
+
+void Launch::useMemory() {
+  if (capture_ && lease_) HandlePool::lend(lease_, *capture_, /*firstUse=*/!handle_.launched_);
+  handle_.lease_ = lease_;
+  handle_.launched_ = true;
+}
+
+}  // namespace laneway

@@ -1,0 +1,61 @@
+#include "engine/ht/call.h"
+
+namespace laneway::ht {
+
+RowMap Handle::rowMap(const Launch& launch) const {
+  return rowMapIn(launch.handleMemory(), group().config(), group().sitting(), shape());
+}
+
+void Handle::update(const Tensor& ids, const ncclEpLayoutInfo_t& info, CUstream stream) {
+  Launch launch(*this, stream);
+  const Plan& plan = this->plan();
+  const Routing routing = routingOf(ids, launch.addresses());
+  const RowMap map = rowMap(launch);
+  requireUsage(plan.config.counterPolicy != NCCL_EP_META_EXCHANGE_REQUIRE_FUSED || !hasCounters(info),
+               "layout_info has a counter, but under NCCL_EP_META_EXCHANGE_REQUIRE_FUSED only a dispatch takes them.");
+  // Each block of the routing waits for all others, so they must all run at once.
+  const int sms = smLimitOf(stream).value_or(plan.config.device.sms);
+  requireUsage(sms >= plan.routeBlocks,
+               "the stream's green context has {} SMs, but routing needs {} at once. Set max_num_sms to at most {}.",
+               sms, plan.routeBlocks, sms);
+  RouteCall call{.peers = group().peers(),
+                 .layout = plan.window.route,
+                 .map = map,
+                 .counters = countersOf(info, map, launch.addresses()),
+                 .ids = routing.ids,
+                 .wideIds = routing.wide,
+                 .trapOnOverflow = !plan.config.dropOverflow,
+                 .tokens = routing.tokens,
+                 .bitmapWords = plan.routeScratch.bitmapWords,
+                 .byTopk = Divisor::of(map.topk),
+                 .byLocalExperts = Divisor::of(map.localExperts),
+                 .byKeysPerRank = Divisor::of(map.localExperts + 1)};
+  launch.run(group().kernel(plan.route), call, plan.routeScratch.sharedBytes);
+  setRouting(routing);
+}
+
+void Handle::setRouting(const Routing& routing) {
+  routing_ = routing;
+  receivedRows_.reset();
+  promisedRows_.reset();
+}
+
+int Handle::batchOf(const Tensor& tensor) const {
+  if (routing_ || !usesCallersMemory()) tensor.requireRows(routing().tokens, kBatchName);
+  return boundedBatch(tensor);
+}
+
+// The count is on the device, so asking waits for the stream. It is asked once for each routing, and again before a
+// refusal, since a graph or a copy may have replaced the routing unseen. The kernel checks it in any case.
+void Handle::requireRoomForAllRows(const Tensor& received, const Launch& launch) {
+  if (promisedRows_) return received.requireAtLeastRows(*promisedRows_, "the number given to lanewayExpectRows");
+  if (receivedRows_ && static_cast<size_t>(*receivedRows_) <= received.rows()) return;
+  const RowMap map = rowMap(launch);
+  const RowMapHeader header = group().read(map.header, launch.stream());
+  group().watcher().requireHealthy();
+  requireUsage(header.stamp == map.stamp, "handle_mem holds no routing of this group, layout, top-k and alignment.");
+  receivedRows_ = header.totalRows;
+  received.requireAtLeastRows(header.totalRows, "the number of received rows");
+}
+
+}  // namespace laneway::ht

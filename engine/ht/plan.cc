@@ -1,0 +1,46 @@
+#include "engine/ht/plan.h"
+
+#include <algorithm>
+
+#include "runtime/format.h"
+
+namespace laneway::ht {
+namespace {
+
+// Each routing block reads the counts of all blocks, so more of them soon cost more than they save.
+constexpr int kMostRouteBlocks = 16;
+// Each lane fills a context of its own, up to a point.
+constexpr int kUsualContexts = 32;
+// Of BF16, FP16 and FP32. With 32 warps a reducer has too few registers for its rows, and spills.
+constexpr std::array<int, kPlainFormats> kCombineWarps{24, 24, 24};
+
+// Whole rows beat more warps, since a tile costs its warp about the same time whatever its size.
+int dispatchWarpsFor(const GroupConfig& config, int gateways) {
+  constexpr int kFewestWorkers = 13;
+  const uint32_t slotBytes = std::min(config.maxRowBytes, kLargestTile) + 2 * kLineBytes;
+  const int workers = std::max(static_cast<int>(sharedRoom(config) / slotBytes), kFewestWorkers);
+  return std::min(workers + kFlagWarps + gateways, kMaxWarps);
+}
+
+}  // namespace
+
+Plan::Plan(const GroupConfig& resolved)
+    : GroupPlan(resolved, "jit_templates/ht", /*allPairs=*/false),
+      gateways(config.acrossTeams() ? 1 : 0),
+      routeBlocks(std::min(config.sms.dispatch, kMostRouteBlocks)),
+      route(addKernel("route.cu", "route", routeBlocks, kMaxWarps)),
+      window(planWindow(config, routeBlocks)),
+      routeScratch(planRouteScratch(config, routeBlocks)) {
+  const BarrierPlan barriers(config.sms);
+  const RowWarps warps{dispatchWarpsFor(config, gateways), kCombineWarps};
+  addRowKernels(warps, formatted("constexpr int kTailSession = {}, kDispatchWarps = {};\n"
+                                 "constexpr int kBf16Warps = {}, kFp16Warps = {}, kFp32Warps = {};\n{}",
+                                 barriers.tailSession(), warps.dispatch, warps.combine[0], warps.combine[1],
+                                 warps.combine[2], config.pacing.lines()));
+  windowBytes = window.bytes;
+  controlBytes = window.controlBytes;
+  devComm.barrierSessions = barriers.sessionCount();
+  addNetwork(kUsualContexts, config.sms.largest(), window.laneSignals);
+}
+
+}  // namespace laneway::ht

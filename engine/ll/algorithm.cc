@@ -1,0 +1,74 @@
+#include "engine/ll/algorithm.h"
+
+#include <bit>
+
+#include "engine/core/digest.h"
+
+namespace laneway::ll {
+
+Plan::Plan(const GroupConfig& resolved) : GroupPlan(resolved, "jit_templates/ll", /*allPairs=*/true) {
+  const ControlPlan planned = planControl(config);
+  control = planned.layout;
+  windowBytes = controlBytes = planned.bytes;
+  addRowKernels({kWarps, {kWarps, kWarps, kWarps}}, "");
+  if (config.masks) {
+    maskUpdate = addKernel("masks.cu", "mask_update", 1, 1);
+    maskClean = addKernel("masks.cu", "mask_clean", 1, 1);
+  }
+  // A pair of ranks uses one context, and a few of them reach every NIC of a GPU. All lanes share a signal for each
+  // bank and sender.
+  addNetwork(/*usualContexts=*/4, /*lanes=*/1, 2 * config.ranks);
+}
+
+Handle::Handle(Algorithm& algorithm, Group& group, const HandleShape& shape, const ncclEpTensor_t* memory)
+    : laneway::Handle(group, shape, memory), algorithm_(algorithm) {
+  const ContextScope context(group.device().context());
+  inbox_ = algorithm.inboxFor(shape);
+  takeMemory();
+}
+
+void Handle::requireAllowed(const ncclEpPassDir_t& direction, const void* signal, bool quantized) const {
+  requireUsage(!quantized || group().config().attentionRanks == 0,
+               "a group with num_attn_ranks takes no quant_recipe.");
+  requireUsage(passOf(direction) == kForward, "the low-latency algorithm has no backward pass.");
+  require(signal == nullptr, "the low-latency algorithm takes no signal.");
+  requireUsage(!algorithm_.pending, "a call with send_only is still pending. Call ncclEpComplete first.");
+}
+
+Common Handle::common() const {
+  const auto batchBits = static_cast<int32_t>(std::bit_width(static_cast<unsigned>(group().config().maxTokens) + 2));
+  return {group().peers(), algorithm_.plan().control, inbox_, 0, batchBits, false, false, false};
+}
+
+RowMap Handle::rowMap(const Launch& launch) const {
+  const Peers& peers = group().peers();
+  return rowMapIn(launch.handleMemory(), group().config(), digestOf(peers.groupId, peers.rank), shape());
+}
+
+void Handle::update(const Tensor& ids, const ncclEpLayoutInfo_t& info, CUstream stream) {
+  require(!hasCounters(info), "layout_info has a counter, but in low latency only a dispatch takes them.");
+  const Launch launch(*this, stream);
+  const Routing routing = routingOf(ids, launch.addresses());
+  require(routing.tokens == 0 || group().hasTokens(), "topk_idx has {} rows, but an expert rank has no tokens.",
+          routing.tokens);
+  routing_ = routing;
+}
+
+bool Handle::hasPendingCall() const { return algorithm_.pending && algorithm_.pending->handle == this; }
+
+// Clients differ on which stream they expect the work on, so it is ordered on both.
+void Handle::complete(CUstream stream) {
+  requireUsage(
+      !std::exchange(lostPending_, false),
+      "ncclEpMaskClean has dropped the call with send_only, so its outputs were never written. Make the call again.");
+  if (const auto pending = hasPendingCall() ? std::exchange(algorithm_.pending, std::nullopt) : std::nullopt) {
+    Launch launch(*this, pending->stream, Launch::Half::kSecond);
+    const bool second = stream != pending->stream && inSameCapture(stream, pending->stream);
+    if (second) group().bridge().order(stream, pending->stream);
+    pending->finish(launch);
+    if (second) group().bridge().order(pending->stream, stream);
+  }
+  group().watcher().requireHealthy();
+}
+
+}  // namespace laneway::ll

@@ -1,0 +1,88 @@
+// Low latency on the host.
+#pragma once
+
+#include "engine/core/handle.h"
+#include "engine/ll/inboxes.h"
+
+namespace laneway::ll {
+
+struct Plan : GroupPlan {
+  // Fails if the GPU's shared memory is too small for the number of experts.
+  explicit Plan(const GroupConfig& resolved);
+
+  ControlLayout control;
+  // With masks.
+  KernelId maskUpdate = 0;
+  KernelId maskClean = 0;
+};
+
+class Algorithm;
+
+class Handle final : public laneway::Handle {
+ public:
+  // Collective if the group needs a larger inbox for it.
+  Handle(Algorithm& algorithm, Group& group, const HandleShape& shape, const ncclEpTensor_t* memory);
+
+  void update(const Tensor& ids, const ncclEpLayoutInfo_t& info, CUstream stream) override;
+  void dispatch(const DispatchArguments& arguments, Recipe recipe, CUstream stream) override;
+  void combine(const CombineArguments& arguments, CUstream stream) override;
+  void complete(CUstream stream) override;
+  bool hasPendingCall() const override;
+
+  Common common() const;
+  RowMap rowMap(const Launch& launch) const;
+  // ncclEpMaskClean has dropped the second half of its latest call.
+  void losePendingCall() { lostPending_ = true; }
+
+ private:
+  // Fails for what no call allows: a backward pass, a signal, a recipe with attention ranks, or an earlier call that is
+  // still pending.
+  void requireAllowed(const ncclEpPassDir_t& direction, const void* signal, bool quantized) const;
+
+  // Launches the call, or with `sendOnly` its first half, and leaves the second for `complete`.
+  template <class Call>
+  void start(Launch& launch, KernelId id, Call& call, size_t sharedBytes, bool sendOnly);
+
+  Algorithm& algorithm_;
+  InboxLayout inbox_{};
+  std::optional<int> dispatchedTokens_;  // the batch of the latest dispatch
+  bool lostPending_ = false;
+};
+
+// The receiving half of a call with `send_only`.
+struct Pending {
+  Handle* handle;
+  CUstream stream;
+  std::function<void(Launch&)> finish;
+};
+
+class Algorithm final : public laneway::Algorithm {
+ public:
+  explicit Algorithm(const GroupConfig& config) : plan_(config) {}
+
+  const Plan& plan() const override { return plan_; }
+  size_t handleBytes(int topk) const override { return rowMapBytes(plan_.config, topk); }
+  void connect(const Communicator& comm, Mailbox& mailbox) override {
+    inboxes_ = std::make_unique<Inboxes>(plan_.config, comm, mailbox);
+  }
+  std::unique_ptr<laneway::Handle> makeHandle(Group& group, const HandleShape& shape,
+                                              const ncclEpTensor_t* memory) override {
+    return std::make_unique<Handle>(*this, group, shape, memory);
+  }
+  size_t bufferBytes() const override { return inboxes_->bytes(); }
+
+  InboxLayout inboxFor(const HandleShape& shape) { return inboxes_->fitting(shape); }
+
+  std::optional<Pending> pending;
+
+ private:
+  Plan plan_;
+  std::unique_ptr<Inboxes> inboxes_;
+};
+
+// For a group with masks. A mask has 1 for each active rank, and 0 for each masked one.
+void queryMask(const Group& group, int* deviceMask, CUstream stream);
+void updateMask(const Group& group, const int* hostMask, CUstream stream);
+void cleanMask(const Group& group, CUstream stream);
+
+}  // namespace laneway::ll

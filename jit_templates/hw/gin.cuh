@@ -1,0 +1,104 @@
+// Everything that the kernels ask of GIN, NCCL's way across the network. The emulator replaces this file.
+//
+// It uses only what every backend has: weak signals by number. So nothing here orders one message against another.
+// One thread makes each call. A peer is named by its seat, and a signal belongs to one context.
+// A call that sends waits, without a deadline, while the backend's queue is full.
+#pragma once
+
+#include "jit_templates/hw/hardware.cuh"
+#include "spec.h"
+
+namespace laneway::hw {
+
+// Copies bytes of a window to the same window of a peer, and adds 1 to its signal once they have landed. It sends what
+// this thread has written or observed.
+LANEWAY_APART void put(const Peers& peers, int context, int seat, void* window, uint64_t to, uint64_t from,
+                       uint32_t bytes, int signal);
+
+// Adds to a peer's signal. That costs some backends a message for each unit.
+LANEWAY_APART void raise(const Peers& peers, int context, int seat, int signal, uint32_t amount);
+
+// Stores a word in a peer's part of the group's window, in one piece. It announces no other data.
+LANEWAY_APART void putWord(const Peers& peers, int context, int seat, uint64_t to, uint64_t value);
+
+// The low kSignalBits of one of this rank's signals, which start at 0. It acquires the puts that it counts.
+LANEWAY_APART uint32_t readSignal(const Peers& peers, int context, int signal);
+
+// Waits a few milliseconds at most for the messages so far to leave this rank, and says whether they have.
+LANEWAY_APART bool flush(const Peers& peers, int context);
+
+}  // namespace laneway::hw
+
+// A group in one team makes none of these calls, and so need not wait for NVRTC to read their headers.
+#ifdef LANEWAY_GIN_BACKEND
+
+#include <stdint.h>
+// That must come first; see lsa.cuh.
+#include <nccl_device/impl/core__funcs.h>
+#include <nccl_device/impl/gin__funcs.h>
+#include <nccl_device/impl/ptr__funcs.h>
+
+namespace laneway::hw {
+
+using Gin = ncclGin_BackendOne<LANEWAY_GIN_BACKEND>;
+
+inline const ncclDevComm& devCommOf(const Peers& peers) {
+  return *reinterpret_cast<const ncclDevComm*>(peers.state->devComm.bytes);
+}
+inline Gin ginOf(const Peers& peers, int context) { return {devCommOf(peers), context}; }
+
+LANEWAY_APART void put(const Peers& peers, int context, int seat, void* window, uint64_t to, uint64_t from,
+                       uint32_t bytes, int signal) {
+  const auto known = static_cast<ncclWindow_t>(window);
+  ginOf(peers, context)
+      .put(ncclTeamWorld(devCommOf(peers)), seat, known, to, known, from, bytes,
+           ncclGin_WeakSignalAdd{static_cast<ncclGinSignal_t>(signal), 1}, ncclGin_None{}, ncclCoopThread{},
+           ncclGin_None{}, cuda::thread_scope_thread, cuda::thread_scope_system);
+}
+
+LANEWAY_APART void raise(const Peers& peers, int context, int seat, int signal, uint32_t amount) {
+  if (amount == 0) return;  // EFA would add 1
+  ginOf(peers, context)
+      .signal(ncclTeamWorld(devCommOf(peers)), seat,
+              ncclGin_WeakSignalAdd{static_cast<ncclGinSignal_t>(signal), amount});
+}
+
+LANEWAY_APART void putWord(const Peers& peers, int context, int seat, uint64_t to, uint64_t value) {
+  ginOf(peers, context)
+      .putValue(ncclTeamWorld(devCommOf(peers)), seat, static_cast<ncclWindow_t>(peers.window), to, value);
+}
+
+LANEWAY_APART uint32_t readSignal(const Peers& peers, int context, int signal) {
+  return static_cast<uint32_t>(ginOf(peers, context).readSignal(static_cast<ncclGinSignal_t>(signal), kSignalBits));
+}
+
+LANEWAY_APART bool flush(const Peers& peers, int context) {
+#if NCCL_VERSION_CODE < NCCL_VERSION(2, 32, 0)
+  // These headers have no deadline, but with the abort flag set a wait gives up, silently, after 10,000 polls. Each of
+  // those is a load from beyond L1, so a wait that was much shorter than that has succeeded.
+  constexpr uint64_t kSureNs = 500'000;
+  ncclDevComm aborted = devCommOf(peers);
+  aborted.abortFlag = &peers.state->one;
+  const Gin gin(aborted, context);
+  for (int seat = 0; seat < spec::kRanks; ++seat) {
+    if (seat / spec::kTeamSize == peers.seat / spec::kTeamSize) continue;
+    if (!spec::kAllPairs && seat % spec::kTeamSize != peers.seat % spec::kTeamSize) continue;
+    const uint64_t start = nanoseconds();
+    ncclGinRequest_t request;
+    gin.flushAsync(ncclTeamWorld(aborted), seat, &request);
+    gin.wait(request);
+    if (nanoseconds() - start > kSureNs) return false;
+  }
+  return true;
+#else
+  // GPI asks each peer in turn and starts over at every call, so one call must have time for them all.
+  constexpr uint64_t kCyclesPerPeer = LANEWAY_GIN_BACKEND == NCCL_NET_DEVICE_GIN_GPI ? 50'000 : 0;
+  constexpr uint64_t kCycles = 2'000'000 + kCyclesPerPeer * spec::kRanks;
+  return ginOf(peers, context).flush(ncclCoopThread{}, cuda::memory_order_acquire, ncclGin_None{}, kCycles) ==
+         ncclSuccess;
+#endif
+}
+
+}  // namespace laneway::hw
+
+#endif

@@ -1,0 +1,147 @@
+// The kernels that the benchmark measures the library against: permuting rows, unpermuting them, putting them,
+// and copying them over a paced link.
+#include "jit_templates/group/poll.cuh"
+#include "jit_templates/rows/copy.cuh"
+#include "jit_templates/rows/reduce.cuh"
+#include "tools/baselines/parameters.h"
+
+namespace laneway::baselines {
+namespace {
+
+// One warp's piece of shared memory.
+char* ownPiece() { return hw::sharedMemory() + hw::warp() * kLargestPiece; }
+Copy warpsCopy() {
+  return Copy(reinterpret_cast<uint64_t*>(hw::sharedMemory() + kCopyWarps * kLargestPiece) + hw::warp());
+}
+
+// Collective over the warp. Starts to fill its piece.
+void beginLoad(Copy& copy, const char* from, uint32_t bytes, Hop hop = {}) {
+  copy.beginLoads(leadsWarp() ? bytes : 0);
+  if (leadsWarp()) copy.load(ownPiece(), from, bytes, hw::Use::kOnce, hop);
+}
+
+// Deals the jobs over the grid so that even a few use every block.
+template <class Visit>
+void forOwnJobs(int warps, uint32_t jobs, Visit visit) {
+  LANEWAY_ROLLED
+  for (uint32_t job = hw::warp() * NBLOCKS + hw::block(); job < jobs; job += warps * NBLOCKS) visit(job);
+}
+
+// Calls `visit(row, begin, end)` for this warp's pieces.
+template <class Visit>
+void forOwnPieces(const FanCall& call, int warps, Visit visit) {
+  forOwnJobs(warps, call.rows * call.pieces, [&](uint32_t job) {
+    const uint32_t begin = job % call.pieces * call.pieceBytes;
+    visit(uint64_t{job / call.pieces}, begin, lesser(begin + call.pieceBytes, call.rowBytes));
+  });
+}
+
+template <class Format>
+void sumRows(const FanCall& call) {
+  constexpr int kTermsInFlight = 8;
+  forOwnPieces(call, kSumWarps, [&](uint64_t row, uint32_t begin, uint32_t end) {
+    const int32_t* terms = call.others + row * call.fan;
+    reduce<Format, kTermsInFlight>(
+        call.counts[row], begin, end,
+        [&](int term, uint32_t offset) {
+          return hw::loadVector(call.input + uint64_t{call.rowBytes} * terms[term] + offset, hw::Use::kAgain);
+        },
+        [&](int term) { return call.weights[row * call.fan + term]; },
+        [&](uint32_t offset, const hw::Vector& sum) {
+          hw::storeVector(call.output + row * call.rowBytes + offset, sum, hw::Use::kOnce);
+        });
+  });
+}
+
+// Collective over the block. Meets the same block of every rank, which then sees what this one has written.
+void meet(const PutCall& call) {
+  const int self = call.rank;
+  uint64_t* own = call.puts[self].flags + hw::block() * call.ranks;
+  const uint64_t meeting = own[self] + 1;
+  hw::syncBlock();
+  blockFor(kCopyWarps, call.ranks,
+           [&](int rank) { hw::postFlag(call.puts[rank].flags + hw::block() * call.ranks + self, meeting); });
+  blockFor(kCopyWarps, call.ranks, [&](int rank) {
+    const auto givesUp = [&](uint64_t /*now*/, uint64_t waitedNs) {
+      return hw::peek(call.failed) != 0 || waitedNs > call.timeoutNs;
+    };
+    if (!pollUntil([&] { return hw::loadFlag(own + rank) >= meeting; }, givesUp)) hw::exchange(call.failed, 1);
+  });
+  hw::syncBlock();
+}
+
+}  // namespace
+
+// Reads each row once, and stores it to all of its others.
+LANEWAY_KERNEL(spread, kCopyWarps, FanCall) {
+  Copy copy = warpsCopy();
+  forOwnPieces(call, kCopyWarps, [&](uint64_t row, uint32_t begin, uint32_t end) {
+    copy.reclaim();
+    beginLoad(copy, call.input + row * call.rowBytes + begin, end - begin);
+    const int32_t* others = call.others + row * call.fan;
+    hw::prefetchLine(others);
+    const int count = call.counts[row];
+    copy.endLoads();
+    warpFor(count, [&](int index) {
+      copy.store(call.output + uint64_t{call.rowBytes} * others[index] + begin, ownPiece(), end - begin,
+                 hw::Use::kOnce);
+    });
+  });
+}
+
+// Makes each row the weighted sum of its others.
+LANEWAY_KERNEL(sum_bf16, kSumWarps, FanCall) { sumRows<Bf16>(call); }
+LANEWAY_KERNEL(sum_fp16, kSumWarps, FanCall) { sumRows<Fp16>(call); }
+LANEWAY_KERNEL(sum_fp32, kSumWarps, FanCall) { sumRows<Fp32>(call); }
+
+// The first meeting says that every receive segment is free, and the second that it is full.
+LANEWAY_KERNEL(put_all, kCopyWarps, PutCall) {
+  Copy copy = warpsCopy();
+  meet(call);
+  // Each block, and each warp from one round to the next, changes between the ranks. So no skew favours any of them.
+  forOwnJobs(kCopyWarps, call.pieces * call.ranks, [&](uint32_t job) {
+    const uint32_t index = job / call.ranks;
+    const uint32_t turn = index * call.ranks / NBLOCKS;
+    const Put put = call.puts[(call.rank + job + turn + turn / kCopyWarps) % call.ranks];
+    const uint64_t begin = uint64_t{index} * call.pieceBytes;
+    if (begin >= put.bytes) return;
+    const auto size = static_cast<uint32_t>(lesser<uint64_t>(call.pieceBytes, put.bytes - begin));
+    copy.reclaim();
+    beginLoad(copy, put.from + begin, size);
+    copy.endLoads();
+    if (leadsWarp()) copy.store(put.to + begin, ownPiece(), size, hw::Use::kOnce);
+  });
+  copy.drain();
+  meet(call);
+}
+
+LANEWAY_KERNEL(paced_copy, kCopyWarps, PacedCall) {
+  Copy copy = warpsCopy();
+  const PacedEnd own = call.ends[call.rank];
+  forOwnJobs(kCopyWarps, call.pieces, [&](uint32_t piece) {
+    const PacedEnd other = call.ends[(call.rank + 1 + piece % (call.ranks - 1)) % call.ranks];
+    const Hop hop{own.clocks, other.clocks};
+    const uint64_t at = uint64_t{piece} * call.pieceBytes;
+    copy.reclaim();
+    beginLoad(copy, (call.loads ? other : own).source + at, call.pieceBytes, call.loads ? hop : Hop{});
+    copy.endLoads();
+    if (leadsWarp())
+      copy.store((call.loads ? own : other).target + at, ownPiece(), call.pieceBytes, hw::Use::kOnce,
+                 call.loads ? Hop{} : hop);
+  });
+}
+
+// One warp loads the first piece of the next rank's source again and again, each time after the last has come.
+LANEWAY_KERNEL(paced_chain, kCopyWarps, PacedCall) {
+  if (hw::block() != 0 || hw::warp() != 0) return;
+  Copy copy = warpsCopy();
+  const PacedEnd own = call.ends[call.rank];
+  const PacedEnd other = call.ends[(call.rank + 1) % call.ranks];
+  LANEWAY_ROLLED
+  for (uint32_t turn = 0; turn < call.pieces; ++turn) {
+    beginLoad(copy, other.source, call.pieceBytes, {own.clocks, other.clocks});
+    copy.endLoads();
+  }
+}
+
+}  // namespace laneway::baselines
