@@ -22,12 +22,13 @@ namespace laneway::emulator {
 namespace {
 
 bool underAsan() { return &__sanitizer_start_switch_fiber != nullptr; }
-bool underTsan() { return &__tsan_create_fiber != nullptr; }
 
 // AddressSanitizer takes a call that does not return for the end of the frames above it, and would forget them.
 [[gnu::noinline, gnu::no_sanitize_address]] void jumpTo(void** place) { __builtin_longjmp(place, 1); }
 
 }  // namespace
+
+bool underTsan() { return &__tsan_create_fiber != nullptr; }
 
 Fiber::Fiber(char* stack, void (*entry)()) : stack_(stack) {
   if (underAsan()) __asan_unpoison_memory_region(stack, kStackBytes);

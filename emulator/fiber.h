@@ -47,4 +47,6 @@ class Fiber {
 void signalOrder(void* key);
 void observeOrder(void* key);
 
+bool underTsan();
+
 }  // namespace laneway::emulator

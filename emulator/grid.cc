@@ -1,10 +1,13 @@
 #include "emulator/grid.h"
 
+#include "emulator/variables.h"
+
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <cstring>
 #include <thread>
 #include <utility>
 
@@ -60,18 +63,20 @@ Grid::Grid(const Launch& launch, uint64_t seed)
       sharedMemory_(launch.blocks, std::vector<char>(launch.sharedBytes, 0x5A)),
       blockMeetings_(launch.blocks),
       warpMeetings_(static_cast<size_t>(launch.blocks) * launch.warps),
+      heldStores_(launch.blocks),
       finishedInBlock_(launch.blocks) {
   thread_local Stacks stacks;
-  const size_t count = warpMeetings_.size() * kWarpWidth;
+  const size_t count = warpMeetings_.size() * warpWidth();
   char* stack = stacks.reserve(count);
   // The fibers share these lists without any order, so they must never move.
   ready_.reserve(count);
   paused_.reserve(count);
   for (Meeting& meeting : blockMeetings_) meeting.waiting.reserve(count / launch.blocks);
-  for (Meeting& meeting : warpMeetings_) meeting.waiting.reserve(kWarpWidth);
+  for (Meeting& meeting : warpMeetings_) meeting.waiting.reserve(warpWidth());
   for (int index = 0; index < static_cast<int>(count); ++index, stack += Fiber::kStackBytes) {
-    const int block = index / kWarpWidth / launch.warps;
-    const ThreadPlace place{block, index / kWarpWidth % launch.warps, index % kWarpWidth, sharedMemory_[block].data()};
+    const int block = index / warpWidth() / launch.warps;
+    const ThreadPlace place{block, index / warpWidth() % launch.warps, index % warpWidth(),
+                            sharedMemory_[block].data()};
     threads_.emplace_back(place, stack, &Grid::threadMain);
   }
   for (int sm = 0; sm < launch.sms; ++sm) startNextBlock();
@@ -91,6 +96,7 @@ std::optional<std::string> Grid::run(const Launch& launch, uint64_t seed) {
   if (grid.oneIn(4)) std::this_thread::sleep_for(microseconds(grid.random_() % 3000));
   signalOrder(&grid.threads_);
   grid.schedule();
+  for (int block = 0; block < launch.blocks; ++block) grid.release(block);
   observeOrder(&grid.finished_);
   currentGrid = nullptr;
   if (grid.refusal_[0] == '\0') return std::nullopt;
@@ -167,15 +173,20 @@ void Grid::meet(Meeting& meeting, size_t size) {
   observeOrder(key);
 }
 
-void Grid::syncBlock() { meet(blockMeetings_[self().place.block], static_cast<size_t>(launch_.warps) * kWarpWidth); }
+void Grid::syncBlock() { meet(blockMeetings_[self().place.block], static_cast<size_t>(launch_.warps) * warpWidth()); }
 
 const uint64_t* Grid::exchangeInWarp(uint64_t value) {
   const ThreadPlace& place = self().place;
   Meeting& meeting = warpMeetings_[place.block * launch_.warps + place.warp];
   auto& values = meeting.values[meeting.round % 2];
   values[place.thread] = value;
-  meet(meeting, kWarpWidth);
+  meet(meeting, warpWidth());
   return values.data();
+}
+
+void Grid::release(int block) {
+  for (const HeldStore& store : heldStores_[block]) std::memcpy(store.to, store.value.data(), store.bytes);
+  heldStores_[block].clear();
 }
 
 void Grid::pause() {

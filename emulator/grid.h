@@ -14,6 +14,7 @@
 #include "emulator/machine.h"
 #include "emulator/memory.h"
 #include "emulator/window.h"
+#include "jit_templates/parameters.h"
 
 namespace laneway::emulator {
 
@@ -39,6 +40,13 @@ struct PendingCopy {
   const char* from;  // null once the bytes are in `held`
   uint32_t bytes;
   std::vector<char> held;
+};
+
+// An ordinary store to a peer that has not landed yet.
+struct HeldStore {
+  void* to;
+  size_t bytes;
+  std::array<char, kVectorBytes> value;
 };
 
 struct Thread {
@@ -71,6 +79,8 @@ class Grid {
   bool oneIn(uint32_t chances) { return below(chances) == 0; }
   void syncBlock();
   const uint64_t* exchangeInWarp(uint64_t value);
+  void hold(const HeldStore& store) { heldStores_[self().place.block].push_back(store); }
+  void release(int block);
   void pause();
   void progress();
   [[noreturn]] void refuse(const std::string& reason);
@@ -80,7 +90,7 @@ class Grid {
   struct Meeting {
     std::vector<Thread*> waiting;
     uint32_t round = 0;
-    std::array<std::array<uint64_t, kWarpWidth>, 2> values{};  // by the parity of the round
+    std::array<std::array<uint64_t, kThreadsPerWarp>, 2> values{};  // by the parity of the round
   };
 
   Grid(const Launch& launch, uint64_t seed);
@@ -100,6 +110,7 @@ class Grid {
   std::vector<Thread*> ready_;   // run in this round, last first
   std::vector<Thread*> paused_;  // run in the next
   Thread* running_ = nullptr;
+  std::vector<std::vector<HeldStore>> heldStores_;  // [block]
   std::vector<size_t> finishedInBlock_;
   int startedBlocks_ = 0;
   size_t finished_ = 0;

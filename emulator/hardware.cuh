@@ -14,11 +14,12 @@
 namespace laneway::hw {
 
 using emulator::Access;
-using emulator::kWarpWidth;
+
 using emulator::nanoseconds;
 using emulator::pause;
 using emulator::syncBlock;
 
+constexpr int kWarpWidth = LANEWAY_WARP_WIDTH;
 inline int thread() { return emulator::place().thread; }
 inline int warp() { return emulator::place().warp; }
 inline int block() { return emulator::place().block; }
@@ -73,7 +74,10 @@ inline void setBits(uint32_t* word, uint32_t bits) { __atomic_fetch_or(word, bit
 inline int32_t add(int32_t* word, int32_t amount) { return __atomic_fetch_add(word, amount, __ATOMIC_RELAXED); }
 inline uint64_t add(uint64_t* word, uint64_t amount) { return __atomic_fetch_add(word, amount, __ATOMIC_RELAXED); }
 inline void addAcquiring(uint64_t* word, uint64_t amount) { __atomic_fetch_add(word, amount, __ATOMIC_SEQ_CST); }
-inline void tallyInOrder(uint64_t* word, uint64_t amount) { __atomic_fetch_add(word, amount, __ATOMIC_RELEASE); }
+inline void tallyInOrder(uint64_t* word, uint64_t amount) {
+  emulator::release();
+  __atomic_fetch_add(word, amount, __ATOMIC_RELEASE);
+}
 inline uint32_t exchangeInOrder(uint32_t* word, uint32_t value) {
   return __atomic_exchange_n(word, value, __ATOMIC_ACQ_REL);
 }
@@ -96,7 +100,10 @@ inline uint64_t compareExchange(uint64_t* word, uint64_t expected, uint64_t valu
   __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
   return expected;
 }
-inline uint32_t countFinished(uint32_t* word) { return __atomic_fetch_add(word, 1, __ATOMIC_ACQ_REL); }
+inline uint32_t countFinished(uint32_t* word) {
+  emulator::release();
+  return __atomic_fetch_add(word, 1, __ATOMIC_ACQ_REL);
+}
 
 template <class Word>
 Word loadEntry(const Word* at) {
@@ -122,20 +129,23 @@ Word loadPeer(const Word* at) {
 
 template <class Word>
 void storePeer(Word* at, Word value) {
-  emulator::checkAccess(at, sizeof(Word), sizeof(Word), Access::kStore);
-  *at = value;
+  if (!emulator::holdsStore(at, &value, sizeof(Word))) *at = value;
 }
 
 inline uint64_t loadFlag(const uint64_t* flag) {
   emulator::checkAccess(flag, sizeof(*flag), sizeof(*flag), Access::kPoll);
   return __atomic_load_n(flag, __ATOMIC_ACQUIRE);
 }
-inline void postFlag(uint64_t* flag, uint64_t value) {
+// To ThreadSanitizer a credit is a release too, since it cannot order reads alone.
+inline void postCredit(uint64_t* flag, uint64_t value) {
   emulator::checkAccess(flag, sizeof(*flag), sizeof(*flag), Access::kFlag);
   __atomic_store_n(flag, value, __ATOMIC_RELEASE);
   emulator::progress();
 }
-inline void postCredit(uint64_t* flag, uint64_t value) { postFlag(flag, value); }
+inline void postFlag(uint64_t* flag, uint64_t value) {
+  emulator::release();
+  postCredit(flag, value);
+}
 
 enum class Use : uint8_t { kOnce, kAgain, kKept };
 
@@ -152,10 +162,7 @@ inline Vector loadVector(const char* at, Use /*use*/) {
   emulator::checkAccess(at, kVectorBytes, kVectorBytes, Access::kLoad);
   return *reinterpret_cast<const Vector*>(at);
 }
-inline void storeVector(char* at, const Vector& value, Use /*use*/) {
-  emulator::checkAccess(at, kVectorBytes, kVectorBytes, Access::kStore);
-  *reinterpret_cast<Vector*>(at) = value;
-}
+inline void storeVector(char* at, const Vector& value, Use /*use*/) { storePeer(reinterpret_cast<Vector*>(at), value); }
 inline void storeOnce(int64_t* at, int64_t value) { storePeer(at, value); }
 inline void storeOnce(float* at, float value) { storePeer(at, value); }
 

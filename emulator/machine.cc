@@ -22,21 +22,33 @@ void remember(const Window& window) {
   refuse("the kernel uses more windows than the emulator tracks");
 }
 
+enum class Memory : uint8_t { kOther, kOwnWindow, kPeersWindow };
+
 // Counts the access if a window holds it.
-bool countInWindow(Range range, Access access) {
+Memory countInWindow(Range range, Access access) {
   for (const Window* window : Grid::current().windows) {
     for (int place = 0; window != nullptr && place < window->teamSize; ++place) {
       const int peer = window->teammate(place);
       if (!Range(window->peers[peer]->data(), window->sizes[peer]).holds(range)) continue;
-      if (peer == window->rank) return true;
+      if (peer == window->rank) return Memory::kOwnWindow;
       const uint64_t amount = access == Access::kLoad || access == Access::kStore ? range.end - range.begin : 1;
       using Link = LanewayLinkTraffic;
       constexpr std::array kKinds{&Link::loadedBytes, &Link::storedBytes, &Link::flags, &Link::polls};
       countTraffic(window->origins[window->rank], window->origins[peer], kKinds[static_cast<int>(access)], amount);
-      return true;
+      return Memory::kPeersWindow;
     }
   }
-  return false;
+  return Memory::kOther;
+}
+
+Memory locate(const void* at, size_t bytes, size_t alignment, Access access) {
+  const Range range(at, bytes);
+  if (range.begin % alignment != 0 || bytes % alignment != 0) refuse("an access is misaligned");
+  if (const Memory memory = countInWindow(range, access); memory != Memory::kOther) return memory;
+  const std::vector<Range>& allocations = Grid::current().allocations();
+  const auto after = std::ranges::upper_bound(allocations, range.begin, {}, &Range::begin);
+  if ((after != allocations.begin() && std::prev(after)->holds(range)) || reachesHostMemory()) return Memory::kOther;
+  Grid::current().refuse(formatted("an access of {} bytes is outside every window and allocation", bytes));
 }
 
 void checkSlot(const char* slot, uint32_t bytes) {
@@ -78,15 +90,19 @@ void refuse(const char* reason) { Grid::current().refuse(reason); }
 uint64_t nanoseconds() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
 void checkAccess(const void* at, size_t bytes, size_t alignment, Access access) {
-  const Range range(at, bytes);
-  if (range.begin % alignment != 0 || bytes % alignment != 0) refuse("an access is misaligned");
-  if (countInWindow(range, access)) return;
-  const std::vector<Range>& allocations = Grid::current().allocations();
-  const auto after = std::ranges::upper_bound(allocations, range.begin, {}, &Range::begin);
-  if (after != allocations.begin() && std::prev(after)->holds(range)) return;
-  if (reachesHostMemory()) return;
-  Grid::current().refuse(formatted("an access of {} bytes is outside every window and allocation", bytes));
+  locate(at, bytes, alignment, access);
 }
+
+// ThreadSanitizer must see each store where it is made.
+bool holdsStore(void* at, const void* value, size_t bytes) {
+  if (locate(at, bytes, bytes, Access::kStore) != Memory::kPeersWindow || underTsan()) return false;
+  HeldStore store{at, bytes, {}};
+  std::memcpy(store.value.data(), value, bytes);
+  Grid::current().hold(store);
+  return true;
+}
+
+void release() { Grid::current().release(place().block); }
 
 void countEntry(const void* at, size_t bytes) {
   checkAccess(at, bytes, bytes, Access::kLoad);

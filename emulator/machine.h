@@ -7,9 +7,6 @@
 #pragma GCC visibility push(default)
 namespace laneway::emulator {
 
-// Each thread is a fiber. Two are enough to run every collective and every strided loop for real.
-constexpr int kWarpWidth = 2;
-
 struct ThreadPlace {
   int block;
   int warp;
@@ -37,6 +34,10 @@ enum class Access : uint8_t { kLoad, kStore, kFlag, kPoll };
 // Refuses an access that is misaligned, or outside the windows and this process's device memory. Counts one that
 // crosses a link.
 void checkAccess(const void* at, size_t bytes, size_t alignment, Access access);
+// Checks a store, and returns true if it crosses a link and has been held back. It then lands at the block's next
+// `release`, or at the end of the kernel. So a credit that stands where a flag is needed gives wrong rows.
+bool holdsStore(void* at, const void* value, size_t bytes);
+void release();
 // The same for an entry of the row map, which is counted as the rank's own work.
 void countEntry(const void* at, size_t bytes);
 // Refuses a flag that is shared with a kernel of the caller's from outside the default memory synchronization domain.

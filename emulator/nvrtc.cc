@@ -46,10 +46,14 @@ std::string ownPath() {
   return fs::absolute(info.dli_fname);
 }
 
+std::string kernelFlags() {
+  return laneway::formatted("{} -DLANEWAY_WARP_WIDTH={}", LANEWAY_KERNEL_FLAGS, laneway::emulator::warpWidth());
+}
+
 std::vector<std::string> commandIn(const fs::path& folder) {
   const char* compiler = std::getenv("LANEWAY_EMULATOR_CXX");
   std::vector<std::string> words{compiler == nullptr ? LANEWAY_HOST_COMPILER : compiler};
-  std::istringstream flags(LANEWAY_KERNEL_FLAGS);
+  std::istringstream flags(kernelFlags());
   for (std::string flag; flags >> flag;) words.push_back(flag);
   words.insert(words.end(), {"-I", folder, folder / kMainFile, ownPath(), "-o", folder / "kernel.so"});
   return words;
@@ -97,7 +101,7 @@ nvrtcResult nvrtcVersion(int* major, int* minor) {
   constexpr int kFirst = 1'000'000'000;
   *major = laneway::emulator::numberIn("LANEWAY_EMULATOR_NVRTC", 13);
   const size_t hash =
-      std::hash<std::string>()(laneway::formatted("{} {}", laneway::embeddedSources().digest, LANEWAY_KERNEL_FLAGS));
+      std::hash<std::string>()(laneway::formatted("{} {}", laneway::embeddedSources().digest, kernelFlags()));
   *minor = kFirst + static_cast<int>(hash % kFirst);
   return NVRTC_SUCCESS;
 }

@@ -83,8 +83,10 @@ void check(nvrtcResult result) {
 
 // The entries of a program are optimized on up to six threads.
 std::vector<std::string> optionsFor(const Program& program) {
-  return {formatted("--gpu-architecture=sm_{}", program.architecture), "--std=c++20",
-          "--device-as-default-execution-space", "--no-source-include", "--split-compile=6"};
+  std::vector<std::string> options{formatted("--gpu-architecture=sm_{}", program.architecture), "--std=c++20",
+                                   "--device-as-default-execution-space", "--no-source-include", "--split-compile=6"};
+  options.insert(options.end(), program.options.begin(), program.options.end());
+  return options;
 }
 
 struct DestroyProgram {

@@ -17,6 +17,7 @@ struct Program {
   int architecture;                     // 90 for sm_90
   int ncclVersion = NCCL_VERSION_CODE;  // chooses NCCL's device headers
   std::vector<SourceFile> ownFiles{};   // beside the embedded ones
+  std::vector<std::string> options{};   // beside NVRTC's usual ones
 };
 
 // The NVRTC that the process uses. Fails if there is none that can work.

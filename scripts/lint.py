@@ -34,7 +34,7 @@ def template_flags(build: Path) -> Command:
     (folder / "spec.h").write_text(SPEC)
     for layer in ("hardware.cuh", "lsa.cuh", "gin.cuh"):
         (folder / "jit_templates/hw" / layer).write_text(f'#include "emulator/{layer}"\n')
-    return ["-xc++", "-std=c++20", "-Wall", "-Wextra", "-Wshadow", "-I", folder, "-I", ROOT]
+    return ["-xc++", "-std=c++20", "-DLANEWAY_WARP_WIDTH=32", "-Wall", "-Wextra", "-Wshadow", "-I", folder, "-I", ROOT]
 
 
 def passes(command: Command) -> bool:

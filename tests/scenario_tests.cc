@@ -35,9 +35,16 @@ constexpr Target withOwnGpus(Target target) {
   return target;
 }
 
-constexpr std::array<NamedTarget, 17> kTargets{{
+constexpr Target withWideWarps(Target target) {
+  target.wideWarps = true;
+  return target;
+}
+
+constexpr std::array<NamedTarget, 19> kTargets{{
     {"emulator", "[emulator]", emulated(0)},
     {"emulator with a link", "[emulator][link]", withOwnGpus(emulated(0))},
+    {"emulator with warps of 32", "[emulator][wide]", withWideWarps(emulated(0)), 0, kWideWarps},
+    {"emulator with warps of 32 in 2 teams", "[emulator][wide][teams]", withWideWarps(emulated(2)), 4, kWideWarps},
     {"emulator in 2 teams of 1", "[emulator][teams][2x1]", emulated(1), 2, 0},
     {"emulator in 2 teams of 2", "[emulator][teams][2x2]", emulated(2), 4, kSeveralTeams | kProtocol},
     {"emulator in 2 teams of 4", "[emulator][teams][2x4]", emulated(4), 8, 0},
@@ -111,7 +118,7 @@ void addScenarioTests() {
       allTags += scenario.has(kLowLatency) ? "[ll]" : "[ht]";
       // Sanitizers are slow, so across teams they take only the scenarios that are about teams.
       const bool sanitized = scenario.has(kProtocol) && (!target.acrossTeams() || scenario.has(kSeveralTeams));
-      const bool plainEmulator = target.emulated && !target.roundRobin && !target.ownGpus;
+      const bool plainEmulator = target.emulated && !target.roundRobin && !target.ownGpus && !target.wideWarps;
       if (plainEmulator && sanitized) allTags += "[protocol]";
       if (plainEmulator && scenario.has(kProperty) && !target.acrossTeams()) allTags += "[property]";
       const int ranks = named.ranks == 0 ? scenario.ranks : named.ranks;

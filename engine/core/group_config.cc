@@ -154,6 +154,7 @@ GroupConfig resolveGroupConfig(const ncclEpGroupConfig_t& given, const Wiring& w
   config.link = resolveLinkModel(wiring, device.architecture, settings);
   if (!config.lowLatency) config.pacing = resolvePacing(wiring, settings);
   config.clip = settings.flag("LANEWAY_CLIP", LANEWAY_CLIP_BY_DEFAULT);
+  config.lineInfo = settings.flag("LANEWAY_LINE_INFO", false);
   return config;
 }
 

@@ -40,6 +40,7 @@ struct GroupConfig {
   bool masks = false;
   bool topkGiven = false;
   bool clip = false;
+  bool lineInfo = false;
   bool dropOverflow = false;
   bool windowsRequired = false;
   bool markUnusedRows = false;  // clients of the first release expect unused flat rows to name no expert

@@ -33,7 +33,9 @@ Program GroupPlan::programOf(std::vector<std::string> files, int blocks, const s
       "#pragma once\n#define NBLOCKS {}\n{}namespace laneway::spec {{\nconstexpr int kRanks = {};\n"
       "constexpr int kTeamSize = {};\nconstexpr bool kAllPairs = {};\nconstexpr bool kMasks = {};\n{}}}\n",
       blocks, ginLines(config.gin), config.ranks, config.teamSize, allPairs_, config.masks, constants);
-  return {std::move(files), spec, config.device.architecture, config.ncclVersion};
+  Program program{std::move(files), spec, config.device.architecture, config.ncclVersion};
+  if (config.lineInfo) program.options.emplace_back("--generate-line-info");
+  return program;
 }
 
 // Dispatch and combine on equally many SMs share a program, since NVRTC takes a second over NCCL's headers and reads

@@ -1,5 +1,6 @@
 #include <cstdlib>
 #include <future>
+#include <regex>
 
 #include "engine/api/compatibility.h"
 #include "runtime/format.h"
@@ -82,6 +83,28 @@ TEST_CASE("every template compiles with the real NVRTC") {
     if (!lowLatency || config.masks) programs.push_back(programWith(lowLatency ? "mask_clean" : "route", config));
     checkCompiles(programs);
   }
+}
+
+// The two 16-bit combines of high throughput spill 8 bytes, and may spill no more.
+TEST_CASE("the kernels of the usual shape spill no further registers") {
+  GroupConfig config = resolvedFor(kDeepSeekV3);
+  std::vector programs{programWith("route", config), programWith("dispatch", config)};
+  config.lowLatency = true;
+  programs.push_back(programWith("dispatch", config));
+  const std::regex known("function 'combine_(bf|fp)16', 8 bytes spill stores");
+  for (Program& program : programs) {
+    program.options = {"--ptxas-options=--warn-on-spills", "--ptxas-options=--warning-as-error"};
+    try {
+      checkCompiles({program});
+    } catch (const Error& error) {
+      CHECK_THAT(error.what(), contains("jit_templates/ht/combine.cu") && contains("spill stores"));
+      CHECK_THAT(std::regex_replace(error.what(), known, ""), !contains("spill stores"));
+    }
+  }
+}
+
+TEST_CASE("line info is compiled in on request") {
+  checkCompiles({programWith("route", resolvedFor({}, {{"LANEWAY_LINE_INFO", "1"}}))}, {".debug_line", "route.cu"});
 }
 
 TEST_CASE("every GIN call compiles for every backend, before or after the LSA layer") {

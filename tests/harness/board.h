@@ -20,6 +20,7 @@ struct Target {
   int teamSize = 0;         // 0 for one team
   bool roundRobin = false;  // the ranks are dealt over hosts of that many, and otherwise follow each other
   bool ownGpus = false;     // the ranks are told that they have, which is the path of real users
+  bool wideWarps = false;   // the emulator's have 32 threads
   bool operator==(const Target&) const = default;
 
   bool acrossTeams() const { return teamSize != 0; }

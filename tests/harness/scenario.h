@@ -64,6 +64,7 @@ enum Trait : uint16_t {
   kSeveralTeams = 1024,
   kHeavy = 2048,      // more than 8 ranks of it do not fit one machine
   kRankOrder = 4096,  // is about ranks that are out of host order
+  kWideWarps = 8192,  // takes other paths with warps of 32 threads than with 2
 };
 
 struct Scenario {

@@ -110,8 +110,8 @@ void backwardBudgets(const Trial& trial) {
 std::vector<Scenario> backwardScenarios() {
   return {
       {"the backward pass", 4, backwardPass, kProtocol},
-      {"weighted combine", 4, weightedCombine, kProtocol},
-      {"the backward pass of a weighted combine", 4, weightedBackward, kProtocol},
+      {"weighted combine", 4, weightedCombine, kProtocol | kWideWarps},
+      {"the backward pass of a weighted combine", 4, weightedBackward, kProtocol | kWideWarps},
       {"weights with rows of several tiles", 4, wideRows},
       {"gradients may overwrite the forward rows", 4, weightedBackwardInPlace},
       {"weights and gradients of dropped rows", 4, droppedRows},

@@ -314,7 +314,7 @@ std::vector<Scenario> lowLatencyScenarios() {
       {"rows of any size", 4, anyHiddenSize, kLowLatency | kProtocol},
       {"a send waits for nobody and does all of the sending", 4, sendOnly, kLowLatency | kProtocol},
       {"ncclEpComplete on another stream", 2, completeOnAnotherStream, kLowLatency | kProcessesOnly},
-      {"lanes share the tokens of a small batch", 4, lanesShareTokens, kLowLatency | kProtocol | kHeavy},
+      {"lanes share the tokens of a small batch", 4, lanesShareTokens, kLowLatency | kProtocol | kHeavy | kWideWarps},
       {"NVFP4 combine", 4, fp4Combine, kLowLatency},
       {"NVFP4 with the caller's scales", 4, fp4WithCallersScales, kLowLatency},
       {"outputs in windows", 4, windowOutputs, kLowLatency | kProtocol},

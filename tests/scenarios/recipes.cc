@@ -102,8 +102,8 @@ std::vector<Scenario> recipeScenarios() {
       {"forwarded scales of any length", 4, longScales, kBothAlgorithms | kHeavy},
       {"FP8 dispatch", 4, fp8Dispatch, kBothAlgorithms},
       {"MXFP8 dispatch", 4, mxfp8Dispatch, kBothAlgorithms | kHeavy},
-      {"MXFP8 combine", 4, mxfp8Combine},
-      {"quantized rows are dropped", 4, droppedRowsHaveNoScales, kProtocol},
+      {"MXFP8 combine", 4, mxfp8Combine, kWideWarps},
+      {"quantized rows are dropped", 4, droppedRowsHaveNoScales, kProtocol | kWideWarps},
       {"MXFP8 keeps NaN and infinity", 1, nonFiniteValuesSurvive, kFixedRanks},
   };
 }

@@ -189,15 +189,15 @@ void dropsWholeTokensFirst(const Trial& trial) {
 std::vector<Scenario> rowScenarios() {
   return {
       {"every dtype in both layouts", 4, everyDtype, kProtocol | kBothAlgorithms},
-      {"a batch longer than the rings", 4, ringsWrap, kProtocol},
+      {"a batch longer than the rings", 4, ringsWrap, kProtocol | kWideWarps},
       {"tokens that no peer pulls", 2, tokensThatStayHome, kFixedRanks},
-      {"counters and alignment", 4, countersAndAlignment, kProtocol},
+      {"counters and alignment", 4, countersAndAlignment, kProtocol | kWideWarps},
       {"uneven and empty batches", 4, unevenBatches, kProtocol | kBothAlgorithms},
       {"all tokens pick one expert", 4, oneHotExpert, kBothAlgorithms},
       {"a rank that received nothing passes NULL", 4, nullForAnEmptyInput},
       {"hidden sizes from 8 to 32768", 4, hiddenSizes, kBothAlgorithms | kHeavy},
-      {"top-k from 1 to 256", 4, topkSizes, kBothAlgorithms},
-      {"many wide rows of one token", 4, manyWideRows, kProtocol},
+      {"top-k from 1 to 256", 4, topkSizes, kBothAlgorithms | kWideWarps},
+      {"many wide rows of one token", 4, manyWideRows, kProtocol | kWideWarps},
       {"from 1 to 4096 experts a rank", 4, expertCounts, kBothAlgorithms | kHeavy},
       {"1 rank", 1, usualShape, kBothAlgorithms | kFixedRanks},
       {"3 ranks", 3, usualShape, kBothAlgorithms | kFixedRanks},
@@ -206,10 +206,10 @@ std::vector<Scenario> rowScenarios() {
       {"32768 tokens", 2, longBatch, kBothAlgorithms | kFixedRanks},
       {"a DeepSeek-V3 batch", 8, realBatch, kLargest | kBothAlgorithms | kFixedRanks},
       {"byte offsets past 4 GiB", 1, hugeOffsets, kLargest | kBothAlgorithms | kFixedRanks},
-      {"absent and repeated ids", 4, absentAndRepeatedIds, kBothAlgorithms},
+      {"absent and repeated ids", 4, absentAndRepeatedIds, kBothAlgorithms | kWideWarps},
       {"sums of subnormal values and of -0", 4, sumsOfTinyValues, kBothAlgorithms},
       {"sums beyond the range of the dtype", 4, sumsBeyondTheRange, kBothAlgorithms},
-      {"overflow is dropped", 4, dropsOverflow, kProtocol},
+      {"overflow is dropped", 4, dropsOverflow, kProtocol | kWideWarps},
       {"expert-major drops whole tokens first", 4, dropsWholeTokensFirst, kFixedRanks},
   };
 }

@@ -148,7 +148,7 @@ std::vector<Scenario> windowScenarios() {
   return {
       {"windows in every mode", 4, everyMode, kProtocol},
       {"windows with wide, many and dropped rows", 4, otherShapes},
-      {"windows are reused at once", 4, callsFollowEachOther, kProtocol},
+      {"windows are reused at once", 4, callsFollowEachOther, kProtocol | kWideWarps},
       {"ranks pass different windows, or none", 4, ranksDiffer, kProtocol},
       {"rows go straight to and from windows", 4, rowsCrossOnce, kEmulatorOnly | kOneTeam},
       {"the rules for windows", 4, rulesForWindows},
