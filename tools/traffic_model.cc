@@ -1,7 +1,7 @@
 #include "tools/traffic_model.h"
 
 #include <algorithm>
-#include <bit>
+
 #include <set>
 
 #include "engine/ll/buffer_plan.h"
@@ -85,7 +85,7 @@ LinkBytes lowLatencyDispatch(const Case& chosen, const GroupConfig& config, cons
   const double record = call.scalePart.recordOffset + rows.scaleBytes;
   const double counts = 1.0 * sizeof(int32_t) * (chosen.shape.expertMajor ? config.localExperts() : 1);
   const unsigned lanes = config.sms.dispatch;
-  const double shares = config.acrossTeams() ? 1 : std::clamp(std::bit_floor(lanes / chosen.tokens), 1U, 8U);
+  const double shares = config.acrossTeams() ? 1 : 1 << ll::shareBitsFor(chosen.tokens, config.sms.dispatch);
   const double toTeammates = (config.teamSize - 1) * (shares * pickBytes(chosen) + lanes * counts);
   if (chosen.sendOnly || chosen.masks) {
     return {toTeammates + visits.teammates * row,

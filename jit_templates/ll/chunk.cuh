@@ -2,6 +2,7 @@
 #pragma once
 
 #include "jit_templates/group/teams.cuh"
+#include "jit_templates/ll/parameters.h"
 
 namespace laneway::ll {
 
@@ -34,9 +35,7 @@ struct Chunk {
 // A negative batch is empty. Across teams no token is shared, so that each is one put.
 inline Chunk chunkOf(int batch, bool mayShare = true) {
   if (batch <= 0) return {};
-  const int shareBits = mayShare && !kAcrossTeams ? (batch <= NBLOCKS / 2 ? 1 : 0) + (batch <= NBLOCKS / 4 ? 1 : 0) +
-                                                        (batch <= NBLOCKS / 8 ? 1 : 0)
-                                                  : 0;
+  const int shareBits = mayShare && !kAcrossTeams ? shareBitsFor(batch, NBLOCKS) : 0;
   const int size = divideUp(batch, NBLOCKS);
   const int first = lesser((hw::block() >> shareBits) * size, batch);
   return {first, lesser(size, batch - first), shareBits};

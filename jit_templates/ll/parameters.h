@@ -138,6 +138,11 @@ struct Term {
   float inverseScale;  // NVFP4
 };
 
+// In a small batch, 2 to this power lanes share each token; see chunk.cuh.
+constexpr int shareBitsFor(int batch, int lanes) {
+  return (batch <= lanes / 2 ? 1 : 0) + (batch <= lanes / 4 ? 1 : 0) + (batch <= lanes / 8 ? 1 : 0);
+}
+
 struct MaskCall {
   Peers peers;
   ControlLayout control;

@@ -144,18 +144,21 @@ TEST_CASE("eager mode takes no more memory than a fixed capacity") {
   CHECK(bytesWith(0) == bytesWith(4096));
 }
 
-TEST_CASE("the rings grow with neither the batch nor the ranks") {
-  const auto ringBytes = [](int ranks, int tokens) {
+TEST_CASE("the rings do not grow with the batch, and with the ranks only up to the group's top-k") {
+  const auto ringBytes = [](int ranks, int tokens, int topk) {
     Shape shape = kDeepSeekV3;
     shape.ranks = ranks;
     shape.tokens = tokens;
     ncclEpGroupConfig_t config = groupConfigFor(shape);
-    config.num_topk = shape.topk;
+    config.num_topk = topk;
     Settings settings = settingsWith({});
     const WindowPlan window = Plan(resolveGroupConfig(config, {ranks}, kH100, settings)).window;
     return window.combine[kForward].returns - window.dispatch[kForward].rings.offset;
   };
-  CHECK(ringBytes(64, 65536) == ringBytes(8, 128));
+  CHECK(ringBytes(64, 65536, 8) == ringBytes(8, 128, 8));
+  CHECK(ringBytes(8, 4096, 0) == ringBytes(8, 128, 8));
+  CHECK(ringBytes(256, 4096, 0) == ringBytes(64, 128, 0));
+  CHECK(ringBytes(64, 4096, 0) < size_t{40} << 20);
 }
 
 TEST_CASE("the rings follow the link, and an eighth of a rank has those of the whole") {

@@ -40,7 +40,7 @@ def test_commands_have_their_options():
     commands = [call for line in lines for call in re.findall(r"(\./dev|\blaneway) ([\w-]+)(.*?)(?= -- | #|$)", line)]
     assert commands
     for program, command, options in commands:
-        known = help_of(program, command)
+        known = re.findall(r"[\w-]+", help_of(program, command))
         assert [word for word in (command, *re.findall(r" (--[\w-]+)", options)) if word not in known] == []
 
 

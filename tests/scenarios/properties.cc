@@ -1,11 +1,11 @@
 // Random shapes, routings and call sequences. Every rank draws the same ones from the seed.
 #include <algorithm>
-#include <bit>
 #include <cstdlib>
 #include <deque>
 #include <random>
 #include <set>
 
+#include "jit_templates/ll/parameters.h"
 #include "runtime/format.h"
 #include "tests/scenarios/common.h"
 
@@ -141,7 +141,7 @@ void checkTraffic(const Trial& trial, const OwnedGroup& group, const Workload& w
     if (shape.lowLatency) {
       // A pick for each column, from each lane that shares in its token, and each lane's counts.
       const unsigned lanes = infoOf(group).dispatch_sms;
-      const size_t shares = std::clamp(std::bit_floor(lanes / std::max(workload.batch(self), 1)), 1U, 8U);
+      const size_t shares = size_t{1} << ll::shareBitsFor(workload.batch(self), static_cast<int>(lanes));
       stored += workload.ids(self).size() * 8 * shares + lanes * 4 * (shape.expertMajor ? shape.localExperts() : 1);
       rows = std::ranges::count(received.rows, peer, &ReceivedRow::home);
     } else {
