@@ -74,15 +74,10 @@ PerStep<LinkBytes> highThroughput(const Case& chosen, const ht::Plan& plan, cons
 
 LinkBytes lowLatencyDispatch(const Case& chosen, const GroupConfig& config, const Visits& visits) {
   const ht::RowShape rows = dispatchedRows(chosen.shape);
-  ll::DispatchCall call{};
-  call.tokenPart.rowBytes = rows.bytes;
-  call.scalePart.rowBytes = rows.scaleBytes;
-  call.fp8 = rows.quantized ? Fp8::kMx : Fp8::kOff;
-  call.map.topk = rows.topk;
-  call.localExperts = config.localExperts();
-  ll::planDispatch(call, config);
+  const ll::DispatchPlan plan =
+      ll::planDispatch(config, {chosen.shape.expertMajor, rows.topk, 1}, rows.bytes, rows.scaleBytes, rows.quantized);
   const double row = rows.bytes + rows.scaleBytes;
-  const double record = call.scalePart.recordOffset + rows.scaleBytes;
+  const double record = plan.scalesOffset + rows.scaleBytes;
   const double counts = 1.0 * sizeof(int32_t) * (chosen.shape.expertMajor ? config.localExperts() : 1);
   const unsigned lanes = config.sms.dispatch;
   const double shares = config.acrossTeams() ? 1 : 1 << ll::shareBitsFor(chosen.tokens, config.sms.dispatch);
@@ -94,7 +89,7 @@ LinkBytes lowLatencyDispatch(const Case& chosen, const GroupConfig& config, cons
   }
   // A relay's teammates read the picks for each piece, and the counts in each lane.
   const double fromRelays =
-      (config.teams() - 1) * (config.teamSize - 1) * (call.tokenPart.pieces * pickBytes(chosen) + lanes * counts);
+      (config.teams() - 1) * (config.teamSize - 1) * (plan.tokens.count * pickBytes(chosen) + lanes * counts);
   return {toTeammates + fromRelays + visits.offRail * row,
           visits.teams * record + (config.teams() - 1) * (pickBytes(chosen) + config.teamSize * counts),
           visits.teams * row};

@@ -11,12 +11,6 @@ namespace {
 
 constexpr uint64_t kBanks = 2;
 
-struct Pieces {
-  uint32_t count;
-  uint32_t bytes;
-};
-
-// Equal pieces that a warp moves in whole passes.
 Pieces cut(uint32_t rowBytes, uint32_t largest) {
   const uint32_t count = divideUp(rowBytes, largest);
   return {count, count == 0 ? 0 : roundUp(divideUp(rowBytes, count), kThreadsPerWarp * kVectorBytes)};
@@ -45,6 +39,11 @@ int recordsPerToken(const GroupConfig& config, bool expertMajor, int topk) {
 // Scales start at a vector, so a row with them may be that much longer.
 uint64_t batchBytesFor(const GroupConfig& config) {
   return uint64_t{roundUp(config.maxRowBytes + kVectorBytes, kLineBytes)} * config.maxTokens;
+}
+
+size_t dispatchSharedBytes(const GroupConfig& config, const HandleShape& shape) {
+  return listsEnd(config.ranks, shape.topk) +
+         sizeof(int32_t) * (2 * config.ranks * (shape.expertMajor ? config.localExperts() : 1) + 1);
 }
 
 struct RowMapOffsets {
@@ -112,37 +111,26 @@ uint64_t regionBytesIn(const GroupConfig& config, uint64_t inboxBytes) {
   return roundDown((std::max(inboxBytes, fixed) - fixed) / (inboxBytesFor(config, 1) - fixed), kLineBytes);
 }
 
-void planDispatch(DispatchCall& call, const GroupConfig& config) {
-  for (Part* part : {&call.tokenPart, &call.scalePart}) {
-    // A quantized byte is two of the input.
-    const Pieces pieces = cut(part->rowBytes, call.fp8 == Fp8::kOff ? kLargestPiece : kLargestPiece / 2);
-    part->pieces = pieces.count;
-    part->pieceBytes = pieces.bytes;
-  }
-  if (call.fp8 != Fp8::kOff) call.scalePart.pieces = 0;  // they go with those of the tokens
-  call.scalePart.recordOffset = roundUp(call.tokenPart.rowBytes, kVectorBytes);
-  call.recordBytes = roundUp(call.scalePart.recordOffset + call.scalePart.rowBytes, kLineBytes);
-  const RegionOffsets region = planRegion(config, call.map.expertMajor, call.map.topk);
-  call.byTopk = Divisor::of(call.map.topk);
-  call.byLocalExperts = Divisor::of(call.localExperts);
-  call.picks = region.picks;
-  call.records = region.records;
+DispatchPlan planDispatch(const GroupConfig& config, const HandleShape& shape, uint32_t rowBytes, uint32_t scaleBytes,
+                          bool quantizes) {
+  const uint32_t scalesOffset = roundUp(rowBytes, kVectorBytes);
+  const RegionOffsets region = planRegion(config, shape.expertMajor, shape.topk);
+  // A quantized byte is two of the input, and its scale goes with its piece.
+  return {.tokens = cut(rowBytes, quantizes ? kLargestPiece / 2 : kLargestPiece),
+          .scales = quantizes ? Pieces{} : cut(scaleBytes, kLargestPiece),
+          .scalesOffset = scalesOffset,
+          .recordBytes = roundUp(scalesOffset + scaleBytes, kLineBytes),
+          .picks = region.picks,
+          .records = region.records,
+          .sharedBytes = dispatchSharedBytes(config, shape)};
 }
 
-void planCombine(CombineCall& call, const GroupConfig& config, bool fp4) {
+CombinePlan planCombine(const GroupConfig& config, const HandleShape& shape, uint32_t rowBytes, bool fp4) {
   // A row's scale needs all of it, and across teams a row is one put.
-  const Pieces pieces = fp4 || config.acrossTeams() ? Pieces{1, call.rowBytes} : cut(call.rowBytes, kLargestPiece);
-  call.pieces = pieces.count;
-  call.pieceBytes = pieces.bytes;
-  call.recordBytes = roundUp(fp4 ? Fp4Record{call.rowBytes / 2 / kFp4Block}.bytes() : call.rowBytes, kLineBytes);
-  call.recordsPerToken = recordsPerToken(config, call.map.expertMajor, call.map.topk);
-  call.recordPerColumn = call.recordsPerToken == call.map.topk;
-  call.senderBytes = config.masks ? call.common.inbox.regionBytes : 0;
-}
-
-size_t dispatchSharedBytes(const GroupConfig& config, const HandleShape& shape) {
-  return listsEnd(config.ranks, shape.topk) +
-         sizeof(int32_t) * (2 * config.ranks * (shape.expertMajor ? config.localExperts() : 1) + 1);
+  return {.pieces = fp4 || config.acrossTeams() ? Pieces{1, rowBytes} : cut(rowBytes, kLargestPiece),
+          .recordBytes = roundUp(fp4 ? Fp4Record{rowBytes / 2 / kFp4Block}.bytes() : rowBytes, kLineBytes),
+          .recordsPerToken = recordsPerToken(config, shape.expertMajor, shape.topk),
+          .sharedBytes = listsEnd(config.ranks, shape.topk)};
 }
 
 size_t rowMapBytes(const GroupConfig& config, int topk) { return planRowMap(config, topk).end; }

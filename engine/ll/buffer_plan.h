@@ -25,11 +25,33 @@ uint64_t outboxBytesFor(const GroupConfig& config, uint64_t regionBytes);
 // The largest region in an inbox of that size.
 uint64_t regionBytesIn(const GroupConfig& config, uint64_t inboxBytes);
 
-// Fills in the pieces and the offsets of a call whose parts have their row sizes.
-void planDispatch(DispatchCall& call, const GroupConfig& config);
-void planCombine(CombineCall& call, const GroupConfig& config, bool fp4);
+// Equal pieces of a row, which a warp moves in whole passes.
+struct Pieces {
+  uint32_t count;
+  uint32_t bytes;
+};
 
-size_t dispatchSharedBytes(const GroupConfig& config, const HandleShape& shape);
+struct DispatchPlan {
+  Pieces tokens;
+  Pieces scales;
+  uint32_t scalesOffset;  // in a record
+  uint32_t recordBytes;
+  // Offsets in a region.
+  uint64_t picks;
+  uint64_t records;
+  size_t sharedBytes;
+};
+// The sizes are those of an arriving row and its scales.
+DispatchPlan planDispatch(const GroupConfig& config, const HandleShape& shape, uint32_t rowBytes, uint32_t scaleBytes,
+                          bool quantizes);
+
+struct CombinePlan {
+  Pieces pieces;
+  uint32_t recordBytes;
+  int recordsPerToken;
+  size_t sharedBytes;
+};
+CombinePlan planCombine(const GroupConfig& config, const HandleShape& shape, uint32_t rowBytes, bool fp4);
 
 size_t rowMapBytes(const GroupConfig& config, int topk);
 // `owner` is a digest of the group and the rank.

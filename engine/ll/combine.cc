@@ -53,9 +53,14 @@ void Handle::combine(const CombineArguments& arguments, CUstream stream) {
   call.outputAligned = alignedRows(call.output, call.rowBytes);
   const FormatId format = fp4 ? FormatId::kQuantized : formatOf(output.dtype());
   call.common.signature = signatureOf(*this, call.rowBytes, format);
-  planCombine(call, group().config(), fp4);
-  start(launch, group().plan().combine(format), call, listsEnd(group().config().ranks, call.map.topk),
-        options.send_only != 0);
+  const CombinePlan plan = planCombine(group().config(), shape(), call.rowBytes, fp4);
+  call.pieces = plan.pieces.count;
+  call.pieceBytes = plan.pieces.bytes;
+  call.recordBytes = plan.recordBytes;
+  call.recordsPerToken = plan.recordsPerToken;
+  call.recordPerColumn = plan.recordsPerToken == call.map.topk;
+  call.senderBytes = group().config().masks ? inbox_.regionBytes : 0;
+  start(launch, group().plan().combine(format), call, plan.sharedBytes, options.send_only != 0);
 }
 
 }  // namespace laneway::ll

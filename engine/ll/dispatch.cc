@@ -7,7 +7,7 @@ namespace {
 class DispatchBuilder {
  public:
   DispatchBuilder(const Handle& handle, const Launch& launch, const ncclEpDispatchInputs_t& inputs,
-                  const ncclEpDispatchOutputs_t& outputs)
+                  const ncclEpDispatchOutputs_t& outputs, bool sendOnly)
       : handle_(handle),
         group_(handle.group()),
         config_(group_.config()),
@@ -23,6 +23,10 @@ class DispatchBuilder {
     call.tokens = handle.routing().tokens;
     call.localExperts = config_.localExperts();
     call.attentionRanks = config_.attentionRanks;
+    call.byTopk = Divisor::of(call.map.topk);
+    call.byLocalExperts = Divisor::of(call.localExperts);
+    call.pushes = sendOnly || config_.masks;
+    call.common.relayed = !call.pushes;
   }
 
   void addRows(const Payload& payload, Recipe recipe) {
@@ -61,7 +65,19 @@ class DispatchBuilder {
       addCounters("layout_info.src_rank_counters", info.src_rank_counters, config_.ranks);
   }
 
+  void addPlan(const DispatchPlan& plan) {
+    call.tokenPart.pieces = plan.tokens.count;
+    call.tokenPart.pieceBytes = plan.tokens.bytes;
+    call.scalePart.pieces = plan.scales.count;
+    call.scalePart.pieceBytes = plan.scales.bytes;
+    call.scalePart.recordOffset = plan.scalesOffset;
+    call.recordBytes = plan.recordBytes;
+    call.picks = plan.picks;
+    call.records = plan.records;
+  }
+
   DispatchCall call{};
+  bool hasWindow = false;
 
  private:
   void addInput(Part& part, const Tensor& input, const Arriving& rows, uint32_t alignment) const {
@@ -86,13 +102,17 @@ class DispatchBuilder {
             "{}.data is not at its win_offset, {}, in its window. Make them agree, or pass only one.", name,
             output.windowOffset());
     addWindow(part, output);
-    require(part.window == nullptr || part.windowOffset % std::max<size_t>(alignment, output.elementBytes()) == 0,
+    require(!output.isWindow() || part.windowOffset % std::max<size_t>(alignment, output.elementBytes()) == 0,
             "{}.win_offset is {}, which misaligns it.", output.name(), part.windowOffset);
   }
 
-  void addWindow(Part& part, const Tensor& output) const {
+  // A sender may write a peer's output only once that peer has begun the call. One that pushes waits for no peer, and
+  // other teams cannot reach the output at all.
+  void addWindow(Part& part, const Tensor& output) {
     if (!output.isWindow()) return;
-    part.window = output.window(space_);
+    hasWindow = true;
+    ncclWindow_t window = output.window(space_);
+    if (!call.pushes && !config_.acrossTeams()) part.window = window;
     part.windowOffset = output.windowOffset();
     if (!group_.hasExperts()) part.outputAligned = alignedRows(part.windowOffset, part.rowBytes);
   }
@@ -121,23 +141,19 @@ void Handle::dispatch(const DispatchArguments& arguments, Recipe recipe, CUstrea
   requireAllowed(options.pass_direction, outputs.dispatch_signal, recipe.hasScales());
 
   Launch launch(*this, stream);
-  DispatchBuilder builder(*this, launch, inputs, outputs);
+  DispatchBuilder builder(*this, launch, inputs, outputs, options.send_only != 0);
   builder.addRows({arguments, recipe, config.maxRowBytes, 1}, recipe);
   builder.addMetadata(info);
   DispatchCall& call = builder.call;
-  require(!config.windowsRequired || call.tokenPart.window != nullptr || call.scalePart.window != nullptr,
+  require(!config.windowsRequired || builder.hasWindow,
           "zero_copy is NCCL_EP_ZERO_COPY_ON, but no output is a window in the rank-major layout.");
-  call.pushes = options.send_only != 0 || config.masks;
-  call.common.relayed = !call.pushes;
-  // A sender may write a peer's output only once that peer has begun the call. One that pushes waits for no peer, and
-  // other teams cannot reach the output at all.
-  if (call.pushes || config.acrossTeams()) call.tokenPart.window = call.scalePart.window = nullptr;
   const auto placeOf = [](const Part& part) { return part.window == nullptr ? 0 : part.windowOffset + 1; };
   call.common.signature = signatureOf(*this, call.tokenPart.rowBytes, call.scalePart.rowBytes, call.fp8, call.pushes,
                                       placeOf(call.tokenPart), placeOf(call.scalePart));
-  planDispatch(call, config);
-  start(launch, group().plan().dispatch(recipe.fp8 != Fp8::kOff), call, dispatchSharedBytes(config, shape()),
-        options.send_only != 0);
+  const DispatchPlan plan =
+      planDispatch(config, shape(), call.tokenPart.rowBytes, call.scalePart.rowBytes, recipe.fp8 != Fp8::kOff);
+  builder.addPlan(plan);
+  start(launch, group().plan().dispatch(recipe.fp8 != Fp8::kOff), call, plan.sharedBytes, options.send_only != 0);
   dispatchedTokens_ = call.tokens;
 }
 
