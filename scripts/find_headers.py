@@ -29,9 +29,7 @@ def download_older(build: Path) -> Path:
     if not (target / "nvidia").is_dir():
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", str(target)]
         if subprocess.call([*install, "--group", f"{PYPROJECT}:older-nccl"], stdout=sys.stderr):
-            sys.exit(
-                "Downloading the older NCCL failed; it needs pip 25.1. Or set -Dolder_nccl_dir to its folder, or to nothing."
-            )
+            sys.exit("pip cannot download the older NCCL. Upgrade pip, or set -Dolder_nccl_dir to a folder or nothing.")
     return target / "nvidia/nccl"
 
 
