@@ -22,7 +22,7 @@ ncclDevComm createDevComm(const Communicator& comm, const DevCommPlan& plan) {
     requirements.ginType = plan.gin;
     requirements.ginConnectionType = plan.railsOnly ? NCCL_GIN_CONNECTION_RAIL : NCCL_GIN_CONNECTION_FULL;
     requirements.ginContextCount = plan.contexts;
-    requirements.ginSignalCount = plan.signalsPerContext;
+    requirements.ginSignalCount = plan.signalsPerContext();
     requirements.ginStrongSignalsRequired = requirements.ginVaSignalsRequired = false;
   }
   const auto held = std::make_shared<std::pair<ncclDevCommRequirements, ncclDevComm>>(requirements, ncclDevComm{});

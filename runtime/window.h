@@ -39,13 +39,15 @@ class Window {
 
 struct DevCommPlan {
   int barrierSessions = 0;
-  // Across teams.
+  // Across teams. The lanes are dealt over the contexts, and each has signals of its own.
   ncclGinType_t gin = NCCL_GIN_TYPE_NONE;
   bool railsOnly = false;
   int contexts = 0;
-  int signalsPerContext = 0;
+  int lanes = 0;
+  int laneSignals = 0;
 
   bool needed() const { return barrierSessions != 0 || contexts != 0; }
+  int signalsPerContext() const { return contexts == 0 ? 0 : (lanes + contexts - 1) / contexts * laneSignals; }
 };
 
 class DevComm {

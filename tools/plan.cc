@@ -67,7 +67,7 @@ std::string planAsTable(const PlanOptions& options) {
   text += formatted("SMs: {} for dispatch and {} for combine\nLSA barrier sessions: {}\n", config.sms.dispatch,
                     config.sms.combine, devComm.barrierSessions);
   if (config.acrossTeams()) {
-    text += formatted("GIN: {} contexts of {} signals, {}\n", devComm.contexts, devComm.signalsPerContext,
+    text += formatted("GIN: {} contexts of {} signals, {}\n", devComm.contexts, devComm.signalsPerContext(),
                       devComm.railsOnly ? "along rails" : "between all ranks");
   }
   text += formatted("Library buffers: {:.1f} MiB a rank with one handle; each handle takes {:.2f} MiB\n\n",
@@ -100,7 +100,7 @@ std::string planAsJson(const PlanOptions& options) {
                {"combine_sms", config.sms.combine},
                {"barrier_sessions", plan.group.devComm.barrierSessions},
                {"gin_contexts", plan.group.devComm.contexts},
-               {"gin_signals", plan.group.devComm.signalsPerContext},
+               {"gin_signals", plan.group.devComm.signalsPerContext()},
                {"buffer_bytes", plan.bufferBytes()},
                {"handle_bytes", plan.handleBytes},
                {"nvlink_gb_per_s", plan.link.gbPerS},

@@ -76,15 +76,15 @@ void GroupPlan::addRowKernels(const RowWarps& warps, const std::string& constant
 
 // A context has a queue for each peer. The proxy serves them all in turn on the CPU, and NCCL takes 6 MiB of device
 // memory for each.
-void GroupPlan::addNetwork(int usualContexts, int lanes, int signals) {
+void GroupPlan::addNetwork(int usualContexts, int lanes, int laneSignals) {
   constexpr int kProxysContexts = 4;
   if (!config.acrossTeams()) return;
   if (config.gin == NCCL_GIN_TYPE_PROXY) usualContexts = kProxysContexts;
   devComm.gin = config.gin;
   devComm.railsOnly = config.railsOnly;
   devComm.contexts = std::min(config.sms.largest(), config.mostContexts != 0 ? config.mostContexts : usualContexts);
-  devComm.signalsPerContext = divideUp(lanes, devComm.contexts) * signals;
-  laneSignals = signals;
+  devComm.lanes = lanes;
+  devComm.laneSignals = laneSignals;
 }
 
 }  // namespace laneway

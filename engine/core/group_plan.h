@@ -43,7 +43,6 @@ class GroupPlan {
   GroupConfig config;
   std::vector<KernelSpec> kernels;
   DevCommPlan devComm;
-  int laneSignals = 0;
   // Of the group's window. Its first `controlBytes` start as kCallBeforeFirst.
   uint64_t windowBytes = 0;
   uint64_t controlBytes = 0;
@@ -57,8 +56,8 @@ class GroupPlan {
   KernelId addKernel(const char* file, const char* entry, int blocks, int warps);
   // Adds dispatch, combine and leave. `constants` are the algorithm's own lines of their spec.
   void addRowKernels(const RowWarps& warps, const std::string& constants);
-  // Across teams, deals `lanes` over the contexts, and gives each that many signals of its own.
-  void addNetwork(int usualContexts, int lanes, int signals);
+  // Across teams, gives each of `lanes` that many signals.
+  void addNetwork(int usualContexts, int lanes, int laneSignals);
 
  private:
   Program programOf(std::vector<std::string> files, int blocks, const std::string& constants) const;

@@ -239,7 +239,7 @@ TEST_CASE("the DevComm follows the SM count, in one team and across several") {
     const DevCommPlan several = planFor(2).devComm;
     CHECK((one.barrierSessions == sms + 1 && several.barrierSessions == sms + 1));
     CHECK((one.contexts == 0 && several.contexts == std::min(sms, 32)));
-    CHECK(several.signalsPerContext == (sms > 32 ? 2 : 1) * 4 * (kRouteSignals + 2 * kPipeSignals));
+    CHECK(several.signalsPerContext() == (sms > 32 ? 2 : 1) * 4 * (kRouteSignals + 2 * kPipeSignals));
   }
 }
 
