@@ -75,7 +75,7 @@ Grid::Grid(const Launch& launch, uint64_t seed)
   for (Meeting& meeting : warpMeetings_) meeting.waiting.reserve(warpWidth());
   for (int index = 0; index < static_cast<int>(count); ++index, stack += Fiber::kStackBytes) {
     const int block = index / warpWidth() / launch.warps;
-    const ThreadPlace place{block, index / warpWidth() % launch.warps, index % warpWidth(),
+    const ThreadPlace place{block, index / warpWidth() % launch.warps, index % warpWidth(), launch.warps,
                             sharedMemory_[block].data()};
     threads_.emplace_back(place, stack, &Grid::threadMain);
   }

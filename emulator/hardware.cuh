@@ -22,6 +22,7 @@ using emulator::syncBlock;
 constexpr int kWarpWidth = LANEWAY_WARP_WIDTH;
 inline int thread() { return emulator::place().thread; }
 inline int warp() { return emulator::place().warp; }
+inline int warps() { return emulator::place().warps; }
 inline int block() { return emulator::place().block; }
 using emulator::launch;
 // A poll takes up to 10 ms here.
@@ -200,17 +201,12 @@ inline uint32_t packFp16(float low, float high) {
   return emulator::narrowFp16(low) | uint32_t{emulator::narrowFp16(high)} << 16;
 }
 using emulator::widenFp16;
+inline float widenBf16(uint32_t half) { return __builtin_bit_cast(float, half << 16); }
 inline uint32_t addBf16(uint32_t a, uint32_t b) {
-  const auto sum = [&](int shift) {
-    return __builtin_bit_cast(float, a >> shift << 16) + __builtin_bit_cast(float, b >> shift << 16);
-  };
-  return packBf16(sum(0), sum(16));
+  return packBf16(widenBf16(a) + widenBf16(b), widenBf16(a >> 16) + widenBf16(b >> 16));
 }
 inline uint32_t addFp16(uint32_t a, uint32_t b) {
-  const auto sum = [&](int shift) {
-    return widenFp16(static_cast<uint16_t>(a >> shift)) + widenFp16(static_cast<uint16_t>(b >> shift));
-  };
-  return packFp16(sum(0), sum(16));
+  return packFp16(widenFp16(a) + widenFp16(b), widenFp16(a >> 16) + widenFp16(b >> 16));
 }
 inline uint32_t largerBf16Sizes(uint32_t a, uint32_t b) {
   const auto larger = [&](int shift) {

@@ -11,6 +11,7 @@ struct ThreadPlace {
   int block;
   int warp;
   int thread;
+  int warps;
   char* sharedMemory;
 };
 const ThreadPlace& place();
@@ -34,12 +35,12 @@ enum class Access : uint8_t { kLoad, kStore, kFlag, kPoll };
 // Refuses an access that is misaligned, or outside the windows and this process's device memory. Counts one that
 // crosses a link.
 void checkAccess(const void* at, size_t bytes, size_t alignment, Access access);
+// The same for an entry of the row map, which is counted as the rank's own work.
+void countEntry(const void* at, size_t bytes);
 // Checks a store, and returns true if it crosses a link and has been held back. It then lands at the block's next
 // `release`, or at the end of the kernel. So a credit that stands where a flag is needed gives wrong rows.
 bool holdsStore(void* at, const void* value, size_t bytes);
 void release();
-// The same for an entry of the row map, which is counted as the rank's own work.
-void countEntry(const void* at, size_t bytes);
 // Refuses a flag that is shared with a kernel of the caller's from outside the default memory synchronization domain.
 void checkSignal(const int32_t* flag);
 // Lets the kernel access a window, and returns a teammate's part.

@@ -37,6 +37,9 @@ constexpr int kMaxLowLatencyTokens = 1 << 16;
 constexpr uint32_t kVectorBytes = 16;
 constexpr uint32_t kLineBytes = 128;
 
+// The start of each kernel's shared memory is reserved for its fixed state.
+constexpr uint32_t sharedStateBytes(uint32_t ranks) { return 512 + (ranks + 3) / 4 * kLineBytes; }
+
 // Of a bitmap.
 constexpr int kBitsPerWord = 32;
 
@@ -48,6 +51,12 @@ constexpr uint32_t kPassBytes = kVectorsPerThread * kThreadsPerWarp * kVectorByt
 // that cannot cope with the wrap fails in every test instead of after weeks of training.
 constexpr uint32_t kCallBeforeFirst = 0xFFFFFFFD;
 constexpr uint64_t kUnwritten = uint64_t{kCallBeforeFirst} << 32 | kCallBeforeFirst;
+
+// A flag holds the number of a call above the progress made in it. Flags only grow, modulo 2^64.
+constexpr uint64_t flagValue(uint32_t call, uint32_t progress) { return uint64_t{call} << 32 | progress; }
+
+// Negative while the flag still speaks of an earlier call.
+constexpr int64_t progressIn(uint32_t call, uint64_t flag) { return static_cast<int64_t>(flag - flagValue(call, 0)); }
 
 // In the scale model, the times until which a rank's ways in and out are taken; see pacer.cuh.
 struct LinkClocks {
@@ -93,7 +102,8 @@ struct RankState {
   uint32_t call = kCallBeforeFirst;  // the latest that this rank has begun
   uint32_t clearing;                 // the launch of which a block is clearing the outputs, or 0
   uint32_t noticesReadAt;            // in beats; see incidents.cuh
-  uint32_t finishedLanes[2];         // of a dispatch, and of a combine
+  uint32_t finishedLanes;            // see Lane::finishesLast
+  uint32_t finishedReaders;          // the same in a direct combine
   uint32_t stalled;                  // as the other teams were last told
   int32_t outboxTaken;               // rows; see ll/outbox.cuh
   uint32_t outboxSent;
@@ -114,6 +124,13 @@ struct Peers {
   // Across teams, lanes are dealt over GIN's contexts, and each has a run of the signals in its own.
   int32_t contexts;
   int32_t laneSignals;
+};
+
+// Offsets in the group's window; see OpenBatch.
+struct BatchWords {
+  uint64_t sent;    // uint32_t[bank][receiver]
+  uint64_t totals;  // uint64_t[bank][sender]
+  uint64_t flags;   // uint64_t[bank][sender]
 };
 
 struct LeaveCall {

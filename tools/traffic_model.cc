@@ -87,7 +87,7 @@ LinkBytes lowLatencyDispatch(const Case& chosen, const GroupConfig& config, cons
             visits.remote * record + (config.ranks - config.teamSize) * (pickBytes(chosen) + counts),
             visits.remote * row};
   }
-  // A relay's teammates read the picks for each piece, and the counts in each lane.
+  // A relay's teammates read the picks for each tile, and the counts in each lane.
   const double fromRelays =
       (config.teams() - 1) * (config.teamSize - 1) * (plan.tokens.count * pickBytes(chosen) + lanes * counts);
   return {toTeammates + fromRelays + visits.offRail * row,

@@ -56,7 +56,7 @@ Routing importedRouting(const ncclEpHandleState_t& state, const GroupConfig& con
   const unsigned dtype = enumBits(state.topk_idx_datatype);
   require(dtype == ncclInt32 || dtype == ncclInt64, "state.topk_idx_datatype is {}, but it must be int32 or int64.",
           dtype);
-  return {.ids = nullptr, .wide = dtype == ncclInt64, .tokens = state.num_tokens};
+  return {.ids = {}, .tokens = state.num_tokens};
 }
 
 Recipe recipeOf(const ncclEpDispatchConfig_t& options, const GroupConfig& group) {

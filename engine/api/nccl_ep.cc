@@ -36,7 +36,6 @@ ncclResult_t dispatchAs(const char* call, Caller caller, ncclEpHandle_t given, c
                         const ncclEpDispatchConfig_t* config, CUstream stream) {
   return guarded(call, Operation::kDispatch, given, [&] {
     Handle& handle = handleFor(given, caller);
-
     const DispatchArguments arguments(inputs, outputs, layoutInfo, config);
     handle.dispatch(arguments, recipeOf(arguments.options, handle.group().config()), stream);
   });

@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "engine/core/link_model.h"
+#include "jit_templates/group/placement.h"
 #include "runtime/device.h"
 #include "runtime/settings.h"
 #include "runtime/sm_budget.h"
@@ -54,6 +55,7 @@ struct GroupConfig {
   int teams() const { return ranks / teamSize; }
   bool acrossTeams() const { return teamSize < ranks; }
   int localExperts() const { return experts / (ranks - attentionRanks); }
+  Placement placement() const { return {experts, localExperts(), attentionRanks, Divisor::of(localExperts())}; }
 };
 
 // Whether the device headers that go with that NCCL have the backend.

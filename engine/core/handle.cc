@@ -31,7 +31,7 @@ int Handle::boundedBatch(const Tensor& tensor) const {
 Routing Handle::routingOf(const Tensor& ids, const AddressSpace& space) const {
   ids.requireColumns(shape_.topk, "the handle's top-k");
   const int tokens = boundedBatch(ids);
-  return {.ids = ids.data(space), .wide = ids.dtype() == ncclInt64, .tokens = tokens};
+  return {{ids.data(space), ids.dtype() == ncclInt64}, tokens};
 }
 
 const Routing& Handle::routing() const {

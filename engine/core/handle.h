@@ -10,8 +10,7 @@ namespace laneway {
 
 // The ids of a batch.
 struct Routing {
-  const void* ids;
-  bool wide;
+  Ids ids;
   int tokens;
 };
 
@@ -54,7 +53,6 @@ class Handle {
 
   Group& group_;
   HandleShape shape_;
-
   HandlePool::Lease lease_;
   char* callersMemory_ = nullptr;
   bool launched_ = false;

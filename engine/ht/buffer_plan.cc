@@ -12,7 +12,7 @@ namespace {
 constexpr uint64_t kBanks = 2;
 
 int keysFor(const GroupConfig& config) { return config.experts + config.ranks; }
-int wordsPerChunk(const GroupConfig& config, int routeBlocks) {
+int wordsPerRun(const GroupConfig& config, int routeBlocks) {
   return divideUp(config.maxTokens, routeBlocks * kBitsPerWord);
 }
 
@@ -106,7 +106,7 @@ WindowPlan planWindow(const GroupConfig& config, int routeBlocks) {
   plan.controlBytes = offsets.end();
   plan.laneSignals = signals * static_cast<int>(links);
 
-  plan.route.manifestWords = config.localExperts() + 1 + wordsPerChunk(config, routeBlocks);
+  plan.route.manifestWords = config.localExperts() + 1 + wordsPerRun(config, routeBlocks);
   const uint64_t manifests = kBanks * routeBlocks * config.ranks * plan.route.manifestWords;
   plan.route.manifests = offsets.take<uint32_t>(manifests);
   plan.route.relayedManifests = offsets.take<uint32_t>(config.acrossTeams() ? manifests : 0);
@@ -135,7 +135,7 @@ WindowPlan planWindow(const GroupConfig& config, int routeBlocks) {
 }
 
 RouteScratch planRouteScratch(const GroupConfig& config, int routeBlocks) {
-  // Ordering a chunk takes a count and the bitmaps for each key. Entering the picks takes two words for each key, and a
+  // Ordering a run takes a count and the bitmaps for each key. Entering the picks takes two words for each key, and a
   // third for each of this rank's.
   constexpr int kMostBitmapWords = 16;
   const int keys = keysFor(config);
@@ -143,7 +143,7 @@ RouteScratch planRouteScratch(const GroupConfig& config, int routeBlocks) {
   const int entering = 2 * keys + keys / config.ranks;
   requireUsage(entering <= room, "num_experts is {}, but the limit on this GPU is {}.", config.experts,
                (room / (2 * config.ranks + 1) - 1) * config.ranks);
-  const int words = std::min({wordsPerChunk(config, routeBlocks), kMostBitmapWords, room / keys - 1});
+  const int words = std::min({wordsPerRun(config, routeBlocks), kMostBitmapWords, room / keys - 1});
   return {.bitmapWords = words,
           .sharedBytes = sharedStateBytes(config.ranks) + sizeof(uint32_t) * std::max(keys * (1 + words), entering)};
 }

@@ -17,7 +17,6 @@ struct WindowPlan {
   // The passes share a pipe if they have as many lanes.
   PerPass<PipeLayout> dispatch{};
   PerPass<PipeLayout> combine{};
-
   int laneSignals = 0;        // across teams
   uint64_t controlBytes = 0;  // call counts and flags come first, and start as kCallBeforeFirst
   uint64_t bytes = 0;

@@ -84,7 +84,7 @@ Crew dispatchCrew(const Plan& group, const CallShape& shape) {
 }
 
 // The least that a slot needs for a sum of that many terms: a line of each, and their list.
-uint32_t leastSumBytes(uint32_t terms) { return terms * kLineBytes + listBytesFor<Term>(terms); }
+uint32_t leastSumBytes(uint32_t terms) { return terms * kLineBytes + listBytesFor<WeightedRow>(terms); }
 uint32_t addendBytes(const GroupConfig& config, int topk) {
   return (termsFor(config, topk) + tripsFor(config, topk)) * sizeof(Addend);
 }
@@ -126,7 +126,7 @@ Pushers fitPushers(const GroupConfig& config, const CallShape& shape, const Load
                    int lanes) {
   const bool quantized = shape.rows.quantized;
   const uint32_t terms = rowsPerTerm(config, shape);
-  const uint32_t listBytes = listBytesFor<Term>(terms);
+  const uint32_t listBytes = listBytesFor<WeightedRow>(terms);
   const auto spareFor = [&](uint32_t tile) { return quantized ? mxSpareBytes(tile) : 0; };
   const auto slotFor = [&](uint32_t tile) { return std::max(tile, terms * kLineBytes) + spareFor(tile) + listBytes; };
   uint32_t tile = roundUp(std::min(shape.rows.bytes, kLargestTile), kLineBytes);
@@ -159,7 +159,7 @@ void addDirect(const GroupConfig& config, RowShape rows, int laneTokens, Combine
   const uint32_t terms = termsFor(config, rows.topk);
   const uint32_t workers = std::min<uint32_t>(plan.pipe.crew.workers(), sharedRoom(config) / leastSumBytes(terms));
   const uint32_t bytes = roundDown(sharedRoom(config) / workers, kLineBytes);
-  const uint32_t rowsBytes = bytes - listBytesFor<Term>(terms);
+  const uint32_t rowsBytes = bytes - listBytesFor<WeightedRow>(terms);
   plan.sums.directTiling = cutRows(rows, std::max(rowsBytes / tilesInSlot, kLineBytes));
   plan.sums.directSlots = {rowsBytes, rowsBytes, bytes, 1};
   plan.sums.directWorkers = static_cast<int32_t>(workers);
@@ -177,26 +177,22 @@ DispatchPlan planDispatch(const Plan& group, const CallShape& shape) {
   const Tiling tiling = cutRows(shape.rows, roundDown(sharedRoom(config) / crew.workers(), kLineBytes) - listBytes);
   const uint32_t slotBytes = tiling.recordBytes + listBytes;
   const uint32_t pullersRoom = (sharedRoom(config) - crew.producers * slotBytes) / crew.consumers;
+  const Load load(config, shape.rows.topk);
   const auto bundleWithin = [&](uint32_t fitting) {
-    return bundleFor(fitting, Load(config, shape.rows.topk), divideUp(shape.tokens, lanes) * tiling.tiles,
-                     crew.consumers);
+    return bundleFor(fitting, load, divideUp(shape.tokens, lanes) * tiling.tiles, crew.consumers);
   };
   Ring ring = fitRing(tiling.recordBytes, 1, rings, dispatchRule(config), lanes);
   if (config.acrossTeams()) ring = inWholeChunks(ring);
-  const PipePlan pipe{.crew = crew,
-                      .firstSteps = std::min<uint32_t>(crew.producers, ring.depth / 2),
-                      .tiling = tiling,
-                      .slots = {tiling.tileBytes, tiling.recordBytes, slotBytes, bundleWithin(pullersRoom / slotBytes)},
-                      .ring = ring,
-                      .networkRing = ring};
+  const Slots slots{tiling.tileBytes, tiling.recordBytes, slotBytes, bundleWithin(pullersRoom / slotBytes)};
+  const PipePlan pipe{{slots, ring}, crew, std::min<uint32_t>(crew.producers, ring.depth / 2), tiling, ring};
   // These records are small, so the ring may as well be deep, and no rank then waits for a slower one. Their loads
   // queue behind the rows on a full link, so a puller needs several in flight.
   const uint32_t directBytes = std::max(tiling.weightsOffset + tiling.weightBytes - tiling.tileBytes, kVectorBytes);
   const uint32_t directSlotBytes = directBytes + listBytes;
   const uint32_t fitting = std::min(pipe.slots.bundle * slotBytes / directSlotBytes, kLongestDirectBundle);
   return {.pipe = pipe,
-          .direct = {ringOf(directBytes, 1, rings.laneBytes / directBytes),
-                     {0, directBytes, directSlotBytes, bundleWithin(fitting)}},
+          .direct = {{0, directBytes, directSlotBytes, bundleWithin(fitting)},
+                     ringOf(directBytes, 1, rings.laneBytes / directBytes)},
           .sharedBytes = sharedStateBytes(config.ranks) +
                          size_t{slotBytes} * (crew.producers + crew.consumers * pipe.slots.bundle)};
 }
@@ -217,12 +213,9 @@ CombinePlan planCombine(const Plan& group, const CallShape& shape) {
   const uint32_t recordBytes = shape.rows.quantized ? mxSpareBytes(tiling.tileBytes) : tiling.recordBytes;
   const Ring ring = fitRing(recordBytes, termsFor(config, topk), layout.rings, combineRule(config), lanes);
   const auto firstJobs = static_cast<uint32_t>(pushers.count * pushers.slots.bundle);
-  PipePlan pipe{.crew = {pushers.count, std::min(workers - pushers.count, mostReducers), group.gateways},
-                .firstSteps = std::clamp(firstJobs / ring.recordsPerStep, 1U, ring.depth / 2),
-                .tiling = tiling,
-                .slots = pushers.slots,
-                .ring = ring,
-                .networkRing = {}};
+  const Crew crew{pushers.count, std::min(workers - pushers.count, mostReducers), group.gateways};
+  PipePlan pipe{
+      {pushers.slots, ring}, crew, std::clamp(firstJobs / ring.recordsPerStep, 1U, ring.depth / 2), tiling, {}};
   if (config.acrossTeams()) {
     const uint32_t sumBytes = roundUp(tiling.tileBytes + weightBytesFor(topk), kLineBytes);
     pipe.networkRing = inWholeChunks(fitRing(sumBytes, 1, layout.inboxes, networkRule(config), lanes));

@@ -28,7 +28,7 @@ struct CallShape {
 
 struct DispatchPlan {
   PipePlan pipe;
-  DirectPlan direct;
+  Transit direct;
   size_t sharedBytes;
 };
 DispatchPlan planDispatch(const Plan& group, const CallShape& shape);

@@ -55,7 +55,7 @@ class DispatchBuilder {
     ids.requireRows(weights.rows(), "the row count of outputs.topk_weights");
     ids.requireColumns(map.topk, kTopk);
     call_.outputIds = reinterpret_cast<int64_t*>(ids.data(space_));
-    call_.firstExpertId = idKind == NCCL_EP_EXPERT_ID_GLOBAL ? call_.peers.rank * map.localExperts : 0;
+    call_.firstExpertId = idKind == NCCL_EP_EXPERT_ID_GLOBAL ? plan_.config.placement().firstOn(call_.peers.rank) : 0;
     call_.markUnusedRows = plan_.config.markUnusedRows && !plan_.config.eager;
   }
 

@@ -23,12 +23,11 @@ void Handle::update(const Tensor& ids, const ncclEpLayoutInfo_t& info, CUstream 
                  .map = map,
                  .counters = countersOf(info, map, launch.addresses()),
                  .ids = routing.ids,
-                 .wideIds = routing.wide,
+                 .placement = plan.config.placement(),
                  .trapOnOverflow = !plan.config.dropOverflow,
                  .tokens = routing.tokens,
                  .bitmapWords = plan.routeScratch.bitmapWords,
                  .byTopk = Divisor::of(map.topk),
-                 .byLocalExperts = Divisor::of(map.localExperts),
                  .byKeysPerRank = Divisor::of(map.localExperts + 1)};
   launch.run(group().kernel(plan.route), call, plan.routeScratch.sharedBytes);
   setRouting(routing);

@@ -35,9 +35,9 @@ void Handle::requireAllowed(const ncclEpPassDir_t& direction, const void* signal
   requireUsage(!algorithm_.pending, "a call with send_only is still pending. Call ncclEpComplete first.");
 }
 
-Common Handle::common() const {
+ExchangeCall Handle::exchange(Operation operation) const {
   const auto batchBits = static_cast<int32_t>(std::bit_width(static_cast<unsigned>(group().config().maxTokens) + 2));
-  return {group().peers(), algorithm_.plan().control, inbox_, 0, batchBits, false, false, false};
+  return {group().peers(), algorithm_.plan().control, inbox_, operation, 0, batchBits, false, false, false};
 }
 
 RowMap Handle::rowMap(const Launch& launch) const {

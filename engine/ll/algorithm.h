@@ -29,7 +29,7 @@ class Handle final : public laneway::Handle {
   void complete(CUstream stream) override;
   bool hasPendingCall() const override;
 
-  Common common() const;
+  ExchangeCall exchange(Operation operation) const;
   RowMap rowMap(const Launch& launch) const;
   // ncclEpMaskClean has dropped the second half of its latest call.
   void losePendingCall() { lostPending_ = true; }

@@ -11,7 +11,7 @@ namespace {
 
 constexpr uint64_t kBanks = 2;
 
-Pieces cut(uint32_t rowBytes, uint32_t largest) {
+Tiles cut(uint32_t rowBytes, uint32_t largest) {
   const uint32_t count = divideUp(rowBytes, largest);
   return {count, count == 0 ? 0 : roundUp(divideUp(rowBytes, count), kThreadsPerWarp * kVectorBytes)};
 }
@@ -42,7 +42,7 @@ uint64_t batchBytesFor(const GroupConfig& config) {
 }
 
 size_t dispatchSharedBytes(const GroupConfig& config, const HandleShape& shape) {
-  return listsEnd(config.ranks, shape.topk) +
+  return sharedStateBytes(config.ranks) + listsBytes(shape.topk) +
          sizeof(int32_t) * (2 * config.ranks * (shape.expertMajor ? config.localExperts() : 1) + 1);
 }
 
@@ -76,9 +76,9 @@ ControlPlan planControl(const GroupConfig& config) {
                      .verdicts = offsets.take<uint64_t>(config.ranks),
                      .cleaning = offsets.take<uint64_t>(config.ranks),
                      .eras = offsets.take<uint64_t>(config.ranks),
-                     .sent = offsets.take<uint32_t>(kBanks * config.ranks),
-                     .totals = offsets.take<uint64_t>(kBanks * config.ranks),
-                     .heads = offsets.take<uint64_t>(kBanks * config.ranks),
+                     .batches = {.sent = offsets.take<uint32_t>(kBanks * config.ranks),
+                                 .totals = offsets.take<uint64_t>(kBanks * config.ranks),
+                                 .flags = offsets.take<uint64_t>(kBanks * config.ranks)},
                      .lanes = lanes},
           .bytes = offsets.end()};
 }
@@ -115,9 +115,9 @@ DispatchPlan planDispatch(const GroupConfig& config, const HandleShape& shape, u
                           bool quantizes) {
   const uint32_t scalesOffset = roundUp(rowBytes, kVectorBytes);
   const RegionOffsets region = planRegion(config, shape.expertMajor, shape.topk);
-  // A quantized byte is two of the input, and its scale goes with its piece.
-  return {.tokens = cut(rowBytes, quantizes ? kLargestPiece / 2 : kLargestPiece),
-          .scales = quantizes ? Pieces{} : cut(scaleBytes, kLargestPiece),
+  // A quantized byte is two of the input, and its scale goes with its tile.
+  return {.tokens = cut(rowBytes, quantizes ? kLargestTile / 2 : kLargestTile),
+          .scales = quantizes ? Tiles{} : cut(scaleBytes, kLargestTile),
           .scalesOffset = scalesOffset,
           .recordBytes = roundUp(scalesOffset + scaleBytes, kLineBytes),
           .picks = region.picks,
@@ -127,10 +127,10 @@ DispatchPlan planDispatch(const GroupConfig& config, const HandleShape& shape, u
 
 CombinePlan planCombine(const GroupConfig& config, const HandleShape& shape, uint32_t rowBytes, bool fp4) {
   // A row's scale needs all of it, and across teams a row is one put.
-  return {.pieces = fp4 || config.acrossTeams() ? Pieces{1, rowBytes} : cut(rowBytes, kLargestPiece),
+  return {.tiles = fp4 || config.acrossTeams() ? Tiles{1, rowBytes} : cut(rowBytes, kLargestTile),
           .recordBytes = roundUp(fp4 ? Fp4Record{rowBytes / 2 / kFp4Block}.bytes() : rowBytes, kLineBytes),
           .recordsPerToken = recordsPerToken(config, shape.expertMajor, shape.topk),
-          .sharedBytes = listsEnd(config.ranks, shape.topk)};
+          .sharedBytes = sharedStateBytes(config.ranks) + listsBytes(shape.topk)};
 }
 
 size_t rowMapBytes(const GroupConfig& config, int topk) { return planRowMap(config, topk).end; }

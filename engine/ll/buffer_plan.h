@@ -25,15 +25,15 @@ uint64_t outboxBytesFor(const GroupConfig& config, uint64_t regionBytes);
 // The largest region in an inbox of that size.
 uint64_t regionBytesIn(const GroupConfig& config, uint64_t inboxBytes);
 
-// Equal pieces of a row, which a warp moves in whole passes.
-struct Pieces {
+// Equal tiles of a row, which a warp moves in whole passes.
+struct Tiles {
   uint32_t count;
   uint32_t bytes;
 };
 
 struct DispatchPlan {
-  Pieces tokens;
-  Pieces scales;
+  Tiles tokens;
+  Tiles scales;
   uint32_t scalesOffset;  // in a record
   uint32_t recordBytes;
   // Offsets in a region.
@@ -46,7 +46,7 @@ DispatchPlan planDispatch(const GroupConfig& config, const HandleShape& shape, u
                           bool quantizes);
 
 struct CombinePlan {
-  Pieces pieces;
+  Tiles tiles;
   uint32_t recordBytes;
   int recordsPerToken;
   size_t sharedBytes;

@@ -32,12 +32,12 @@ void Handle::start(Launch& launch, KernelId id, Call& call, size_t sharedBytes, 
   const GroupConfig& config = group().config();
   const Kernel& kernel = group().kernel(id);
   lostPending_ = false;
-  call.common.sends = true;
-  call.common.receives = !sendOnly && !config.masks && !config.acrossTeams();
+  call.sends = true;
+  call.receives = !sendOnly && !config.masks && !config.acrossTeams();
   launch.run(kernel, call, sharedBytes);
-  if (call.common.receives) return;
-  call.common.sends = false;
-  call.common.receives = true;
+  if (call.receives) return;
+  call.sends = false;
+  call.receives = true;
   if (!sendOnly) return launch.run(kernel, call, sharedBytes);
   algorithm_.pending = {this, launch.stream(),
                         [&kernel, call, sharedBytes](Launch& later) mutable { later.run(kernel, call, sharedBytes); }};

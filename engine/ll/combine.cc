@@ -37,7 +37,7 @@ void Handle::combine(const CombineArguments& arguments, CUstream stream) {
   output.requireRows(tokens, "the batch of the handle's latest dispatch");
 
   CombineCall call{};
-  call.common = common();
+  static_cast<ExchangeCall&>(call) = exchange(Operation::kCombine);
   call.map = rowMap(launch);
   call.tokens = static_cast<int32_t>(tokens);
   call.rowBytes = output.rowBytes(group().config().maxRowBytes, fp4 ? 2 * kFp4Block : 1);
@@ -52,10 +52,10 @@ void Handle::combine(const CombineArguments& arguments, CUstream stream) {
   call.readsOwnRows = !fp4 && call.inputAligned && options.send_only == 0;
   call.outputAligned = alignedRows(call.output, call.rowBytes);
   const FormatId format = fp4 ? FormatId::kQuantized : formatOf(output.dtype());
-  call.common.signature = signatureOf(*this, call.rowBytes, format);
+  call.signature = signatureOf(*this, call.rowBytes, format);
   const CombinePlan plan = planCombine(group().config(), shape(), call.rowBytes, fp4);
-  call.pieces = plan.pieces.count;
-  call.pieceBytes = plan.pieces.bytes;
+  call.tiles = plan.tiles.count;
+  call.tileBytes = plan.tiles.bytes;
   call.recordBytes = plan.recordBytes;
   call.recordsPerToken = plan.recordsPerToken;
   call.recordPerColumn = plan.recordsPerToken == call.map.topk;

@@ -16,17 +16,14 @@ class DispatchBuilder {
         outputs_(outputs),
         tokens_(handle.routing().tokens),
         topk_(handle.shape().topk) {
-    call.common = handle.common();
+    static_cast<ExchangeCall&>(call) = handle.exchange(Operation::kDispatch);
     call.map = handle.rowMap(launch);
     call.ids = handle.routing().ids;
-    call.wideIds = handle.routing().wide;
     call.tokens = handle.routing().tokens;
-    call.localExperts = config_.localExperts();
-    call.attentionRanks = config_.attentionRanks;
+    call.placement = config_.placement();
     call.byTopk = Divisor::of(call.map.topk);
-    call.byLocalExperts = Divisor::of(call.localExperts);
     call.pushes = sendOnly || config_.masks;
-    call.common.relayed = !call.pushes;
+    call.relayed = !call.pushes;
   }
 
   void addRows(const Payload& payload, Recipe recipe) {
@@ -48,7 +45,7 @@ class DispatchBuilder {
                                         {info.src_rank_counters, "layout_info.src_rank_counters"}}) {
         requireAbsent(given, name, "in the expert-major layout");
       }
-      return addCounters("layout_info.expert_counters", info.expert_counters, call.localExperts);
+      return addCounters("layout_info.expert_counters", info.expert_counters, config_.localExperts());
     }
     requireAbsent(info.expert_counters, "layout_info.expert_counters", "in the rank-major layout");
     if (group_.hasTokens())
@@ -59,17 +56,16 @@ class DispatchBuilder {
     call.outputIds = reinterpret_cast<int32_t*>(ids.data(space_));
     call.outputWeights =
         weightsOf("outputs.topk_weights", outputs_.topk_weights, {ids.rows(), ids.columns(), topk_}, space_);
-    if (idKind == NCCL_EP_EXPERT_ID_GLOBAL)
-      call.firstExpertId = (call.common.peers.rank - call.attentionRanks) * call.localExperts;
+    if (idKind == NCCL_EP_EXPERT_ID_GLOBAL) call.firstExpertId = call.placement.firstOn(call.peers.rank);
     if (info.src_rank_counters != nullptr)
       addCounters("layout_info.src_rank_counters", info.src_rank_counters, config_.ranks);
   }
 
   void addPlan(const DispatchPlan& plan) {
-    call.tokenPart.pieces = plan.tokens.count;
-    call.tokenPart.pieceBytes = plan.tokens.bytes;
-    call.scalePart.pieces = plan.scales.count;
-    call.scalePart.pieceBytes = plan.scales.bytes;
+    call.tokenPart.tiles = plan.tokens.count;
+    call.tokenPart.tileBytes = plan.tokens.bytes;
+    call.scalePart.tiles = plan.scales.count;
+    call.scalePart.tileBytes = plan.scales.bytes;
     call.scalePart.recordOffset = plan.scalesOffset;
     call.recordBytes = plan.recordBytes;
     call.picks = plan.picks;
@@ -148,8 +144,8 @@ void Handle::dispatch(const DispatchArguments& arguments, Recipe recipe, CUstrea
   require(!config.windowsRequired || builder.hasWindow,
           "zero_copy is NCCL_EP_ZERO_COPY_ON, but no output is a window in the rank-major layout.");
   const auto placeOf = [](const Part& part) { return part.window == nullptr ? 0 : part.windowOffset + 1; };
-  call.common.signature = signatureOf(*this, call.tokenPart.rowBytes, call.scalePart.rowBytes, call.fp8, call.pushes,
-                                      placeOf(call.tokenPart), placeOf(call.scalePart));
+  call.signature = signatureOf(*this, call.tokenPart.rowBytes, call.scalePart.rowBytes, call.fp8, call.pushes,
+                               placeOf(call.tokenPart), placeOf(call.scalePart));
   const DispatchPlan plan =
       planDispatch(config, shape(), call.tokenPart.rowBytes, call.scalePart.rowBytes, recipe.fp8 != Fp8::kOff);
   builder.addPlan(plan);

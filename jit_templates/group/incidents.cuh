@@ -4,8 +4,8 @@
 // for a while, so a healthy call pays nothing for them. Without masks it then fails with the same cause.
 #pragma once
 
+#include "jit_templates/group/channel.cuh"
 #include "jit_templates/group/poll.cuh"
-#include "jit_templates/group/teams.cuh"
 
 namespace laneway {
 
@@ -14,8 +14,8 @@ inline bool hasFailed(const Peers& peers) { return hw::peek(&peers.state->failed
 // With links only along rails, a notice from another team lies at the sender's relay.
 inline uint64_t noticeFrom(const Peers& peers, int seat) {
   const bool relayed = !spec::kAllPairs && isBehindRelay(peers, seat);
-  const char* window = relayed ? hw::peerWindow(peers, placeOf(seat)) : peers.localWindow;
-  return hw::peek(reinterpret_cast<const uint64_t*>(window + WindowHead::notice(seat)));
+  const uint64_t offset = WindowHead::notice(seat);
+  return hw::peek(relayed ? wordsOn(peers, placeOf(seat), offset) : ownWords(peers, offset));
 }
 
 // Whether the notice says no more than that its sender, `rank`, has destroyed a healthy group.
@@ -28,20 +28,14 @@ inline bool forsakes(uint64_t notice, int rank, uint32_t call) {
   return notice != kUnwritten && (!isFarewell(notice, rank) || static_cast<uint32_t>(notice) - call > 1);
 }
 
-// Waits at most `patienceNs` for the notices to leave. None crosses the network to a rank that has sent its own, since
-// its window may be gone.
-inline LANEWAY_APART void sendNotices(const Peers& peers, uint64_t notice, uint64_t patienceNs) {
-  const uint64_t offset = WindowHead::notice(ownSeat(peers));
+// None crosses the network to a rank that has sent its own, since its window may be gone.
+inline LANEWAY_APART void sendNotices(const Peers& peers, uint64_t notice) {
   LANEWAY_ROLLED
   for (int seat = 0; seat < spec::kRanks; ++seat) {
-    if (isTeammate(peers, seat)) {
-      hw::postCredit(reinterpret_cast<uint64_t*>(hw::peerWindow(peers, placeOf(seat)) + offset), notice);
-    } else if constexpr (kAcrossTeams) {
-      if ((spec::kAllPairs || relaysFor(peers, seat)) && noticeFrom(peers, seat) == kUnwritten)
-        hw::putWord(peers, spec::kAllPairs ? pairContext(peers, seat) : 0, seat, offset, notice);
-    }
+    const bool linked = spec::kAllPairs || relaysFor(peers, seat);
+    if (isTeammate(peers, seat) || (linked && noticeFrom(peers, seat) == kUnwritten))
+      postWord(peers, seat, WindowHead::notice(ownSeat(peers)), notice);
   }
-  if constexpr (kAcrossTeams) flushAll(peers, patienceNs);
 }
 
 // Fails the group, which ends every wait of this rank, and tells the host and the peers. Only the first incident
@@ -54,7 +48,8 @@ inline LANEWAY_APART bool failGroup(const Peers& peers, Incident incident) {
   IncidentRecord& record = peers.records[kFailureRecord];
   record.incident = incident;
   hw::postFlag(&record.posted, 1);
-  sendNotices(peers, noticeOf(incident, incident.origin < 0 ? peers.rank : incident.origin), kPatienceNs);
+  sendNotices(peers, noticeOf(incident, incident.origin < 0 ? peers.rank : incident.origin));
+  if constexpr (kAcrossTeams) flushAll(peers, kPatienceNs);
   pollAtMost(kLoggingNs, [&] { return hw::loadFlag(&record.logged) != 0; });
   return true;
 }
@@ -95,7 +90,7 @@ inline LANEWAY_APART void maskRank(const Peers& peers, Operation operation, int 
   if (hw::loadFlag(&record.posted) != 0) return;
   const uint64_t notice = noticeFrom(peers, seatOf(peers, peer));
   const int64_t cause = notice == kUnwritten ? 0 : static_cast<int64_t>(notice);
-  record.incident = {IncidentKind::kMasked, operation, peer, hw::block(), call, cause};
+  record.incident = {IncidentKind::kMasked, operation, peer, Lane::number(), call, cause};
   hw::postFlag(&record.posted, 1);
 }
 

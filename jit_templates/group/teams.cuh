@@ -5,9 +5,7 @@
 // are a rail. What a rank sends to another team goes to its relay there, which is the rank on its rail.
 #pragma once
 
-#include "jit_templates/group/threads.cuh"
-#include "jit_templates/hw/gin.cuh"
-#include "spec.h"
+#include "jit_templates/group/lane.cuh"
 
 namespace laneway {
 
@@ -46,30 +44,13 @@ void forOtherTeams(const Peers& peers, Visit visit) {
   if constexpr (kAcrossTeams) warpFor(kTeams - 1, [&](int index) { visit(nthTeam(peers, index)); });
 }
 
-// In low latency, the one GIN context that this rank and a seat use with each other.
-inline int pairContext(const Peers& peers, int seat) { return (ownSeat(peers) + seat) % peers.contexts; }
-
-// Whether a signal has reached a count, both modulo 2^kSignalBits.
-constexpr bool hasReached(uint32_t signal, uint32_t count) {
-  return static_cast<int32_t>((signal - count) << (32 - kSignalBits)) >= 0;
+// The words at an offset in the group's window, on this rank or on a teammate.
+template <class Word = uint64_t>
+Word* ownWords(const Peers& peers, uint64_t offset) {
+  return reinterpret_cast<Word*>(peers.localWindow + offset);
 }
-
-// Waits until the sources of all puts so far may be overwritten. Returns false after `limitNs`, or once `givesUp()`.
-// Contexts take turns, so that one with a dead peer holds up no other.
-template <class GivesUp>
-bool flushAll(const Peers& peers, uint64_t limitNs, GivesUp givesUp) {
-  const uint64_t start = hw::nanoseconds();
-  int done = 0;
-  while (done < peers.contexts) {
-    for (int context = done; context < peers.contexts; ++context) {
-      if (hw::flush(peers, context) && context == done) ++done;
-    }
-    if (done < peers.contexts && (hw::nanoseconds() - start > limitNs || givesUp())) return false;
-  }
-  return true;
-}
-inline LANEWAY_APART bool flushAll(const Peers& peers, uint64_t limitNs) {
-  return flushAll(peers, limitNs, [] { return false; });
+inline uint64_t* wordsOn(const Peers& peers, int place, uint64_t offset) {
+  return reinterpret_cast<uint64_t*>(hw::peerWindow(peers, place) + offset);
 }
 
 }  // namespace laneway

@@ -1,4 +1,4 @@
-// Small steps that a warp or a block takes together.
+// Small steps that a warp takes together.
 #pragma once
 
 #include "jit_templates/hw/hardware.cuh"
@@ -20,7 +20,6 @@ constexpr bool within(int32_t index, int32_t count) {
 }
 
 inline bool leadsWarp() { return hw::thread() == 0; }
-inline int threadInBlock() { return hw::warp() * hw::kWarpWidth + hw::thread(); }
 inline bool warpAll(bool vote) { return hw::ballot(!vote) == 0; }
 
 inline uint32_t warpMax(uint32_t value) { return ~hw::warpMin(~value); }
@@ -49,17 +48,10 @@ inline char* pointerOf(char* own, int thread) {
 }
 
 // How many threads before this one are in `threads`.
-inline int placeAmong(uint32_t threads) { return hw::countBits(threads & ((1U << hw::thread()) - 1)); }
+inline int countBefore(uint32_t threads) { return hw::countBits(threads & ((1U << hw::thread()) - 1)); }
 
 // The first of `threads`, which must not be empty.
 inline int firstAmong(uint32_t threads) { return hw::countBits((threads - 1) & ~threads); }
-
-// Deals the indices 0 to `count` - 1 over the threads of the warp.
-template <class Visit>
-void warpFor(int count, Visit visit) {
-  LANEWAY_ROLLED
-  for (int index = hw::thread(); index < count; index += hw::kWarpWidth) visit(index);
-}
 
 // One thread's place among those of its warp that work on one job.
 struct Sharer {
@@ -69,6 +61,8 @@ struct Sharer {
 
   // The threads of the warp are dealt over the jobs in turn, so the first ones lead.
   static Sharer among(int jobs) { return {hw::thread() % jobs, hw::thread() / jobs, hw::kWarpWidth / jobs}; }
+  // A thread that does a job by itself.
+  static constexpr Sharer alone() { return {0, 0, 1}; }
   bool leads() const { return thread == 0; }
   bool hasPart() const { return thread < threads; }
 
@@ -90,7 +84,7 @@ struct Sharer {
       Item item{};
       const bool found = hasPart() && first + thread < count && find(first + thread, item);
       const uint32_t finders = hw::ballot(found) & sharers;
-      if (found && listed + placeAmong(finders) < room) list[listed + placeAmong(finders)] = item;
+      if (found && listed + countBefore(finders) < room) list[listed + countBefore(finders)] = item;
       listed += hw::countBits(finders);
     }
     hw::syncWarp();
@@ -98,24 +92,14 @@ struct Sharer {
   }
 };
 
-// `collect` for a warp that has one job, and room for all.
+// `deal` and `collect` for a warp that has one job.
+template <class Visit>
+void warpFor(int count, Visit visit) {
+  Sharer::among(1).deal(count, visit);
+}
 template <class Item, class Find>
 int warpCollect(Item* list, int count, Find find) {
   return Sharer::among(1).collect(list, 0x7FFFFFFF, count, find);
-}
-
-// For one thread of each block. True in the last to get here, which also readies `finished` for the next kernel.
-inline bool isLastOf(uint32_t blocks, uint32_t* finished) {
-  const bool last = hw::countFinished(finished) == blocks - 1;
-  if (last) hw::exchange(finished, 0);
-  return last;
-}
-
-// Deals the indices over a block of `warps` warps.
-template <class Visit>
-void blockFor(int warps, int count, Visit visit) {
-  LANEWAY_ROLLED
-  for (int index = threadInBlock(); index < count; index += warps * hw::kWarpWidth) visit(index);
 }
 
 }  // namespace laneway

@@ -1,15 +1,9 @@
-// Flags, and the one way to wait for a peer.
+// The one way to wait for a peer.
 #pragma once
 
 #include "jit_templates/group/incidents.cuh"
 
 namespace laneway {
-
-// A flag holds the number of a call above the progress made in it. Flags only grow, modulo 2^64.
-constexpr uint64_t flagValue(uint32_t call, uint32_t progress) { return uint64_t{call} << 32 | progress; }
-
-// Negative while the flag still speaks of an earlier call.
-constexpr int64_t progressIn(uint32_t call, uint64_t flag) { return static_cast<int64_t>(flag - flagValue(call, 0)); }
 
 constexpr uint64_t kNoLimit = ~uint64_t{0};
 
@@ -28,7 +22,7 @@ bool pollFor(const Peers& peers, uint64_t limitNs, Ready ready) {
 class WaitMeter {
  public:
   WaitMeter(const Peers& peers, int peer, int peersLane)
-      : total_(&peers.state->waitedNs[peer]), on_(hw::block() == 0 && peersLane == 0 && peer != peers.rank) {}
+      : total_(&peers.state->waitedNs[peer]), on_(Lane::number() == 0 && peersLane == 0 && peer != peers.rank) {}
 
   // Takes the result of each poll, and passes it on.
   bool operator()(bool came) {

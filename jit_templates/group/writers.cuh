@@ -8,9 +8,7 @@
 
 namespace laneway {
 
-inline uint64_t* writersOf(const Peers& peers) {
-  return reinterpret_cast<uint64_t*>(peers.localWindow + WindowHead{spec::kRanks}.writers());
-}
+inline uint64_t* writersOf(const Peers& peers) { return ownWords(peers, WindowHead{spec::kRanks}.writers()); }
 
 // For one thread. The block may write once it has synchronized and `peersPersist` has then returned true. The count and
 // the notices both lie in this GPU's memory, so the count has been raised for every reader when this returns.

@@ -8,25 +8,30 @@
 namespace laneway::ht {
 namespace {
 
+void postCredits(const CombineCall& call) {
+  if (enterIf(warpAll(awaitPeers(call, [&] { return ringsAreFree(call); })))) postProgress<kConsumed>(call);
+}
+
+void listen(const CombineCall& call) {
+  greet(call, /*publishes=*/call.weighing != Weighing::kNone);
+  if (!hearGreetings(call, /*writer=*/false)) return;
+  hearPeers(call, [&] { forOtherTeams(call.peers, [&](int team) { tendChannel(call, TeamSums{call}, team); }); });
+}
+
 template <class Format, bool kQuantizes>
-void moveRows(const CombineCall& call, const Pipe& pipe) {
-  const int warp = hw::warp();
-  if (call.weighing != Weighing::kNone) sendReturns(call);
-  if (warp >= call.crew.workers()) {
-    return pipe.passFlags(/*publishes=*/call.weighing != Weighing::kNone,
-                          [&](int team, uint32_t step) { return summedParcel(call, team, step); });
+void playRole(const CombineCall& call) {
+  if (!kAcrossTeams && !kQuantizes && call.window != nullptr && Lane::warp() < call.crew.workers()) {
+    if (!awaitGreetings(call)) return;
+    if (pipe().direct) return pullSums<Format>(call);
   }
-  const bool offers = !kAcrossTeams && !kQuantizes && call.window != nullptr;
-  if (offers && !awaitGreetings(call)) return;
-  if (offers && lane().direct) {
-    pullSums<Format>(call, warp);
-    pipe.finish();
-  } else if (pipe.role() == Pipe::Role::kConsumer) {
-    reduceTokens<Format, kQuantizes>(call, pipe, warp - call.crew.producers);
-  } else if constexpr (kQuantizes) {
-    pushQuantized(call, pipe, warp);
-  } else {
-    pushTerms<Format>(call, pipe, warp);
+  switch (call.crew.roleOf(Lane::warp())) {
+    case Role::kProducer: return kQuantizes ? pushQuantized(call) : pushTerms<Format>(call);
+    case Role::kConsumer: return reduceTokens<Format, kQuantizes>(call);
+    case Role::kProducersHerald: return postProgress<kProduced>(call);
+    case Role::kConsumersHerald: return postCredits(call);
+    case Role::kListener: return listen(call);
+    case Role::kGateway:
+      if constexpr (kAcrossTeams) sendChunks(call, TeamSums{call});
   }
 }
 
@@ -39,22 +44,25 @@ LANEWAY_APART void clearOutputs(const CombineCall& call) {
 // Collective over a warp. In a direct call the last lane to finish meets its teammates, and after that no peer reads
 // this rank's input. A peer that has given up on the meeting may have reused its rows while they were read.
 bool finishTogether(const CombineCall& call) {
-  if (!lane().direct || !finishesLast(call.peers)) return true;
+  if (!pipe().direct || !finishesLast(&call.peers.state->finishedReaders)) return true;
   return meet(call, spec::kTailSession) && peersPersist(call.peers);
 }
 
 template <class Format, bool kQuantizes>
 void combine(const CombineCall& call) {
-  const Pipe pipe(call, Operation::kCombine);
-  if (call.signal.flags != nullptr && lane().failedAtEntry == 0) awaitSignal(call);
-  if (lane().failedAtEntry == 0) moveRows<Format, kQuantizes>(call, pipe);
-  hw::syncBlock();
-  const bool completed = pipe.completed();
+  openPipe(call, Operation::kCombine);
+  if (call.signal.flags != nullptr && pipe().failedAtEntry == 0) awaitSignal(call);
+  if (pipe().failedAtEntry == 0) {
+    if (call.weighing != Weighing::kNone) sendReturns(call);
+    playRole<Format, kQuantizes>(call);
+  }
+  Lane::sync();
+  const bool completed = hasCompleted(call);
   if (call.weighing == Weighing::kReturn) {
     if (completed) writeWeightGradients(call);
-    hw::syncBlock();
+    Lane::sync();
   }
-  if (hw::warp() == 0) endCall(call.peers, completed && finishTogether(call), [&] { clearOutputs(call); });
+  if (Lane::warp() == 0) endCall(call.peers, completed && finishTogether(call), [&] { clearOutputs(call); });
 }
 
 }  // namespace

@@ -14,13 +14,13 @@ inline void writeCounter(Counter counter, int index, int32_t value) {
   }
 }
 
-// Collective over a block. Zones are cut at the capacity; the total and the flat counts are those before any drop.
-inline void writeCounters(int warps, const RowMap& map, const Counters& counters) {
-  if (counters.totalRows.data != nullptr && threadInBlock() == 0) {
+// Collective over the lane. Zones are cut at the capacity; the total and the flat counts are those before any drop.
+inline void writeCounters(const RowMap& map, const Counters& counters) {
+  if (counters.totalRows.data != nullptr && Lane::thread() == 0) {
     writeCounter(counters.totalRows, 0, map.header->totalRows);
   }
   if (counters.expertRows.data == nullptr && counters.expertOffsets.data == nullptr) return;
-  blockFor(warps, map.localExperts, [&](int expert) {
+  Lane::deal(map.localExperts, [&](int expert) {
     const Zone zone = map.zones[expert];
     const int32_t start = lesser(zone.start, map.capacity);
     writeCounter(counters.expertOffsets, expert, start);
@@ -38,12 +38,12 @@ inline LANEWAY_APART void zeroCounters(const RowMap& map, const Counters& counte
   });
 }
 
-// Collective over a block. Unlike an Update, a flat dispatch counts only the rows that it kept.
-inline LANEWAY_APART void uncountDroppedRows(int warps, const RowMap& map, int self, const Counters& counters) {
+// Collective over the lane. Unlike an Update, a flat dispatch counts only the rows that it kept.
+inline LANEWAY_APART void uncountDroppedRows(const RowMap& map, int self, const Counters& counters) {
   auto* expertRows = static_cast<int32_t*>(counters.expertRows.data);
   if (map.expertMajor || expertRows == nullptr || map.header->totalRows <= map.capacity) return;
-  hw::syncBlock();
-  forEachArrival(warps, map, self, 0, longestBatch(map), 1, [&](int home, int token, Arrival arrival) {
+  Lane::sync();
+  forEachArrival(map, self, 0, longestBatch(map), 1, [&](int home, int token, Arrival arrival) {
     if (!arrival.dropped) return;
     LANEWAY_ROLLED
     for (int column = 0; column < map.topk; ++column) {

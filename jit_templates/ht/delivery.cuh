@@ -43,9 +43,9 @@ inline void fetchColumns(const DispatchCall& call, const Slot& slot, int home, c
   }
 }
 
-// Stores the slot's tile, unless that is there already, and its scales to one row.
+// Stores the slot's tile and its scales to one row.
 inline void storeRow(const DispatchCall& call, Copy& copy, const Slot& slot, int32_t row, const Tile& tile) {
-  if (!lane().direct) copy.store(tileIn(call.output, call.tiling, row, tile), slot.tile(), tile.bytes, hw::Use::kOnce);
+  copy.store(tileIn(call.output, call.tiling, row, tile), slot.tile(), tile.bytes, hw::Use::kOnce);
   if (call.tiling.scaleRowBytes == 0) return;
   char* scales = scalesIn(call.outputScales, call.tiling, row, tile);
   const uint32_t bytes = scalesOf(call.tiling, tile).bytes;
@@ -90,7 +90,8 @@ inline void listExperts(const DispatchCall& call, const Delivery& delivery, bool
   });
   delivery.sharer.deal(wanted ? topk : 0, [&](int index) {
     const bool named = index < local;
-    const int64_t at = int64_t{delivery.arrival.row} * topk + (named ? placeInRow(picks, local, picks[index]) : index);
+    const int64_t at =
+        int64_t{delivery.arrival.row} * topk + (named ? positionInRow(picks, local, picks[index]) : index);
     hw::storeOnce(call.outputIds + at, named ? call.firstExpertId + picks[index] / kMaxTopk : -1);
     hw::storeOnce(call.outputWeights + at, named ? delivery.slot.weights()[picks[index] % kMaxTopk] : 0);
   });
@@ -115,14 +116,16 @@ inline void deliver(const DispatchCall& call, Copy& copy, const Delivery& delive
 }
 
 // Writes zeros to this warp's share of the rows that pad the zones.
-inline void zeroPadding(const DispatchCall& call, Copy& copy, const Slot& slot) {
+inline void zeroPadding(const DispatchCall& call, const Slot& slot) {
   const RowMap& map = call.map;
   const int longestPadding = lesser(map.alignment - 1, call.rows);
   if (longestPadding == 0) return;
+  Copy copy;
   copy.clear(slot.tile(), call.tiling.recordBytes, Sharer::among(1));
   const int candidates = map.localExperts * longestPadding;
   LANEWAY_ROLLED
-  for (int index = hw::warp() * NBLOCKS + hw::block(); index < candidates; index += call.crew.workers() * NBLOCKS) {
+  for (int index = Lane::warp() * Lane::kCount + Lane::number(); index < candidates;
+       index += call.crew.workers() * Lane::kCount) {
     const Zone zone = map.zones[index / longestPadding];
     const int place = zone.count + index % longestPadding;
     const int32_t row = zone.start + place;
@@ -135,11 +138,11 @@ inline void zeroPadding(const DispatchCall& call, Copy& copy, const Slot& slot) 
 
 // Gives this lane's share of the flat rows after the last token no experts and no weights.
 inline LANEWAY_APART void markUnusedRows(const DispatchCall& call) {
-  const int threads = call.crew.warps() * hw::kWarpWidth;
+  const int threads = Lane::threads();
   const RowMap& map = call.map;
-  const int64_t first = int64_t{greater(map.header->totalRows, 0)} * map.topk + hw::block() * threads;
+  const int64_t first = int64_t{greater(map.header->totalRows, 0)} * map.topk + Lane::number() * threads;
   LANEWAY_ROLLED
-  for (int64_t at = first + threadInBlock(); at < int64_t{call.rows} * map.topk; at += NBLOCKS * threads) {
+  for (int64_t at = first + Lane::thread(); at < int64_t{call.rows} * map.topk; at += Lane::kCount * threads) {
     call.outputIds[at] = -1;
     call.outputWeights[at] = 0;
   }

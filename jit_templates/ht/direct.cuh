@@ -1,7 +1,7 @@
 // A direct combine, which has no ring: every worker loads its tokens' rows from the peers' windows and sums them.
 #pragma once
 
-#include "jit_templates/ht/greeting.cuh"
+#include "jit_templates/ht/heralds.cuh"
 #include "jit_templates/ht/returns.cuh"
 #include "jit_templates/ht/terms.cuh"
 
@@ -10,7 +10,7 @@ namespace laneway::ht {
 // The rows in all windows that hold one of this rank's tokens, in rank order. A term's `row` is a Visit.
 inline int listVisits(const CombineCall& call, const Slot& slot, int token) {
   const int terms = termsOf(call.map, 0, token);
-  return warpCollect(slot.terms(), call.map.mostTerms, [&](int index, Term& term) {
+  return warpCollect(slot.terms(), call.map.mostTerms, [&](int index, WeightedRow& term) {
     const Visit visit = visitOf(call.map, token, index);
     if (index >= terms) return false;
     term = {hw::bitCast<int32_t>(visit), weightOfTerm(call, 0, token, index)};
@@ -20,19 +20,20 @@ inline int listVisits(const CombineCall& call, const Slot& slot, int token) {
 
 // The work of one warp, once the greetings have been heard.
 template <class Format>
-void pullSums(const CombineCall& call, int worker) {
+void pullSums(const CombineCall& call) {
+  const int worker = Lane::warp();
   const SumPlan& plan = call.sums;
-  if (worker >= plan.directWorkers) return;
+  if (worker >= plan.directWorkers) return readUpTo(kFinished);
   Copy copy = warpsCopy();
   const Tiling& tiling = plan.directTiling;
-  const Slot slot(tiling, plan.directSlots, firstSlot() + worker * plan.directSlots.bytes);
+  const Slot slot(tiling, plan.directSlots, Lane::room() + worker * plan.directSlots.bytes);
   const uint32_t steps = stepsFor(tiling, call.tokens);
   for (uint32_t step = worker; step < steps; step += plan.directWorkers) {
     const Tile tile = tileAt(tiling, step);
     const Pieces pieces = Pieces::of(plan.directSlots, listVisits(call, slot, tile.token), tile.bytes);
     for (uint32_t round = 0; pieces.bytesIn(round) != 0; ++round) {
       // There is no ring to keep in L2, and loads that give way to what is left of one took 4% longer.
-      loadPieces(copy, slot, pieces, Sharer::among(1), round, hw::Use::kAgain, [&](Term term) {
+      loadPieces(copy, slot, pieces, Sharer::among(1), round, hw::Use::kAgain, [&](WeightedRow term) {
         const auto visit = hw::bitCast<Visit>(term.row);
         return Origin{offeredRow(tiling, visit) + tile.offset, hopTo(call.peers, placeVisited(visit))};
       });
@@ -43,6 +44,7 @@ void pullSums(const CombineCall& call, int worker) {
       });
     }
   }
+  readUpTo(kFinished);
 }
 
 }  // namespace laneway::ht

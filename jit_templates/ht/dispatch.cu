@@ -3,9 +3,10 @@
 //
 // In a direct call the stagers write each tile to its final rows instead. Only scales and weights then take the ring,
 // and its flags say that the rows have landed.
+#include "jit_templates/group/writers.cuh"
 #include "jit_templates/ht/counters.cuh"
+#include "jit_templates/ht/gateway.cuh"
 #include "jit_templates/ht/gradient.cuh"
-#include "jit_templates/ht/pipe.cuh"
 #include "jit_templates/ht/signal.cuh"
 #include "jit_templates/ht/walk.cuh"
 #include "jit_templates/rows/fp8.cuh"
@@ -13,29 +14,48 @@
 namespace laneway::ht {
 namespace {
 
-// The part of a record that takes the ring. A rank that offers a window must have heard the greetings.
-struct Staged {
-  Ring ring;
-  char* inSlot;
-  uint32_t bytes;
-};
-
 uint32_t recordBytesOf(const Tiling& tiling, const Tile& tile) {
   return tiling.weightsOffset + (carriesWeights(tiling, tile) ? tiling.weightBytes : 0);
 }
 
-Parcel stagedParcel(const DispatchCall& call, int team, uint32_t step) {
-  const Tile tile = tileAt(call.tiling, step);
-  const uint64_t record = recordAt(call.layout.rings, call.ring, ownTeam(call.peers), step);
-  return {record, record, Trips(call.map, tile.token).reach(team) ? recordBytesOf(call.tiling, tile) : 0};
+// What crosses the network: this rank's records as they lie in its ring, which the whole team there then reads.
+struct StagedRecords {
+  static constexpr Side kMakers = kProduced;
+  const DispatchCall& call;
+
+  Parcel parcel(int team, uint32_t step) const {
+    const Tile tile = tileAt(call.tiling, step);
+    const uint64_t record = recordAt(call.layout.rings, call.ring, ownTeam(call.peers), step);
+    return {record, record, Trips(call.map, tile.token).reach(team) ? recordBytesOf(call.tiling, tile) : 0};
+  }
+  uint32_t stepsTo(int /*team*/) const { return stepsOfTeam(call, ownTeam(call.peers)); }
+  uint32_t stepsFrom(int team) const { return stepsOfTeam(call, team); }
+  uint32_t stepsUsed() const {
+    const uint32_t* heard = &pipe().heard[kConsumed][seatAt(ownTeam(call.peers), 0)];
+    uint32_t used = kFinished;
+    Sharer::alone().deal(spec::kTeamSize, [&](int place) { used = lesser(used, hw::observe(heard + place)); });
+    return used;
+  }
+};
+
+// Collective over the warp. Returns null if the group has failed.
+const Transit* awaitTransit(const DispatchCall& call) {
+  if (kAcrossTeams || call.window == nullptr) return &call;
+  if (!awaitGreetings(call)) return nullptr;
+  return pipe().direct ? &call.direct : &call;
 }
 
-Staged stagedPart(const DispatchCall& call, const Slot& slot, const Tile& tile) {
-  const Tiling& tiling = call.tiling;
-  const uint32_t bytes = recordBytesOf(tiling, tile);
-  if (lane().direct) return {call.direct.ring, slot.scales(), bytes - tiling.tileBytes};
-  return {call.ring, slot.tile(), bytes};
-}
+// The part of a record in a slot that takes the ring, and the part of its tile among that.
+struct Staged {
+  Staged(const Tiling& tiling, const Transit& transit, const Slot& slot, const Tile& whole)
+      : start(slot.scales() - transit.slots.rowsBytes),
+        bytes(recordBytesOf(tiling, whole) - tiling.tileBytes + transit.slots.rowsBytes),
+        tile{whole.token, whole.index, whole.offset, lesser(whole.bytes, transit.slots.rowsBytes)} {}
+
+  char* start;
+  uint32_t bytes;
+  Tile tile;
+};
 
 // Leaves the bytes at `tile`, and their scales at `scales`.
 void quantizeTile(const char* input, uint32_t elements, Fp8 format, char* tile, char* scales) {
@@ -82,28 +102,37 @@ void pushTile(const DispatchCall& call, Copy& copy, const Slot& slot, const Tile
   });
 }
 
+// A stager has one slot, and a puller one for each job of a bundle.
+Slot firstSlotOf(const DispatchCall& call) {
+  const int puller = Lane::warp() - call.crew.producers;
+  return {call, puller < 0 ? Lane::warp() : call.crew.producers + puller * call.slots.bundle};
+}
+
 // Copies this rank's tokens into its ring. Those that it needs itself go to their rows from the same slot.
 template <bool kComputes>
-void stageTokens(const DispatchCall& call, const Pipe& pipe, Copy& copy, int stager) {
-  const Slot slot(call, stager);
+void stageTokens(const DispatchCall& call) {
+  Copy copy = warpsCopy();
+  const Slot slot(call, Lane::warp());
   const int self = ownSeat(call.peers);
   const uint32_t steps = stepsFor(call.tiling, call.tokens);
-  pipe.reach(stager);
-  for (uint32_t step = stager; step < steps; step += call.crew.producers) {
+  const Transit* transit = awaitTransit(call);
+  if (transit == nullptr) return;
+  writtenUpTo(Lane::warp());
+  for (uint32_t step = Lane::warp(); step < steps; step += call.crew.producers) {
     const Tile tile = tileAt(call.tiling, step);
     const Arrival arrival = arrivalOf(call.map, self, tile.token);
     makeRecord<kComputes>(call, copy, slot, tile);
-    if (call.window != nullptr && !awaitGreetings(call)) return;
-    if (!kAcrossTeams && lane().direct) pushTile(call, copy, slot, tile);
-    const Staged staged = stagedPart(call, slot, tile);
-    if (staged.bytes != 0 && !pipe.awaitOwnRoom(staged.ring, step)) return;
-    if (leadsWarp()) copy.store(pipe.record(staged.ring, self, step), staged.inSlot, staged.bytes, hw::Use::kAgain);
+    if (transit == &call.direct) pushTile(call, copy, slot, tile);
+    const Staged staged(call.tiling, *transit, slot, tile);
+    if (staged.bytes != 0 && !awaitOwnRoom(call, transit->ring, step)) return;
+    if (leadsWarp()) copy.store(recordOf(call, transit->ring, self, step), staged.start, staged.bytes, hw::Use::kAgain);
     copy.drain();
     // Finishing now saves the herald a release.
-    pipe.reach(step + call.crew.producers < steps ? step + call.crew.producers : kFinished);
-    if (arrival.row >= 0 && call.forwardRows == nullptr) deliver(call, copy, {slot, tile, arrival, Sharer::among(1)});
+    writtenUpTo(step + call.crew.producers < steps ? step + call.crew.producers : kFinished);
+    if (arrival.row >= 0 && call.forwardRows == nullptr)
+      deliver(call, copy, {slot, staged.tile, arrival, Sharer::among(1)});
   }
-  pipe.finish();
+  writtenUpTo(kFinished);
 }
 
 // Collective over the warp.
@@ -118,52 +147,69 @@ void deliverGradients(const DispatchCall& call, Copy& copy, const Slot& first, c
 // Copies each token that this rank needs from the ring at its home to its final rows. The next bundle is found during
 // the loads, so that the credit goes out as soon as the ring has been read.
 template <bool kComputes>
-void pullRows(const DispatchCall& call, const Pipe& pipe, Copy& copy, int puller, char* room) {
-  if (call.window != nullptr && !awaitGreetings(call)) return;
-  const Slots& slots = lane().direct ? call.direct.slots : call.slots;
-  const Slot first(call.tiling, slots, room);
+void pullRows(const DispatchCall& call) {
+  Copy copy = warpsCopy();
+  const Transit* transit = awaitTransit(call);
+  if (transit == nullptr) return;
+  const Slots& slots = transit->slots;
+  const Slot first(call.tiling, slots, firstSlotOf(call).tile());
   const bool weighs = kComputes && call.forwardRows != nullptr;
   Walk walk(call, {.bundle = slots.bundle,
                    .skipped = weighs ? Skipped::kNone : Skipped::kSelf,
-                   .keeper = weighs && call.tiling.tiles > 1 ? puller : -1});
+                   .keeper = weighs && call.tiling.tiles > 1 ? Lane::warp() - call.crew.producers : -1});
   Bundle next = walk.next();
-  pipe.reach(next.firstStep());
+  readUpTo(next.firstStep());
   while (next.jobs != 0) {
     const Bundle bundle = next;
     const Job& job = bundle.job;
     const Sharer sharer = walk.sharerOf(bundle);
     const Slot slot = first.of(sharer.job);
     const Tile tile = tileAt(call.tiling, job.step);
-    if (!pipe.awaitProduced(job.home, job.step)) return;
-    const Staged staged = stagedPart(call, slot, tile);
+    if (!awaitProduced(call, job.home, job.step)) return;
+    const Staged staged(call.tiling, *transit, slot, tile);
     const uint32_t bytes = sharer.leads() ? staged.bytes : 0;
     copy.reclaim();
     copy.beginLoads(bytes);
-    copy.load(staged.inSlot, pipe.record(staged.ring, job.home, job.step), bytes, hw::Use::kAgain,
+    copy.load(staged.start, recordOf(call, transit->ring, job.home, job.step), bytes, hw::Use::kAgain,
               hopTo(call.peers, placeOf(job.home)));
     fetchColumns(call, slot, job.home, tile, sharer);
     next = walk.next();
     copy.endLoads();
-    pipe.reach(next.firstStep());
-    weighs ? deliverGradients(call, copy, first, bundle) : deliver(call, copy, {slot, tile, job.arrival(), sharer});
+    readUpTo(next.firstStep());
+    weighs ? deliverGradients(call, copy, first, bundle)
+           : deliver(call, copy, {slot, staged.tile, job.arrival(), sharer});
   }
 }
 
+// A barrier also waits for the slowest teammate to begin this call, so the producers start at whichever is first.
+void postCredits(const DispatchCall& call) {
+  enterIf(warpAll(ringsAreFree(call)));
+  if (enterIf(meet(call, Lane::number()))) postProgress<kConsumed>(call);
+}
+
+// The lane counts as a writer from before it hears the greetings until it ends.
+void listen(const DispatchCall& call) {
+  const bool writer = call.window != nullptr;
+  greet(call, /*publishes=*/false);
+  if (writer && leadsWarp()) beginWriting(call.peers);
+  if (!hearGreetings(call, writer)) return;
+  hearPeers(call, [&] {
+    forOtherTeams(call.peers, [&](int team) { tendChannel(call, StagedRecords{call}, team); });
+    relayProgress(call);
+  });
+}
+
 template <bool kComputes>
-void moveRows(const DispatchCall& call, const Pipe& pipe) {
-  const int warp = hw::warp();
-  if (warp < call.crew.workers()) {
-    Copy copy = warpsCopy();
-    // A stager has one slot, and a puller one for each job of a bundle.
-    const int puller = warp - call.crew.producers;
-    const Slot slot(call, puller < 0 ? warp : call.crew.producers + puller * call.slots.bundle);
-    puller < 0 ? stageTokens<kComputes>(call, pipe, copy, warp)
-               : pullRows<kComputes>(call, pipe, copy, puller, slot.tile());
-    zeroPadding(call, copy, slot);
-  } else {
-    pipe.passFlags(/*publishes=*/false, [&](int team, uint32_t step) { return stagedParcel(call, team, step); });
+void playRole(const DispatchCall& call) {
+  switch (call.crew.roleOf(Lane::warp())) {
+    case Role::kProducer: return stageTokens<kComputes>(call);
+    case Role::kConsumer: return pullRows<kComputes>(call);
+    case Role::kProducersHerald: return postProgress<kProduced>(call);
+    case Role::kConsumersHerald: return postCredits(call);
+    case Role::kListener: return listen(call);
+    case Role::kGateway:
+      if constexpr (kAcrossTeams) sendChunks(call, StagedRecords{call});
   }
-  if (call.markUnusedRows) markUnusedRows(call);
 }
 
 // Collective over a warp. The counters of the Update may stand, and a backward pass has none, so the rows themselves
@@ -179,18 +225,21 @@ LANEWAY_APART void clearOutputs(const DispatchCall& call) {
 
 template <bool kComputes>
 void runDispatch(const DispatchCall& call) {
-  const Pipe pipe(call, Operation::kDispatch);
-  if (lane().failedAtEntry == 0) {
-    moveRows<kComputes>(call, pipe);
-    if (hw::block() == NBLOCKS - 1) {
-      writeCounters(spec::kDispatchWarps, call.map, call.counters);
-      uncountDroppedRows(spec::kDispatchWarps, call.map, ownSeat(call.peers), call.counters);
+  openPipe(call, Operation::kDispatch);
+  const bool began = pipe().failedAtEntry == 0;
+  if (began) {
+    playRole<kComputes>(call);
+    if (Lane::warp() < call.crew.workers()) zeroPadding(call, firstSlotOf(call));
+    if (call.markUnusedRows) markUnusedRows(call);
+    if (Lane::isLast()) {
+      writeCounters(call.map, call.counters);
+      uncountDroppedRows(call.map, ownSeat(call.peers), call.counters);
     }
   }
-  hw::syncBlock();
-  if (hw::warp() != 0) return;
-  if (lane().writer && leadsWarp()) endWriting(call.peers);
-  endCall(call.peers, pipe.completed(), [&] { clearOutputs(call); });
+  Lane::sync();
+  if (Lane::warp() != 0) return;
+  if (began && call.window != nullptr && leadsWarp()) endWriting(call.peers);
+  endCall(call.peers, hasCompleted(call), [&] { clearOutputs(call); });
   if (call.signal.flags != nullptr) raiseSignal(call);
 }
 

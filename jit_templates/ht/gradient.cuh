@@ -51,7 +51,7 @@ float weighTile(const char* tile, const char* forward, char* output, uint32_t by
 inline void deliverGradients(const DispatchCall& call, Copy& copy, const Slot& slot, const Tile& tile,
                              Arrival arrival) {
   if (arrival.dropped) copy.clear(slot.tile(), call.tiling.recordBytes, Sharer::among(1));
-  dealRows(call, slot, arrival, Sharer{.job = 0, .thread = 0, .threads = 1}, [&](int32_t row) {
+  dealRows(call, slot, arrival, Sharer::alone(), [&](int32_t row) {
     const char* forward = tileIn(call.forwardRows, call.tiling, row, tile);
     char* output = tileIn(call.output, call.tiling, row, tile);
     const float weight = call.forwardWeights[row];

@@ -6,25 +6,22 @@
 // Those from another team come to the relay, which passes them on. A call across teams is never direct.
 #pragma once
 
-#include "jit_templates/group/writers.cuh"
-#include "jit_templates/ht/lane.cuh"
+#include "jit_templates/ht/pipe.cuh"
 #include "jit_templates/hw/lsa.cuh"
 
 namespace laneway::ht {
 
-// The low bit of a greeting's flag says that it offers a window, and the rest are the signature.
-constexpr uint32_t signatureOf(uint32_t call, uint32_t update) { return (call + update * 0x9E3779B1) << 1; }
-
 // Collective over a warp. With `publishes`, whoever hears the greeting also sees what the block has written.
 inline LANEWAY_APART void greet(const PipeCall& call, bool publishes) {
   const bool offers = call.window != nullptr;
-  const uint64_t flag = flagValue(lane().call, lane().signature + (offers ? 1 : 0));
+  const uint64_t flag = flagValue(pipe().call, pipe().signature + (offers ? 1 : 0));
   const int self = ownSeat(call.peers);
-  forOtherTeams(call.peers,
-                [&](int team) { Link(call.peers, team).putWord(greetingAt(call, hw::block(), self), flag); });
+  forOtherTeams(call.peers, [&](int team) {
+    Channel::onRail(call.peers, team).putWord(greetingAt(call, Lane::number(), self), flag);
+  });
   paceFlag();
   warpFor(spec::kTeamSize, [&](int place) {
-    Greeting* greeting = greetingIn(lane().windows[place], call, self);
+    Greeting* greeting = greetingIn(pipe().windows[place], call, self);
     if (offers) {
       const int32_t first = lesser(greater(call.map.firstRows[place], 0), call.rows);
       hw::storePeer(&greeting->windowKey, hw::windowKey(call.peers, call.window));
@@ -37,22 +34,23 @@ inline LANEWAY_APART void greet(const PipeCall& call, bool publishes) {
 
 // What the flag of a seat's greeting says, or a negative number if it has not come.
 inline int64_t greetingFrom(const PipeCall& call, int seat) {
-  return progressIn(lane().call, hw::loadFlag(&greetingIn(call.peers.localWindow, call, seat)->flag));
+  return progressIn(pipe().call, hw::loadFlag(&greetingIn(call.peers.localWindow, call, seat)->flag));
 }
 
 // Passes on the greeting of the rank on this rail in a team, and returns false if it has not come.
 inline bool relayGreeting(const PipeCall& call, int team, uint64_t startNs) {
-  if (lane().links[team].greeted) return true;
+  if (pipe().channels[team].greeted) return true;
   const int sender = railSeat(call.peers, team);
   const int64_t words = greetingFrom(call, sender);
   if (words < 0) return false;
   LANEWAY_ROLLED
   for (int place = 0; place < spec::kTeamSize; ++place) {
     if (place == ownPlace(call.peers)) continue;
-    hw::postCredit(&greetingIn(lane().windows[place], call, sender)->flag, flagValue(lane().call, 0) + words);
+    hw::postCredit(&greetingIn(pipe().windows[place], call, sender)->flag, flagValue(pipe().call, 0) + words);
   }
-  if (hw::block() == 0) hw::tally(&call.peers.state->waitedNs[rankAt(call.peers, sender)], hw::nanoseconds() - startNs);
-  lane().links[team].greeted = true;
+  if (Lane::number() == 0)
+    hw::tally(&call.peers.state->waitedNs[rankAt(call.peers, sender)], hw::nanoseconds() - startNs);
+  pipe().channels[team].greeted = true;
   return true;
 }
 
@@ -67,8 +65,9 @@ inline void relayGreetings(const PipeCall& call) {
   hw::syncWarp();
 }
 
-// Collective over a warp. Returns false if the group has failed.
-inline LANEWAY_APART bool hearGreetings(const PipeCall& call) {
+// Collective over a warp. Returns false if the group has failed. A lane that is a `writer` has begun to be one; see
+// writers.cuh.
+inline LANEWAY_APART bool hearGreetings(const PipeCall& call, bool writer) {
   if constexpr (kAcrossTeams) relayGreetings(call);
   bool heard = true;
   bool direct = !kAcrossTeams && call.window != nullptr;
@@ -77,26 +76,26 @@ inline LANEWAY_APART bool hearGreetings(const PipeCall& call) {
     const int seat = kAcrossTeams ? (seatAt(ownTeam(call.peers), 0) + index) % spec::kRanks : index;
     const Greeting* greeting = greetingIn(call.peers.localWindow, call, seat);
     int64_t words = 0;
-    WaitMeter meter(call.peers, rankAt(call.peers, seat), hw::block());
+    WaitMeter meter(call.peers, rankAt(call.peers, seat), Lane::number());
     const auto relayIsLate = [&] {
       return isBehindRelay(call.peers, seat) && greetingFrom(call, relayOf(call.peers, seat)) < 0;
     };
     heard = heard && awaitPeers(call, [&] { return meter((words = greetingFrom(call, seat)) >= 0, relayIsLate); });
-    if (heard && words / 2 != lane().signature / 2) {
+    if (heard && words / 2 != pipe().signature / 2) {
       failCall(call, IncidentKind::kMismatch, rankAt(call.peers, seat));
       heard = false;
     }
     direct = direct && heard && words % 2 == 1 &&
              hw::loadPeer(&greeting->windowKey) == hw::windowKey(call.peers, call.window);
     if (!direct) return;
-    lane().offers[seat] = {hw::windowOn(call.window, seat) + hw::loadPeer(&greeting->offset),
+    pipe().offers[seat] = {hw::windowOn(call.window, seat) + hw::loadPeer(&greeting->offset),
                            hw::loadPeer(&greeting->rows)};
   });
   direct = warpAll(direct);
-  if (!warpAll(heard) || (direct && lane().writer && !peersPersist(call.peers))) return false;
+  if (!warpAll(heard) || (direct && writer && !peersPersist(call.peers))) return false;
   if (leadsWarp()) {
-    if (direct) lane().direct = true;
-    hw::announce(&lane().greeted, 1);
+    if (direct) pipe().direct = true;
+    hw::announce(&pipe().greeted, 1);
   }
   // Whatever any thread of this warp announces from here on also publishes `direct`.
   hw::syncWarp();
@@ -104,14 +103,14 @@ inline LANEWAY_APART bool hearGreetings(const PipeCall& call) {
 }
 
 // Collective over a warp. Returns false if the group has failed.
-inline bool awaitGreetings(const PipeCall& call) { return warpAll(awaitWord(call, &lane().greeted, 1)); }
+inline bool awaitGreetings(const PipeCall& call) { return warpAll(awaitWord(call, &pipe().greeted, 1)); }
 
 inline int placeVisited(Visit visit) { return static_cast<int>(visit.rank % spec::kTeamSize); }
 
 // In a direct call, the row that one of this rank's tokens has on a rank, or null if it was dropped there.
 inline char* offeredRow(const Tiling& tiling, Visit visit) {
-  const Offer& offer = lane().offers[placeVisited(visit)];
-  return visit.place < offer.rows ? offer.first + uint64_t{visit.place} * tiling.rowBytes : nullptr;
+  const Offer& offer = pipe().offers[placeVisited(visit)];
+  return visit.earlier < offer.rows ? offer.first + uint64_t{visit.earlier} * tiling.rowBytes : nullptr;
 }
 
 }  // namespace laneway::ht

@@ -1,21 +1,26 @@
 // What the host passes to the high-throughput kernels.
 #pragma once
 
+#include "jit_templates/group/placement.h"
 #include "jit_templates/rows/format.h"
 
 namespace laneway::ht {
 
-// The start of each kernel's shared memory is reserved for its fixed state.
-constexpr uint32_t sharedStateBytes(uint32_t ranks) { return 512 + (ranks + 3) / 4 * kLineBytes; }
-
-// The warps of a CTA that fill its ring and those that empty it. The others pass flags; see pipe.cuh.
+// The workers fill a lane's ring and empty it. The other warps pass flags, and across teams records; see pipe.cuh.
+enum class Role : uint8_t { kProducer, kConsumer, kProducersHerald, kConsumersHerald, kListener, kGateway };
 constexpr int kFlagWarps = 3;
+
+// The warps of a lane, in the order of their roles.
 struct Crew {
   int producers;
   int consumers;
   int gateways = 0;  // 1 across teams
   constexpr int workers() const { return producers + consumers; }
   constexpr int warps() const { return workers() + kFlagWarps + gateways; }
+  constexpr Role roleOf(int warp) const {
+    if (warp < workers()) return warp < producers ? Role::kProducer : Role::kConsumer;
+    return static_cast<Role>(static_cast<int>(Role::kProducersHerald) + warp - workers());
+  }
 };
 
 // Words of the bitmap that says, for one token number, from which homes that token arrives.
@@ -32,7 +37,7 @@ struct alignas(8) Arrival {
 // One of the ranks that a token of this rank goes to, in the flat layout.
 struct Visit {
   uint32_t rank : 32 - kTokenBits;
-  uint32_t place : kTokenBits;  // tokens of this rank that come there before it
+  uint32_t earlier : kTokenBits;  // tokens of this rank that come there before it
 };
 
 // The rows that name one local expert. In the flat layout only `count` has a meaning.
@@ -106,13 +111,12 @@ struct RouteCall {
   RouteLayout layout;
   RowMap map;
   Counters counters;
-  const void* ids;
-  bool wideIds;
+  Ids ids;
+  Placement placement;
   bool trapOnOverflow;
   int32_t tokens;
   int32_t bitmapWords;  // a block orders 32 times this many tokens at once
   Divisor byTopk;
-  Divisor byLocalExperts;
   Divisor byKeysPerRank;  // see picks.cuh
 };
 
@@ -181,7 +185,7 @@ struct Slots {
 };
 
 // One row of a sum, as a slot lists it. A dispatch lists a token's columns there.
-struct Term {
+struct WeightedRow {
   int32_t row;
   float weight;
 };
@@ -199,14 +203,18 @@ struct Signal {
   int32_t rowsPerPart;  // of a dispatch
 };
 
+// What a record passes through.
+struct Transit {
+  Slots slots;
+  Ring ring;
+};
+
 // How one call moves its rows. Ranks agree on the tiling and the rings, and need not on the rest.
-struct PipePlan {
+struct PipePlan : Transit {
   Crew crew;
   // The producers' first round, which ends at about one time. A flag for less would only hold up the one for the rest.
   uint32_t firstSteps;  // from 1 to half of the ring
   Tiling tiling;
-  Slots slots;
-  Ring ring;
   Ring networkRing;  // of the records that cross to other teams
 };
 
@@ -228,14 +236,8 @@ struct PipeCall : PipePlan {
   int32_t rows;  // of the tensors of received rows; at most the capacity
 };
 
-// How a direct dispatch passes on its records, which lack their tiles.
-struct DirectPlan {
-  Ring ring;
-  Slots slots;  // within those of each puller
-};
-
 struct DispatchCall : PipeCall {
-  DirectPlan direct;
+  Transit direct;  // its records lack their tiles, and its slots lie within those of each puller
   Counters counters;
   const char* inputScales;
   char* outputScales;
@@ -272,7 +274,6 @@ struct SumPlan {
 
 struct CombineCall : PipeCall {
   SumPlan sums;
-
   uint64_t picksPerBatch;
   Weighing weighing;
 };

@@ -1,10 +1,10 @@
 // The first half of routing: a home orders its own tokens, and leaves the result in its window for all ranks to read.
 //
 // Tokens are counted under keys: each seat has one for each of its experts and, after them, one for itself. Block b
-// takes the b-th chunk of the batch and says, for each column of each token, how many tokens before it in the chunk
+// takes the b-th run of the batch and says, for each column of each token, how many tokens before it in the run
 // share its keys.
 //
-// For each seat the block also writes a manifest: the counts under that seat's keys, and then a bitmap of the chunk's
+// For each seat the block also writes a manifest: the counts under that seat's keys, and then a bitmap of the run's
 // tokens that visit it. So a rank reads the picks of only those tokens that come to it.
 #pragma once
 
@@ -15,14 +15,14 @@ namespace laneway::ht {
 
 // One column of one token.
 struct Pick {
-  uint64_t key : 15;                  // of its expert, or kNoKey
-  uint64_t term : 8;                  // the position of the expert's rank among those of its team that the token visits
-  uint64_t leads : 1;                 // no earlier column names that rank
-  uint64_t several : 1;               // the token names other experts on that rank
-  uint64_t repeats : 1;               // an earlier column names the same expert; `expertPlace` is that column
-  uint64_t expertPlace : kTokenBits;  // tokens before this one in the chunk that name the expert
-  uint64_t rankPlace : kTokenBits;    // and that visit the rank
-  uint64_t lastTerm : 1;              // across teams: the token visits no later rank of that team
+  uint64_t key : 15;     // of its expert, or kNoKey
+  uint64_t term : 8;     // the position of the expert's rank among those of its team that the token visits
+  uint64_t leads : 1;    // no earlier column names that rank
+  uint64_t several : 1;  // the token names other experts on that rank
+  uint64_t repeats : 1;  // an earlier column names the same expert; `earlierOfExpert` is that column
+  uint64_t earlierOfExpert : kTokenBits;  // tokens before this one in the run that name the expert
+  uint64_t earlierOfRank : kTokenBits;    // and that visit the rank
+  uint64_t lastTerm : 1;                  // across teams: the token visits no later rank of that team
   uint64_t unused : 1;
 };
 constexpr int kNoKey = 0x7FFF;
@@ -32,115 +32,99 @@ inline int keysPerRank(const RowMap& map) { return map.localExperts + 1; }
 inline int keysPerTeam(const RowMap& map) { return spec::kTeamSize * keysPerRank(map); }
 inline int keyCount(const RowMap& map) { return spec::kRanks * keysPerRank(map); }
 
-// This block's tokens in a batch.
-struct Chunk {
-  int first;
-  int tokens;
-};
-
-inline Chunk chunkOf(int batch) {
-  const int size = divideUp(batch, NBLOCKS);
-  const int first = lesser(hw::block() * size, batch);
-  return {first, lesser(size, batch - first)};
-}
-
-// Collective over the block. Starts the loads of its first ids, which would otherwise follow those of the call's start.
+// Collective over the lane. Starts the loads of its first ids, which would otherwise follow those of the call's start.
 inline void prefetchIds(const RouteCall& call) {
-  const Chunk chunk = chunkOf(call.tokens);
-  const int64_t index = chunk.first * call.map.topk + threadInBlock();
-  if (threadInBlock() < chunk.tokens * call.map.topk)
-    hw::prefetchLine(static_cast<const char*>(call.ids) + index * (call.wideIds ? 8 : 4));
+  const Run run = Lane::runOf(call.tokens);
+  if (Lane::thread() < run.tokens * call.map.topk)
+    hw::prefetchLine(call.ids.address(run.first * call.map.topk + Lane::thread()));
 }
 
-// Orders a chunk in rounds. A bitmap for each key has a bit for each token of the round, so a token's place under a key
-// is a count of bits, whatever order the threads run in. All public calls are collective over the block.
-class ChunkOrder {
+// Orders a run in rounds. A bitmap for each key has a bit for each token of the round, so a token's place under a key
+// is a count of bits, whatever order the threads run in. All public calls are collective over the lane.
+class RunOrder {
  public:
   // `memory` is shared memory for (1 + bitmapWords) words a key. An id beyond the experts sets `failed`.
-  ChunkOrder(const RouteCall& call, uint32_t callNumber, uint32_t* memory, uint32_t* failed)
+  RunOrder(const RouteCall& call, uint32_t callNumber, uint32_t* memory, uint32_t* failed)
       : call_(call),
         callNumber_(callNumber),
-        experts_(spec::kRanks * call.map.localExperts),
+        placement_(call.placement),
         keys_(keyCount(call.map)),
         counts_(memory),
         bitmaps_(memory + keys_),
         failed_(failed) {}
 
-  // Writes the chunk's picks into `picks`, which holds the whole batch, and its manifest for each seat.
+  // Writes the run's picks into `picks`, which holds the whole batch, and its manifest for each seat.
   void write(uint64_t* picks, uint32_t* manifests) const {
-    const Chunk chunk = chunkOf(call_.tokens);
+    const Run run = Lane::runOf(call_.tokens);
     const int roundTokens = call_.bitmapWords * kBitsPerWord;
-    blockFor(kMaxWarps, keys_, [&](int key) { counts_[key] = 0; });
+    Lane::deal(keys_, [&](int key) { counts_[key] = 0; });
     LANEWAY_ROLLED
-    for (int done = 0; done < chunk.tokens; done += roundTokens) {
-      order({chunk.first + done, lesser(roundTokens, chunk.tokens - done)}, picks,
+    for (int done = 0; done < run.tokens; done += roundTokens) {
+      order({run.first + done, lesser(roundTokens, run.tokens - done)}, picks,
             manifests + keysPerRank(call_.map) + done / kBitsPerWord);
     }
-    blockFor(kMaxWarps, keys_, [&](int key) {
+    Lane::deal(keys_, [&](int key) {
       const int seat = call_.byKeysPerRank.divide(key);
       manifests[seat * call_.layout.manifestWords + key - seat * keysPerRank(call_.map)] = counts_[key];
     });
-    hw::syncBlock();
+    Lane::sync();
   }
 
  private:
   // `visitors` is the round's first word in the bitmap of the first manifest.
-  void order(Chunk round, uint64_t* picks, uint32_t* visitors) const {
+  void order(Run round, uint64_t* picks, uint32_t* visitors) const {
     const int topk = call_.map.topk;
     const int words = divideUp(round.tokens, kBitsPerWord);
-    blockFor(kMaxWarps, keys_, [&](int key) {
+    Lane::deal(keys_, [&](int key) {
       LANEWAY_ROLLED
       for (int word = 0; word < words; ++word) bitmaps_[word * keys_ + key] = 0;
     });
-    hw::syncBlock();
-    blockFor(kMaxWarps, round.tokens * topk,
-             [&](int index) { mark(call_.byTopk.divide(index), idAt(round.first * topk + index)); });
-    hw::syncBlock();
-    blockFor(kMaxWarps, round.tokens * topk, [&](int index) {
+    Lane::sync();
+    Lane::deal(round.tokens * topk,
+               [&](int index) { mark(call_.byTopk.divide(index), call_.ids[round.first * topk + index]); });
+    Lane::sync();
+    Lane::deal(round.tokens * topk, [&](int index) {
       const int token = call_.byTopk.divide(index);
       picks[round.first * topk + index] = hw::bitCast<uint64_t>(pick(round.first, token, index - token * topk));
     });
-    blockFor(kMaxWarps, round.tokens, [&](int token) {
+    Lane::deal(round.tokens, [&](int token) {
       const int team = ownTeam(call_.peers);
       termsWord(call_.map, team, round.first + token) = static_cast<uint16_t>(visits(team, spec::kTeamSize, token));
       if constexpr (kAcrossTeams) listTrips(round.first, token);
     });
-    blockFor(kMaxWarps, spec::kRanks * words, [&](int index) {
+    Lane::deal(spec::kRanks * words, [&](int index) {
       const int seat = index % spec::kRanks;
       const int word = index / spec::kRanks;
       visitors[seat * call_.layout.manifestWords + word] = bitmaps_[word * keys_ + rankKey(seat)];
     });
-    hw::syncBlock();
-    blockFor(kMaxWarps, keys_, [&](int key) {
+    Lane::sync();
+    Lane::deal(keys_, [&](int key) {
       LANEWAY_ROLLED
       for (int word = 0; word < words; ++word) counts_[key] += hw::countBits(bitmaps_[word * keys_ + key]);
     });
   }
 
-  int64_t idAt(int index) const {
-    return call_.wideIds ? static_cast<const int64_t*>(call_.ids)[index]
-                         : static_cast<const int32_t*>(call_.ids)[index];
-  }
   int rankKey(int seat) const { return seat * keysPerRank(call_.map) + call_.map.localExperts; }
-  int expertKey(int64_t id, int rank, int seat) const {
-    return static_cast<int>(id) + (seat - rank) * call_.map.localExperts + seat;
+  int expertKey(int expert, int rank, int seat) const {
+    return seat * keysPerRank(call_.map) + placement_.numberOn(rank, expert);
   }
   uint32_t& wordOf(int key, int token) const { return bitmaps_[token / kBitsPerWord * keys_ + key]; }
   static uint32_t bitOf(int token) { return 1U << token % kBitsPerWord; }
 
   void mark(int token, int64_t id) const {
-    if (id >= experts_) {
+    if (id >= placement_.experts) {
       hw::setBits(failed_, 1);
-      failGroup(call_.peers, {IncidentKind::kBadExpert, Operation::kRoute, -1, hw::block(), callNumber_, id, experts_});
+      failGroup(call_.peers,
+                {IncidentKind::kBadExpert, Operation::kRoute, -1, Lane::number(), callNumber_, id, placement_.experts});
     } else if (id >= 0) {
-      const int rank = call_.byLocalExperts.divide(static_cast<int>(id));
+      const int rank = placement_.rankOf(static_cast<int>(id));
       const int seat = seatOf(call_.peers, rank);
-      hw::setBits(&wordOf(expertKey(id, rank, seat), token), bitOf(token));
+      hw::setBits(&wordOf(expertKey(static_cast<int>(id), rank, seat), token), bitOf(token));
       hw::setBits(&wordOf(rankKey(seat), token), bitOf(token));
     }
   }
 
-  uint32_t placeUnder(int key, int token) const {
+  uint32_t earlierUnder(int key, int token) const {
     uint32_t place = counts_[key] + hw::countBits(wordOf(key, token) & (bitOf(token) - 1));
     LANEWAY_ROLLED
     for (int word = 0; word < token / kBitsPerWord; ++word) place += hw::countBits(bitmaps_[word * keys_ + key]);
@@ -169,20 +153,19 @@ class ChunkOrder {
   Pick pick(int firstToken, int token, int column) const {
     const int topk = call_.map.topk;
     const int firstId = (firstToken + token) * topk;
-    const int64_t id = idAt(firstId + column);
+    const int64_t id = call_.ids[firstId + column];
     Pick result{};
     result.key = kNoKey;
-    if (id < 0 || id >= experts_) return result;
-    const int rank = call_.byLocalExperts.divide(static_cast<int>(id));
+    if (!placement_.isExpert(id)) return result;
+    const int rank = placement_.rankOf(static_cast<int>(id));
     const int seat = seatOf(call_.peers, rank);
-    const int key = expertKey(id, rank, seat);
-    const int rankStart = rank * call_.map.localExperts;
+    const int key = expertKey(static_cast<int>(id), rank, seat);
     int firstOfExpert = column;
     int firstOfRank = column;
     bool several = false;
     for (int other = 0; other < topk; ++other) {
-      const int64_t otherId = idAt(firstId + other);
-      if (otherId < rankStart || otherId >= rankStart + call_.map.localExperts) continue;
+      const int64_t otherId = call_.ids[firstId + other];
+      if (!placement_.isOn(rank, otherId)) continue;
       firstOfRank = lesser(firstOfRank, other);
       if (otherId == id) firstOfExpert = lesser(firstOfExpert, other);
       several = several || otherId != id;
@@ -194,14 +177,14 @@ class ChunkOrder {
     result.leads = firstOfRank == column;
     result.several = several;
     result.repeats = firstOfExpert != column;
-    result.expertPlace = firstOfExpert != column ? firstOfExpert : placeUnder(key, token);
-    result.rankPlace = placeUnder(rankKey(seat), token);
+    result.earlierOfExpert = firstOfExpert != column ? firstOfExpert : earlierUnder(key, token);
+    result.earlierOfRank = earlierUnder(rankKey(seat), token);
     return result;
   }
 
   const RouteCall& call_;
   uint32_t callNumber_;
-  int experts_;
+  const Placement& placement_;
   int keys_;
   uint32_t* counts_;   // [key]: tokens in earlier rounds
   uint32_t* bitmaps_;  // [word][key]

@@ -1,254 +1,180 @@
 // The flow control of dispatch and combine: in each lane, producers fill a ring and consumers on any rank empty it.
 //
-// Every worker warp announces, in shared memory, the first step that it has not finished. A herald warp for each side
-// posts the least of these to the same lane of every teammate. So workers never pay for a system-scope release, steps
-// that end during one release share the next flag, and no flag is held back by a worker that waits. One listener warp
-// polls the flags and repeats them in shared memory, which keeps that round trip out of every worker's cycle too.
+// Every worker announces, in shared memory, the first step that it has not finished (ring.cuh). A herald for each side
+// posts the least of these to the same lane of every teammate, and a listener repeats their flags in shared memory
+// (heralds.cuh). Across teams a rank has a ring for each home on its rail, and a gateway sends to the other teams
+// (gateway.cuh). This file has what those warps share, and their waits for it.
 //
-// Across teams a rank has a ring for each home on its rail, and a gateway warp sends to the other teams.
-//
-// This cannot deadlock: whoever holds the oldest unfinished step of a lane depends only on older steps, or on the
+// It cannot deadlock: whoever holds the oldest unfinished step of a lane depends only on older steps, or on the
 // producers of the same step. The first steps, which share a flag, depend on no consumer.
 #pragma once
 
-#include "jit_templates/ht/gateway.cuh"
-#include "jit_templates/ht/greeting.cuh"
+#include "jit_templates/ht/tiles.cuh"
+#include "jit_templates/ht/wait.cuh"
+#include "jit_templates/rows/copy.cuh"
 
 namespace laneway::ht {
 
-// Collective over a warp. Meets one warp of every teammate on an LSA barrier session, or returns false if the group
-// fails.
-inline LANEWAY_APART bool meet(const PipeCall& call, int session) {
-  hw::Barrier barrier(call.devComm, session);
-  paceFlag();
-  barrier.arrive();
-  return warpAll(awaitPeers(call, [&] { return barrier.passed(); }));
+// The position of a warp or a rank that has no more steps.
+constexpr uint32_t kFinished = 0x7FFFFFFF;
+
+// The two ends of a ring.
+enum Side : uint8_t { kProduced, kConsumed };
+
+// The rows that a rank's window has for this rank's tokens.
+struct Offer {
+  char* first;
+  int64_t rows;
+};
+
+// How far a lane is with the same lane on its rail in another team; see gateway.cuh.
+struct ChannelState {
+  uint32_t landed;    // steps that have come from there
+  uint32_t credited;  // chunks of them that are free again
+  uint32_t freed;     // steps of this rank's that the other end is done with
+  uint32_t closed;
+  bool greeted;
+};
+
+struct PipeState {
+  Offer offers[spec::kTeamSize];
+  char* windows[spec::kTeamSize];
+  uint64_t loaded[kMaxWarps];
+  uint32_t positions[kMaxWarps];
+  uint32_t heard[2][spec::kRanks];  // [side]: the steps that each seat has finished
+  ChannelState channels[kTeams];
+  uint32_t relayed[kAcrossTeams ? spec::kRanks : 1];  // [team][place]: the landed steps that a teammate knows of
+  int32_t claimedBundles;                             // see walk.cuh
+  uint32_t call;
+  uint32_t signature;
+  uint32_t greeted;     // by every rank, which makes `offers` valid, and `direct` if this rank offers a window
+  uint32_t entered;     // every teammate has left the rings of the last call
+  Operation operation;  // for reports
+  bool direct;
+  uint32_t failedAtEntry;
+};
+inline PipeState& pipe() { return Lane::state<PipeState>(); }
+
+inline Copy warpsCopy() { return Copy(&pipe().loaded[Lane::warp()]); }
+
+// From this rank to the memory of a teammate.
+inline Hop hopTo(const Peers& peers, int place) {
+  const auto clocksIn = [](char* window) {
+    return reinterpret_cast<LinkClocks*>(window + WindowHead{spec::kRanks}.clocks());
+  };
+  return {clocksIn(pipe().windows[ownPlace(peers)]), clocksIn(pipe().windows[place])};
 }
 
-// One warp's view of its lane. All calls are collective over the warp; a wait returns false if the group has failed.
-class Pipe {
- public:
-  // The producers are the first warps of the block, and the consumers follow.
-  enum class Role : uint8_t { kProducer, kConsumer, kProducersHerald, kConsumersHerald, kListener, kGateway };
+inline uint64_t* flagIn(char* window, const PipeLayout& layout, Side side, int laneIndex, int seat) {
+  const uint64_t flags = side == kProduced ? layout.produced : layout.consumed;
+  return reinterpret_cast<uint64_t*>(window + flags) + laneIndex * spec::kRanks + seat;
+}
 
-  // Collective over the block. If `lane().failedAtEntry` after it, nothing may trust the row map.
-  Pipe(const PipeCall& call, Operation operation) : call_(call), crew_(call.crew) {
-    blockFor(crew_.warps(), spec::kRanks, [&](int seat) {
-      if (seat < spec::kTeamSize) lane().windows[seat] = hw::peerWindow(call.peers, seat);
-      lane().heard[kProduced][seat] = lane().heard[kConsumed][seat] = 0;
-      if constexpr (kAcrossTeams) {
-        lane().relayed[seat] = 0;
-        if (seat < kTeams) lane().links[seat] = {};
-      }
-    });
-    if (leadsWarp()) lane().positions[hw::warp()] = 0;
-    if (role() == Role::kListener && leadsWarp()) startCall(operation);
-    hw::syncBlock();
-  }
+inline int64_t progressOf(const PipeCall& call, Side side, int laneIndex, int seat) {
+  return progressIn(pipe().call, hw::loadFlag(flagIn(call.peers.localWindow, call.layout, side, laneIndex, seat)));
+}
 
-  Role role() const {
-    if (hw::warp() < crew_.workers()) return hw::warp() < crew_.producers ? Role::kProducer : Role::kConsumer;
-    return static_cast<Role>(static_cast<int>(Role::kProducersHerald) + hw::warp() - crew_.workers());
-  }
+// The offset in a window of a lane's greeting from a seat; see greeting.cuh.
+inline uint64_t greetingAt(const PipeCall& call, int laneIndex, int sender) {
+  return call.layout.greetings + sizeof(Greeting) * ((laneIndex * 2 + pipe().call % 2) * spec::kRanks + sender);
+}
+inline Greeting* greetingIn(char* window, const PipeCall& call, int sender, int laneIndex = Lane::number()) {
+  return reinterpret_cast<Greeting*>(window + greetingAt(call, laneIndex, sender));
+}
 
-  // Where a record of `step` lies in the ring of `home`, which in another team is at its relay.
-  char* record(const Ring& ring, int home, uint32_t step, uint32_t term = 0) const {
-    return lane().windows[placeOf(home)] + recordAt(call_.layout.rings, ring, teamOf(home), step, term);
-  }
+inline void failCall(const PipeCall& call, IncidentKind kind, int peer, int64_t found = 0, int64_t limit = 0) {
+  failGroup(call.peers, {kind, pipe().operation, peer, Lane::number(), pipe().call, found, limit});
+}
 
-  // Says that this warp is done with all steps before `step`.
-  void reach(uint32_t step) const {
-    hw::syncWarp();
-    if (!leadsWarp()) return;
-    if (role() == Role::kProducer || feedsGateway(kConsumed)) return hw::announce(&lane().positions[hw::warp()], step);
-    hw::announceCredit(&lane().positions[hw::warp()], step);
+// A running teammate consumes all that has been produced and produces beyond what has been consumed, so it never has
+// the lowest flag. Of other ranks a lane knows only whether they have begun, and whether its own channels are done.
+inline int64_t progressOf(const PipeCall& call, int laneIndex, int seat) {
+  if (isTeammate(call.peers, seat)) {
+    const int64_t produced = progressOf(call, kProduced, laneIndex, seat);
+    const int64_t consumed = progressOf(call, kConsumed, laneIndex, seat);
+    return greater(lesser(2 * produced, 2 * consumed + 1), kAbsent);
   }
-  void finish() const { reach(kFinished); }
+  const Greeting* greeting = greetingIn(call.peers.localWindow, call, seat, laneIndex);
+  if (progressIn(pipe().call, hw::loadFlag(&greeting->flag)) < 0) return kAbsent;
+  const bool owes = relaysFor(call.peers, seat) && hw::observe(&pipe().channels[teamOf(seat)].closed) == 0;
+  return 2 * int64_t{kFinished} - (owes ? 2 : 1);
+}
 
-  // Whether every worker of the block has finished. Valid once the block has synchronized after its work.
-  bool completed() const {
-    bool finished = lane().greeted != 0;
-    warpFor(crew_.workers(), [&](int worker) { finished = finished && lane().positions[worker] == kFinished; });
-    return warpAll(finished);
-  }
+inline LANEWAY_APART void reportTimeout(const PipeCall& call) {
+  if (hasFailed(call.peers)) return;  // saves the search
+  failCall(call, IncidentKind::kTimeout,
+           suspect(call.peers, [&](int seat, int laneIndex) { return progressOf(call, laneIndex, seat); }));
+}
 
-  // Waits until `seat`, or every teammate, has produced `step`. The greetings have been heard then.
-  bool awaitProduced(int seat, uint32_t step) const {
-    return warpAll(awaitWord(call_, &lane().heard[kProduced][seat], step + 1));
-  }
-  bool awaitProduced(uint32_t step) const { return awaitAll(kProduced, step + 1); }
+// Returns false if the group has failed.
+template <bool kHeeds = true, class Ready>
+bool awaitPeers(const PipeCall& call, Ready ready) {
+  if (await<kHeeds>(call.peers, ready)) return true;
+  reportTimeout(call);
+  return false;
+}
 
-  // These wait until the step whose place in a ring `step` takes is done with. In a ring that many ranks fill, its one
-  // reader consumes no step before all have produced it. Here each thread may name another home and step.
-  bool awaitRoomOn(int home, const Ring& ring, uint32_t step) const {
-    const uint32_t* consumed = &lane().heard[kConsumed][relayOf(call_.peers, home)];
-    const bool first = step < ring.depth;
-    return warpAll(awaitWord(call_, first ? &lane().entered : consumed, first ? 1 : step - ring.depth + 1));
-  }
-  // Readers of this rank's own ring pass over the steps that they do not need, even those that are still being written.
-  bool awaitOwnRoom(const Ring& ring, uint32_t step) const {
-    if (step < ring.depth) return warpAll(awaitWord(call_, &lane().entered, 1));
-    bool credited = true;
-    forOtherTeams(call_.peers, [&](int team) { credited = credited && awaitCredit(call_, team, step); });
-    return (!kAcrossTeams || warpAll(credited)) && awaitAll(kConsumed, step - ring.depth + 1) &&
-           awaitProduced(ownSeat(call_.peers), step - ring.depth);
-  }
+// One copy of this loop serves every wait of the workers. They have no registers to spare for the notices, and the
+// listener outlasts them.
+inline LANEWAY_APART bool pollWord(const PipeCall& call, const uint32_t* word, uint32_t least) {
+  return awaitPeers<false>(call, [&] { return hw::observe(word) >= least; });
+}
 
-  // The work of the heralds, the listener and the gateway. It ends with that of the workers. `publishes` is as for
-  // `greet`, and `parcelOf` as for `sendChunk`.
-  template <class ParcelOf>
-  void passFlags(bool publishes, ParcelOf parcelOf) const {
-    if (role() == Role::kListener) {
-      greet(call_, publishes);
-      if (hearGreetings(call_)) listen();
-    } else if (!kAcrossTeams || role() != Role::kGateway) {
-      const Side side = role() == Role::kProducersHerald ? kProduced : kConsumed;
-      if (side == kProduced || enter()) herald(side);
-    } else if constexpr (kAcrossTeams) {
-      sendChunks(parcelOf);
+// Waits until a word of `pipe()` has reached `least`.
+inline bool awaitWord(const PipeCall& call, const uint32_t* word, uint32_t least) {
+  return hw::observe(word) >= least || pollWord(call, word, least);
+}
+
+// The low bit of a greeting's flag says that it offers a window, and the rest are the signature.
+constexpr uint32_t signatureOf(uint32_t call, uint32_t update) { return (call + update * 0x9E3779B1) << 1; }
+
+// For one thread.
+inline void checkEntry(const PipeCall& call, Operation operation) {
+  const RowMap& map = call.map;
+  const RowMapHeader header = *map.header;
+  const int32_t batch = map.batches[ownSeat(call.peers)];
+  const bool healthy = beginCountedCall(call.peers, operation, call.layout.calls, pipe().call);
+  // Handle memory is the caller's, and may hold anything.
+  const bool prepared = header.stamp == map.stamp && batch == call.tokens;
+  const int32_t received = lesser(header.totalRows, map.capacity);
+  pipe().signature = signatureOf(call.signature, header.update);
+  pipe().operation = operation;
+  pipe().greeted = pipe().entered = 0;
+  pipe().claimedBundles = 0;
+  pipe().direct = false;
+  pipe().failedAtEntry = healthy && prepared && received <= call.rows ? 0 : 1;
+  if (!prepared) {
+    failCall(call, IncidentKind::kUnprepared, -1, call.tokens, header.stamp == map.stamp ? batch : -1);
+  } else if (received > call.rows) {
+    failCall(call, IncidentKind::kShortTensor, -1, call.rows, received);
+  }
+}
+
+// Collective over the lane. If `pipe().failedAtEntry` after it, nothing may trust the row map.
+inline void openPipe(const PipeCall& call, Operation operation) {
+  Lane::deal(spec::kRanks, [&](int seat) {
+    if (seat < spec::kTeamSize) pipe().windows[seat] = hw::peerWindow(call.peers, seat);
+    pipe().heard[kProduced][seat] = pipe().heard[kConsumed][seat] = 0;
+    if constexpr (kAcrossTeams) {
+      pipe().relayed[seat] = 0;
+      if (seat < kTeams) pipe().channels[seat] = {};
     }
-  }
+  });
+  if (leadsWarp()) pipe().positions[Lane::warp()] = 0;
+  if (call.crew.roleOf(Lane::warp()) == Role::kListener && leadsWarp()) checkEntry(call, operation);
+  Lane::sync();
+}
 
- private:
-  void startCall(Operation operation) const {
-    const RowMap& map = call_.map;
-    const RowMapHeader header = *map.header;
-    const int32_t batch = map.batches[ownSeat(call_.peers)];
-    const bool healthy = beginCountedCall(call_.peers, operation, call_.layout.calls, lane().call);
-    // Handle memory is the caller's, and may hold anything.
-    const bool prepared = header.stamp == map.stamp && batch == call_.tokens;
-    const int32_t received = lesser(header.totalRows, map.capacity);
-    const bool proceeds = healthy && prepared && received <= call_.rows;
-    lane().signature = signatureOf(call_.signature, header.update);
-    lane().operation = operation;
-    lane().greeted = lane().entered = 0;
-    lane().claimedBundles = 0;
-    lane().direct = false;
-    lane().writer = proceeds && operation == Operation::kDispatch && call_.window != nullptr;
-    lane().failedAtEntry = proceeds ? 0 : 1;
-    if (lane().writer) beginWriting(call_.peers);
-    if (!prepared) {
-      failCall(call_, IncidentKind::kUnprepared, -1, call_.tokens, header.stamp == map.stamp ? batch : -1);
-    } else if (received > call_.rows) {
-      failCall(call_, IncidentKind::kShortTensor, -1, call_.rows, received);
-    }
-  }
+// The rest is collective over a warp, once its lane has synchronized after its work.
 
-  // Lets the producers start once the rings are free. The teammates' last credits of the call before say so, and they
-  // have mostly come by now, while a barrier also waits for the slowest to begin this call. A dispatch takes whichever
-  // is first.
-  bool enter() const {
-    const auto credited = [&] {
-      bool all = true;
-      warpFor(spec::kTeamSize, [&](int place) {
-        const int seat = seatAt(ownTeam(call_.peers), place);
-        all = all && progressOf(call_, kConsumed, hw::block(), seat) >= progressIn(1, flagValue(0, kFinished));
-      });
-      return all;
-    };
-    const auto enterIf = [](bool free) {
-      if (free && leadsWarp()) hw::announce(&lane().entered, 1);
-      return free;
-    };
-    if (lane().operation == Operation::kCombine) return enterIf(warpAll(awaitPeers(call_, credited)));
-    enterIf(warpAll(credited()));
-    return enterIf(meet(call_, hw::block()));
-  }
+// Whether every worker has finished.
+inline bool hasCompleted(const PipeCall& call) {
+  bool finished = pipe().greeted != 0;
+  warpFor(call.crew.workers(), [&](int worker) { finished = finished && pipe().positions[worker] == kFinished; });
+  return warpAll(finished);
+}
 
-  bool awaitAll(Side side, uint32_t steps) const {
-    bool came = true;
-    warpFor(spec::kTeamSize, [&](int place) { came = came && awaitWord(call_, heardOf(side, place), steps); });
-    return warpAll(came);
-  }
-  uint32_t* heardOf(Side side, int place) const { return &lane().heard[side][seatAt(ownTeam(call_.peers), place)]; }
-
-  // The gateway sends what a dispatch's producers have staged, or what a combine's consumers have summed.
-  static bool feedsGateway(Side side) {
-    return kAcrossTeams && (side == kProduced) == (lane().operation == Operation::kDispatch);
-  }
-
-  // Waits until all workers of a side have finished that many steps. Returns how many they have, or 0 on failure.
-  uint32_t awaitWorkers(Side side, uint32_t steps) const {
-    const uint32_t* positions = &lane().positions[side == kProduced ? 0 : crew_.producers];
-    uint32_t least = kFinished;
-    warpFor(side == kProduced ? crew_.producers : crew_.consumers, [&](int worker) {
-      least = lesser(least, awaitWord(call_, positions + worker, steps) ? hw::observe(positions + worker) : 0);
-    });
-    return hw::warpMin(least);
-  }
-
-  // Its first flag says that this rank has made the call, so that no peer blames it for another's absence.
-  void herald(Side side) const {
-    for (uint32_t position = 0;;) {
-      paceFlag();
-      warpFor(spec::kTeamSize, [&](int place) {
-        uint64_t* flag = flagIn(lane().windows[place], call_.layout, side, hw::block(), ownSeat(call_.peers));
-        const uint64_t value = flagValue(lane().call, position);
-        position != 0 && side == kProduced ? hw::postFlag(flag, value) : hw::postCredit(flag, value);
-      });
-      if (position == kFinished) return;
-      position = awaitWorkers(side, position == 0 && side == kProduced ? call_.firstSteps : position + 1);
-      if (position == 0) return;
-      if (position == kFinished) finish();
-    }
-  }
-
-  template <class ParcelOf>
-  void sendChunks(ParcelOf parcelOf) const {
-    if (!awaitGreetings(call_)) return;
-    uint32_t steps = 0;
-    forOtherTeams(call_.peers, [&](int team) { steps = greater(steps, Gateway(call_, team).stepsOut()); });
-    const uint32_t chunks = divideUp(warpMax(steps), chunkSteps(call_));
-    for (uint32_t chunk = 0; chunk < chunks; ++chunk) {
-      if (awaitWorkers(feedsGateway(kProduced) ? kProduced : kConsumed, (chunk + 1) * chunkSteps(call_)) == 0) return;
-      sendChunk(call_, chunk, parcelOf);
-    }
-    bool closed = true;
-    forOtherTeams(call_.peers, [&](int team) { closed = closed && awaitWord(call_, &lane().links[team].closed, 1); });
-    if (warpAll(closed)) finish();
-  }
-
-  // The steps from the other teams that are done with: by the whole team in a dispatch, by this rank in a combine.
-  uint32_t stepsUsed() const {
-    if (lane().operation == Operation::kCombine)
-      return greater(hw::observe(heardOf(kConsumed, ownPlace(call_.peers))), lagOf(call_)) - lagOf(call_);
-    uint32_t used = kFinished;
-    LANEWAY_ROLLED
-    for (int place = 0; place < spec::kTeamSize; ++place) used = lesser(used, hw::observe(heardOf(kConsumed, place)));
-    return used;
-  }
-
-  // It needs no deadline of its own, since it ends when the other warps have finished or one of them has given up.
-  void listen() const {
-    const auto finished = [&](Role other) {
-      const int warp = crew_.workers() + static_cast<int>(other) - static_cast<int>(Role::kProducersHerald);
-      return hw::observe(&lane().positions[warp]) == kFinished;
-    };
-    const bool relays = feedsGateway(kProduced);
-    const int firstSeat = seatAt(ownTeam(call_.peers), 0);
-    pollFor(call_.peers, kNoLimit, [&] {
-      // Asked first, so that all that has landed is relayed before the end.
-      const bool closed = !kAcrossTeams || finished(Role::kGateway);
-      if constexpr (kAcrossTeams) {
-        forOtherTeams(call_.peers, [&](int team) { Gateway(call_, team).tend(stepsUsed()); });
-        if (relays) relayProgress(call_);
-      }
-      warpFor(spec::kTeamSize + (relays ? spec::kRanks : spec::kTeamSize), [&](int index) {
-        const Side side = index < spec::kTeamSize ? kConsumed : kProduced;
-        const int seat = (firstSeat + index - (side == kProduced ? spec::kTeamSize : 0)) % spec::kRanks;
-        const int64_t steps = lesser<int64_t>(progressOf(call_, side, hw::block(), seat), kFinished);
-        uint32_t* heard = &lane().heard[side][seat];
-        if (steps > hw::observe(heard)) hw::announce(heard, static_cast<uint32_t>(steps));
-      });
-      if (!finished(Role::kProducersHerald)) return false;
-      // A transport that runs on the GPU may still need the SMs.
-      if constexpr (!kAcrossTeams) hw::letNextKernelLaunch();
-      return closed && finished(Role::kConsumersHerald);
-    });
-  }
-
-  const PipeCall& call_;
-  const Crew& crew_;
-};
+// True in the last lane of the kernel to get here.
+inline bool finishesLast(uint32_t* finished) { return hw::ballot(leadsWarp() && Lane::finishesLast(finished)) != 0; }
 
 }  // namespace laneway::ht

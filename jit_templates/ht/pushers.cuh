@@ -20,36 +20,37 @@ inline int32_t firstColumn(const CombineCall& call, const Walk& walk, const Bund
 inline int listRows(const CombineCall& call, const Slot& slot, Sharer sharer, const Job& job, int token,
                     int32_t first) {
   const RowMap& map = call.map;
-  return sharer.collect(slot.terms(), map.localExperts, map.expertMajor ? map.topk : 1, [&](int column, Term& term) {
-    term = {map.expertMajor ? first : job.arrival().row, 1};
-    if (column >= sharer.threads) term.row = hw::loadEntry(columnsOf(map, job.home, token) + column);
-    return within(term.row, call.rows) && !job.arrival().dropped;
-  });
+  return sharer.collect(slot.terms(), map.localExperts, map.expertMajor ? map.topk : 1,
+                        [&](int column, WeightedRow& term) {
+                          term = {map.expertMajor ? first : job.arrival().row, 1};
+                          if (column >= sharer.threads)
+                            term.row = hw::loadEntry(columnsOf(map, job.home, token) + column);
+                          return within(term.row, call.rows) && !job.arrival().dropped;
+                        });
 }
 
 // A job, as each of its sharers knows it. One that is not `wanted` has no bytes.
 struct Push {
-  Push(const CombineCall& call, const Pipe& pipe, const Job& job, const Tile& tile, int rows, bool wanted)
+  Push(const CombineCall& call, const Job& job, const Tile& tile, int rows, bool wanted)
       : pieces(wanted ? Pieces::of(call.slots, rows, tile.bytes) : Pieces{}),
-        record(pipe.record(call.ring, job.home, job.step,
-                           lesser<uint32_t>(job.arrival().term, call.ring.recordsPerStep - 1))),
-        home(job.home),
+        record(recordOf(call, call.ring, job.home, job.step,
+                        lesser<uint32_t>(job.arrival().term, call.ring.recordsPerStep - 1))),
+        hop(hopTo(call.peers, placeOf(job.home))),
         offset(tile.offset),
         copies(pieces.terms == 1 && !job.arrival().several) {}
 
   // Collective over the warp. The weights are fetched while the first pieces are on their way.
   void beginRound(const CombineCall& call, Copy& copy, const Slot& slot, Sharer sharer, uint32_t round) const {
-    loadPieces(copy, slot, pieces, sharer, round, hw::Use::kOnce,
-               [&](Term term) { return Origin{tileIn(call.input, call.tiling, term.row, Tile{}) + offset, {}}; });
+    loadPieces(copy, slot, pieces, sharer, round, hw::Use::kOnce, [&](WeightedRow term) {
+      return Origin{tileIn(call.input, call.tiling, term.row, Tile{}) + offset, {}};
+    });
     if (round != 0 || call.weighing != Weighing::kApply || copies) return;
     sharer.deal(pieces.terms, [&](int term) { slot.terms()[term].weight = call.inputWeights[slot.terms()[term].row]; });
   }
 
-  Hop hop(const CombineCall& call) const { return hopTo(call.peers, placeOf(home)); }
-
   Pieces pieces;
   char* record;
-  int home;
+  Hop hop;
   uint32_t offset;  // of its tile in a row
   bool copies;      // the term is a row as it lies in the input, and its weight is applied at its home
 };
@@ -58,7 +59,7 @@ struct Push {
 template <class Format>
 void sendSums(const CombineCall& call, Copy& copy, const Slot& first, const Push& push, bool holds, uint32_t round) {
   const uint32_t bytes = holds && !push.copies ? push.pieces.bytesIn(round) : 0;
-  if (bytes != 0) copy.countStores(bytes, push.hop(call));
+  if (bytes != 0) copy.countStores(bytes, push.hop);
   LANEWAY_ROLLED
   for (uint32_t holders = hw::ballot(bytes != 0); holders != 0; holders &= holders - 1) {
     const int holder = firstAmong(holders);
@@ -77,9 +78,9 @@ void sendSums(const CombineCall& call, Copy& copy, const Slot& first, const Push
 // Sends each token's term home. Its rows are loaded before the wait for room, which keeps DRAM out of the ring's cycle.
 // The reducers read a single row of a home on this rail where it lies.
 template <class Format>
-void pushTerms(const CombineCall& call, const Pipe& pipe, int pusher) {
+void pushTerms(const CombineCall& call) {
   Copy copy = warpsCopy();
-  const Slot first(call, pusher * call.slots.bundle);
+  const Slot first(call, Lane::warp() * call.slots.bundle);
   Walk walk(call, {call.slots.bundle, call.map.expertMajor ? Skipped::kNone : Skipped::kRail, lagOf(call)});
   Bundle next = walk.next();
   int32_t column = firstColumn(call, walk, next);
@@ -90,7 +91,7 @@ void pushTerms(const CombineCall& call, const Pipe& pipe, int pusher) {
     const Slot slot = first.of(sharer.job);
     const Tile tile = walk.tileOf(job);
     const bool inPlace = !job.arrival().several && placeOf(job.home) == ownPlace(call.peers);
-    const Push push(call, pipe, job, tile, listRows(call, slot, sharer, job, tile.token, column),
+    const Push push(call, job, tile, listRows(call, slot, sharer, job, tile.token, column),
                     !inPlace && sharer.hasPart());
     // Only a copy holds its slot until it has landed. Sums travel while the next loads do.
     if (copied) copy.drain();
@@ -100,7 +101,7 @@ void pushTerms(const CombineCall& call, const Pipe& pipe, int pusher) {
       push.beginRound(call, copy, slot, sharer, round);
       if (round == 0) {
         copy.drain();
-        pipe.reach(next.firstStep());
+        writtenUpTo(next.firstStep());
       }
       last = warpAll(push.pieces.bytesIn(round + 1) == 0);
       if (last) {
@@ -108,14 +109,13 @@ void pushTerms(const CombineCall& call, const Pipe& pipe, int pusher) {
         column = firstColumn(call, walk, next);
       }
       copy.endLoads();
-      if (round == 0 && !pipe.awaitRoomOn(job.home, call.ring, job.step)) return;
-      if (round == 0 && copied)
-        copy.store(push.record, slot.tile(), push.pieces.tileBytes, hw::Use::kKept, push.hop(call));
+      if (round == 0 && !awaitRoomOn(call, job.home, job.step)) return;
+      if (round == 0 && copied) copy.store(push.record, slot.tile(), push.pieces.tileBytes, hw::Use::kKept, push.hop);
       sendSums<Format>(call, copy, first, push, sharer.leads(), round);
     }
   }
   copy.drain();
-  pipe.finish();
+  writtenUpTo(kFinished);
 }
 
 // Collective over the warp. Adds a piece at the start of the slot to the MXFP8 record in its spare room.
@@ -132,21 +132,21 @@ inline void quantizePiece(const Slot& slot, const Pieces& pieces, uint32_t round
 }
 
 // The same as `pushTerms` for MXFP8 records, one at a time. This rank's own terms take the ring too.
-inline void pushQuantized(const CombineCall& call, const Pipe& pipe, int pusher) {
+inline void pushQuantized(const CombineCall& call) {
   Copy copy = warpsCopy();
-  const Slot slot(call, pusher);
+  const Slot slot(call, Lane::warp());
   Walk walk(call, {1, Skipped::kNone, lagOf(call)});
   for (Bundle bundle = walk.next(); bundle.jobs != 0; bundle = walk.next()) {
     const Job& job = bundle.job;
     const Tile tile = walk.tileOf(job);
     const int rows = listRows(call, slot, Sharer::among(1), job, tile.token, firstColumn(call, walk, bundle));
-    const Push push(call, pipe, job, tile, rows, /*wanted=*/true);
+    const Push push(call, job, tile, rows, /*wanted=*/true);
     const Pieces& pieces = push.pieces;
     for (uint32_t round = 0; pieces.bytesIn(round) != 0; ++round) {
       push.beginRound(call, copy, slot, Sharer::among(1), round);
       if (round == 0) {
         copy.drain();
-        pipe.reach(job.step);
+        writtenUpTo(job.step);
       }
       copy.endLoads();
       const auto keep = [&](uint32_t at, const hw::Vector& sum) {
@@ -157,12 +157,11 @@ inline void pushQuantized(const CombineCall& call, const Pipe& pipe, int pusher)
       quantizePiece(slot, pieces, round);
       Copy::seal();
     }
-    if (!pipe.awaitRoomOn(job.home, call.ring, job.step)) return;
-    if (leadsWarp())
-      copy.store(push.record, slot.spare(), mxRecordBytes(pieces.tileBytes), hw::Use::kAgain, push.hop(call));
+    if (!awaitRoomOn(call, job.home, job.step)) return;
+    if (leadsWarp()) copy.store(push.record, slot.spare(), mxRecordBytes(pieces.tileBytes), hw::Use::kAgain, push.hop);
   }
   copy.drain();
-  pipe.finish();
+  writtenUpTo(kFinished);
 }
 
 }  // namespace laneway::ht

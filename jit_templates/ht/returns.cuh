@@ -4,13 +4,13 @@
 // before it greets. Calls alternate between two banks, since no rank ends a call before all have ended the one before.
 #pragma once
 
-#include "jit_templates/ht/lane.cuh"
+#include "jit_templates/ht/pipe.cuh"
 
 namespace laneway::ht {
 
 inline float* returnsOf(const CombineCall& call, int home, int token) {
-  auto* returns = reinterpret_cast<float*>(lane().windows[placeOf(home)] + call.layout.returns);
-  return returns + (lane().call % 2 * kTeams + teamOf(home)) * call.picksPerBatch + token * call.map.topk;
+  auto* returns = reinterpret_cast<float*>(pipe().windows[placeOf(home)] + call.layout.returns);
+  return returns + (pipe().call % 2 * kTeams + teamOf(home)) * call.picksPerBatch + token * call.map.topk;
 }
 
 // What this rank multiplies a term with, of a token of the home on its rail in `team`.
@@ -46,7 +46,8 @@ inline void sendGradients(const CombineCall& call, int home, int token, Arrival 
       gradients[next] = 0;
       if (found[next] < 0 || !within(row, call.rows) || arrival.dropped) continue;
       gradients[next] =
-          call.inputWeights[call.map.expertMajor ? row : int64_t{row} * topk + placeInRow(columns, topk, found[next])];
+          call.inputWeights[call.map.expertMajor ? row
+                                                 : int64_t{row} * topk + positionInRow(columns, topk, found[next])];
     }
     LANEWAY_UNROLL
     for (int next = 0; next < kInFlight; ++next) {
@@ -55,22 +56,21 @@ inline void sendGradients(const CombineCall& call, int home, int token, Arrival 
   }
 }
 
-// Collective over the block.
+// Collective over the lane.
 inline LANEWAY_APART void sendReturns(const CombineCall& call) {
   const auto send = [&](int home, int token, Arrival arrival) {
     call.weighing == Weighing::kApply ? sendWeight(call, home, token, arrival)
                                       : sendGradients(call, home, token, arrival);
   };
-  forEachArrival(call.crew.warps(), call.map, ownSeat(call.peers), hw::block(), laneTokens(longestBatch(call.map)),
-                 NBLOCKS, send);
-  hw::syncBlock();
+  forEachArrival(call.map, ownSeat(call.peers), Lane::number(), laneTokens(longestBatch(call.map)), Lane::kCount, send);
+  Lane::sync();
 }
 
-// Collective over the block, after the greetings.
+// Collective over the lane, after the greetings.
 inline LANEWAY_APART void writeWeightGradients(const CombineCall& call) {
   const int topk = call.map.topk;
-  blockFor(call.crew.warps(), laneTokens(call.tokens) * topk, [&](int index) {
-    const int token = index / topk * NBLOCKS + hw::block();
+  Lane::deal(laneTokens(call.tokens) * topk, [&](int index) {
+    const int token = index / topk * Lane::kCount + Lane::number();
     const int column = index % topk;
     const int32_t entry = columnsOf(call.map, ownSeat(call.peers), token)[column];
     const float gradient = hw::loadPeer(returnsOf(call, ownSeat(call.peers), token) + column);

@@ -5,40 +5,39 @@
 namespace laneway::ht {
 namespace {
 
-uint32_t* scratch() { return reinterpret_cast<uint32_t*>(hw::sharedMemory() + kSharedStateBytes); }
+uint32_t* scratch() { return reinterpret_cast<uint32_t*>(Lane::room()); }
 
-// Where this block's chunk of each home starts under each of this rank's keys.
+// Where this block's run of each home starts under each of this rank's keys.
 class Starts {
  public:
-  // Collective over the block.
+  // Collective over the lane.
   Starts(const RouteCall& call, const Bank& bank)
       : map_(call.map),
         keys_(keysPerRank(call.map)),
-        chunkStarts_(reinterpret_cast<int32_t*>(scratch())),
-        totals_(chunkStarts_ + keyCount(call.map)),
+        runStarts_(reinterpret_cast<int32_t*>(scratch())),
+        totals_(runStarts_ + keyCount(call.map)),
         zoneStarts_(totals_ + keyCount(call.map)) {
-    blockFor(kMaxWarps, keyCount(map_) + (kAcrossTeams ? 0 : spec::kRanks),
-             [&](int index) { sumChunks(call, bank, index); });
-    hw::syncBlock();
-    blockFor(kMaxWarps, keys_, [&](int key) { sumHomes(call.peers, key); });
-    hw::syncBlock();
+    Lane::deal(keyCount(map_) + (kAcrossTeams ? 0 : spec::kRanks), [&](int index) { sumRuns(call, bank, index); });
+    Lane::sync();
+    Lane::deal(keys_, [&](int key) { sumHomes(call.peers, key); });
+    Lane::sync();
     if (!map_.expertMajor) return;
-    if (hw::warp() == 0) placeZones();
-    hw::syncBlock();
+    if (Lane::warp() == 0) placeZones();
+    Lane::sync();
   }
 
   int32_t flatRow(int home, const Pick& pick) const {
-    return chunkStarts_[home * keys_ + map_.localExperts] + static_cast<int32_t>(pick.rankPlace);
+    return runStarts_[home * keys_ + map_.localExperts] + static_cast<int32_t>(pick.earlierOfRank);
   }
   int32_t zoneRow(int home, int expert, const Pick& pick) const {
-    return zoneStarts_[expert] + chunkStarts_[home * keys_ + expert] + static_cast<int32_t>(pick.expertPlace);
+    return zoneStarts_[expert] + runStarts_[home * keys_ + expert] + static_cast<int32_t>(pick.earlierOfExpert);
   }
   Zone zone(int expert) const { return {map_.expertMajor ? zoneStarts_[expert] : 0, totals_[expert]}; }
   int32_t totalRows() const { return (map_.expertMajor ? zoneStarts_ : totals_)[map_.localExperts]; }
 
  private:
   // The indices run over each home's keys for this rank, and then over this home's key for each rank.
-  void sumChunks(const RouteCall& call, const Bank& bank, int index) const {
+  void sumRuns(const RouteCall& call, const Bank& bank, int index) const {
     const int self = ownSeat(call.peers);
     const int receiver = index - keyCount(map_);
     const int home = receiver < 0 ? call.byKeysPerRank.divide(index) : self;
@@ -46,17 +45,17 @@ class Starts {
     int32_t before = 0;
     int32_t total = 0;
     LANEWAY_UNROLL
-    for (int block = 0; block < NBLOCKS; ++block) {
+    for (int block = 0; block < Lane::kCount; ++block) {
       const auto count =
           static_cast<int32_t>(hw::loadPeer(bank.manifest(home, block, receiver < 0 ? self : receiver) + key));
-      before += block < hw::block() ? count : 0;
+      before += block < Lane::number() ? count : 0;
       total += count;
     }
     if (receiver >= 0) {
-      shared().sentBefore[receiver] = before;
+      routing().sentBefore[receiver] = before;
       return;
     }
-    chunkStarts_[index] = before;
+    runStarts_[index] = before;
     totals_[index] = total;
   }
 
@@ -65,8 +64,8 @@ class Starts {
     int32_t before = 0;
     for (int rank = 0; rank < spec::kRanks; ++rank) {
       const int home = seatOf(peers, rank);
-      if (key == map_.localExperts && hw::block() == 0) map_.firstRows[home] = before;
-      chunkStarts_[home * keys_ + key] += before;
+      if (key == map_.localExperts && Lane::number() == 0) map_.firstRows[home] = before;
+      runStarts_[home * keys_ + key] += before;
       before += totals_[home * keys_ + key];
     }
     totals_[key] = before;
@@ -88,9 +87,9 @@ class Starts {
 
   const RowMap& map_;
   int keys_;
-  int32_t* chunkStarts_;  // [home][key]
-  int32_t* totals_;       // [home][key]
-  int32_t* zoneStarts_;   // [expert], then the end
+  int32_t* runStarts_;   // [home][key]
+  int32_t* totals_;      // [home][key]
+  int32_t* zoneStarts_;  // [expert], then the end
 };
 
 // One warp's part of a home: runs of a warp's width of its items, from `first` and at a distance of `stride`.
@@ -120,21 +119,20 @@ Share shareAt(const Peers& peers, int index) {
 
 // Any block may set the bits of any token, but only once all blocks have passed their flags.
 void clearHomes(const RowMap& map) {
-  const Chunk chunk = chunkOf(map.maxTokens);
-  blockFor(kMaxWarps, chunk.tokens * kHomeWords,
-           [&](int word) { hw::storeEntry(homesOf(map, chunk.first) + word, 0U); });
+  const Run run = Lane::runOf(map.maxTokens);
+  Lane::deal(run.tokens * kHomeWords, [&](int word) { hw::storeEntry(homesOf(map, run.first) + word, 0U); });
 }
 
 // The homes on this rail have an entry for every token, since this rank stages or sums them all.
 void clearRail(const RouteCall& call) {
   LANEWAY_ROLLED
-  for (int index = hw::warp(); index < kRailShares; index += kMaxWarps) {
+  for (int index = Lane::warp(); index < kRailShares; index += kMaxWarps) {
     const Share share = shareAt(call.peers, index);
-    const Chunk chunk = chunkOf(shared().batches[share.home]);
+    const Run run = Lane::runOf(routing().batches[share.home]);
     LANEWAY_ROLLED
-    for (int token = share.first + hw::thread(); token < chunk.tokens; token += share.stride) {
-      setArrival(call.map, share.home, chunk.first + token, kNoArrival);
-      if (relaysFor(call.peers, share.home)) termsWord(call.map, teamOf(share.home), chunk.first + token) = 0;
+    for (int token = share.first + hw::thread(); token < run.tokens; token += share.stride) {
+      setArrival(call.map, share.home, run.first + token, kNoArrival);
+      if (relaysFor(call.peers, share.home)) termsWord(call.map, teamOf(share.home), run.first + token) = 0;
     }
   }
 }
@@ -142,7 +140,7 @@ void clearRail(const RouteCall& call) {
 // Notes where one of this rank's own tokens goes, so that it can be written or read there.
 void enterVisit(const RouteCall& call, int token, const Pick& pick) {
   const uint32_t rank = call.byKeysPerRank.divide(static_cast<uint32_t>(pick.key));
-  visitOf(call.map, token, pick.term) = {rank, static_cast<uint32_t>(shared().sentBefore[rank] + pick.rankPlace)};
+  visitOf(call.map, token, pick.term) = {rank, static_cast<uint32_t>(routing().sentBefore[rank] + pick.earlierOfRank)};
 }
 
 // Enters one pick into the row map. `index` counts the home's columns from its first token.
@@ -159,7 +157,7 @@ void enterPick(const RouteCall& call, const Starts& starts, int home, int index,
     const int32_t flatRow = starts.flatRow(home, pick);
     const bool dropped = flatRow >= map.capacity;
     column = map.expertMajor ? starts.zoneRow(home, expert, pick) : expert;
-    if (pick.repeats != 0) column = repeatOf(static_cast<int>(pick.expertPlace));
+    if (pick.repeats != 0) column = repeatOf(static_cast<int>(pick.earlierOfExpert));
     if (pick.leads != 0) {
       setArrival(map, home, token,
                  {.row = map.expertMajor ? column : flatRow,
@@ -206,65 +204,65 @@ void enterPicks(const RouteCall& call, const Bank& bank, const Starts& starts, c
   }
 }
 
-// One word of the bitmap of the tokens to enter from this block's chunk of a home: those that come here, or all.
+// One word of the bitmap of the tokens to enter from this block's run of a home: those that come here, or all.
 uint32_t visitorsOf(const RouteCall& call, const Bank& bank, const Share& share, int word) {
-  if (word * kBitsPerWord >= chunkOf(shared().batches[share.home]).tokens) return 0;
+  if (word * kBitsPerWord >= Lane::runOf(routing().batches[share.home]).tokens) return 0;
   if (share.onRail) return ~0U;
-  return hw::loadPeer(bank.manifest(share.home, hw::block(), ownSeat(call.peers)) + keysPerRank(call.map) + word);
+  return hw::loadPeer(bank.manifest(share.home, Lane::number(), ownSeat(call.peers)) + keysPerRank(call.map) + word);
 }
 
-// Collective over the block. `firstVisitors` is this thread's first word of them.
+// Collective over the lane. `firstVisitors` is this thread's first word of them.
 void enterHomes(const RouteCall& call, const Bank& bank, const Starts& starts, uint32_t firstVisitors) {
   LANEWAY_ROLLED
-  for (int index = hw::warp(); index < kShares; index += kMaxWarps) {
+  for (int index = Lane::warp(); index < kShares; index += kMaxWarps) {
     const Share share = shareAt(call.peers, index);
-    const Chunk chunk = chunkOf(shared().batches[share.home]);
+    const Run run = Lane::runOf(routing().batches[share.home]);
     LANEWAY_ROLLED
-    for (int word = 0; word * kBitsPerWord < chunk.tokens; word += hw::kWarpWidth) {
-      const bool first = index == hw::warp() && word == 0;
+    for (int word = 0; word * kBitsPerWord < run.tokens; word += hw::kWarpWidth) {
+      const bool first = index == Lane::warp() && word == 0;
       const uint32_t visitors = first ? firstVisitors : visitorsOf(call, bank, share, word + hw::thread());
-      enterPicks(call, bank, starts, share, chunk.first + word * kBitsPerWord,
-                 WarpBitmap(visitors & bitsBelow(chunk.tokens, word + hw::thread())));
+      enterPicks(call, bank, starts, share, run.first + word * kBitsPerWord,
+                 WarpBitmap(visitors & bitsBelow(run.tokens, word + hw::thread())));
     }
   }
 }
 
-// Collective over the block.
+// Collective over the lane.
 void writeSummary(const RouteCall& call, const Starts& starts) {
   const RowMap& map = call.map;
-  blockFor(kMaxWarps, spec::kRanks, [&](int home) { map.batches[home] = shared().batches[home]; });
-  blockFor(kMaxWarps, map.localExperts, [&](int expert) {
+  Lane::deal(spec::kRanks, [&](int home) { map.batches[home] = routing().batches[home]; });
+  Lane::deal(map.localExperts, [&](int expert) {
     map.zones[expert] = starts.zone(expert);
     hw::tally(call.peers.state->expertTokens() + expert, starts.zone(expert).count);
   });
-  if (threadInBlock() == 0) {
+  if (Lane::thread() == 0) {
     int32_t longestBatch = 0;
-    for (const int32_t batch : shared().batches) longestBatch = greater(longestBatch, batch);
-    *map.header = {map.stamp, shared().call + call.peers.groupId, longestBatch, starts.totalRows()};
+    for (const int32_t batch : routing().batches) longestBatch = greater(longestBatch, batch);
+    *map.header = {map.stamp, routing().call + call.peers.groupId, longestBatch, starts.totalRows()};
   }
   // Each thread reads back only what it wrote.
-  writeCounters(kMaxWarps, map, call.counters);
+  writeCounters(map, call.counters);
 }
 
-// Collective over the block. Returns false if the group has failed.
+// Collective over the lane. Returns false if the group has failed.
 bool buildRowMap(const RouteCall& call) {
   const Bank bank(call);
   const int self = ownSeat(call.peers);
   clearHomes(call.map);
-  ChunkOrder(call, shared().call, scratch(), &shared().failedAlone)
-      .write(bank.picks(self), bank.manifest(self, hw::block(), 0));
-  if (shared().failedAlone != 0 || !bank.exchangeFlags()) return false;
+  RunOrder(call, routing().call, scratch(), &routing().failedAlone)
+      .write(bank.picks(self), bank.manifest(self, Lane::number(), 0));
+  if (routing().failedAlone != 0 || !bank.exchangeFlags()) return false;
   clearRail(call);
   // This load crosses a link together with those of the counts.
-  const uint32_t visitors = visitorsOf(call, bank, shareAt(call.peers, hw::warp() % kShares), hw::thread());
+  const uint32_t visitors = visitorsOf(call, bank, shareAt(call.peers, Lane::warp() % kShares), hw::thread());
   const Starts starts(call, bank);
   enterHomes(call, bank, starts, visitors);
-  if (hw::block() != NBLOCKS - 1) return true;
+  if (!Lane::isLast()) return true;
   writeSummary(call, starts);
   const int32_t rows = starts.totalRows();
   if (!call.trapOnOverflow || rows <= call.map.capacity) return true;
-  const Incident overflow{IncidentKind::kOverflow, Operation::kRoute, -1, 0, shared().call, rows, call.map.capacity};
-  if (threadInBlock() == 0 && failGroup(call.peers, overflow)) hw::trap();
+  const Incident overflow{IncidentKind::kOverflow, Operation::kRoute, -1, 0, routing().call, rows, call.map.capacity};
+  if (Lane::thread() == 0 && failGroup(call.peers, overflow)) hw::trap();
   return false;
 }
 
@@ -273,15 +271,15 @@ bool buildRowMap(const RouteCall& call) {
 LANEWAY_KERNEL(route, kMaxWarps, RouteCall) {
   const Peers& peers = call.peers;
   prefetchIds(call);
-  blockFor(kMaxWarps, spec::kTeamSize, [&](int place) { shared().windows[place] = hw::peerWindow(peers, place); });
-  if (hw::warp() == kMaxWarps - 1 && leadsWarp()) {
-    shared().failed = beginCountedCall(peers, Operation::kRoute, call.layout.calls, shared().call) ? 0 : 1;
-    shared().failedAlone = 0;
+  Lane::deal(spec::kTeamSize, [&](int place) { routing().windows[place] = hw::peerWindow(peers, place); });
+  if (Lane::warp() == kMaxWarps - 1 && leadsWarp()) {
+    routing().failed = beginCountedCall(peers, Operation::kRoute, call.layout.calls, routing().call) ? 0 : 1;
+    routing().failedAlone = 0;
   }
-  hw::syncBlock();
-  const bool succeeded = shared().failed == 0 && buildRowMap(call);
-  hw::syncBlock();
-  if (hw::warp() == 0) endCall(peers, succeeded, [&] { zeroCounters(call.map, call.counters); });
+  Lane::sync();
+  const bool succeeded = routing().failed == 0 && buildRowMap(call);
+  Lane::sync();
+  if (Lane::warp() == 0) endCall(peers, succeeded, [&] { zeroCounters(call.map, call.counters); });
 }
 
 }  // namespace laneway::ht

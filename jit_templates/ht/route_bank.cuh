@@ -13,19 +13,18 @@ namespace laneway::ht {
 struct RouteState {
   char* windows[spec::kTeamSize];
   int32_t batches[spec::kRanks];
-  int32_t sentBefore[spec::kRanks];  // this rank's tokens for each rank in the chunks before this block's
+  int32_t sentBefore[spec::kRanks];  // this rank's tokens for each rank in the runs before this block's
   uint32_t call;
   uint32_t failedAlone;  // before any peer was awaited
   uint32_t failed;
 };
-static_assert(sizeof(RouteState) <= kSharedStateBytes);
-inline RouteState& shared() { return *reinterpret_cast<RouteState*>(hw::sharedMemory()); }
+inline RouteState& routing() { return Lane::state<RouteState>(); }
 
 // This call's bank.
 class Bank {
  public:
   explicit Bank(const RouteCall& call)
-      : call_(call), peers_(call.peers), layout_(call.layout), bank_(static_cast<int>(shared().call % 2)) {}
+      : call_(call), peers_(call.peers), layout_(call.layout), bank_(static_cast<int>(routing().call % 2)) {}
 
   // What one block of a home has for a seat. For a home elsewhere the seat must be in this team.
   uint32_t* manifest(int home, int block, int seat) const {
@@ -35,21 +34,20 @@ class Bank {
   }
   uint64_t* picks(int home) const { return at<uint64_t>(placeOf(home), picksOf(teamOf(home))); }
 
-  // Collective over the block. Tells every rank that this block's picks are ready and waits for all of theirs. The flag
+  // Collective over the lane. Tells every rank that this block's picks are ready and waits for all of theirs. The flag
   // carries the batch's shape. Returns false if the group has failed.
   bool exchangeFlags() const {
-    const uint64_t own = flagValue(shared().call, call_.map.topk * kTopkUnit + call_.tokens);
-    blockFor(kMaxWarps, spec::kTeamSize,
-             [&](int place) { hw::postFlag(flag(place, ownSeat(peers_), hw::block()), own); });
+    const uint64_t own = flagValue(routing().call, call_.map.topk * kTopkUnit + call_.tokens);
+    Lane::deal(spec::kTeamSize, [&](int place) { hw::postFlag(flag(place, ownSeat(peers_), Lane::number()), own); });
     if constexpr (kAcrossTeams) {
-      if (hw::warp() == kMaxWarps - 1) forOtherTeams(peers_, [&](int team) { sendTo(team, own); });
-      blockFor(kMaxWarps, spec::kRanks, [&](int seat) {
+      if (Lane::warp() == kMaxWarps - 1) forOtherTeams(peers_, [&](int team) { sendTo(team, own); });
+      Lane::deal(spec::kRanks, [&](int seat) {
         if (!isTeammate(peers_, seat)) relay(teamOf(seat), placeOf(seat));
       });
     }
-    blockFor(kMaxWarps, spec::kRanks * NBLOCKS, [&](int index) { awaitFlag(index / NBLOCKS, index % NBLOCKS); });
-    hw::syncBlock();
-    return shared().failed == 0;
+    Lane::deal(spec::kRanks * Lane::kCount, [&](int index) { awaitFlag(index / Lane::kCount, index % Lane::kCount); });
+    Lane::sync();
+    return routing().failed == 0;
   }
 
  private:
@@ -57,50 +55,51 @@ class Bank {
 
   template <class Word>
   static Word* at(int place, uint64_t offset) {
-    return reinterpret_cast<Word*>(shared().windows[place] + offset);
+    return reinterpret_cast<Word*>(routing().windows[place] + offset);
   }
   uint64_t* flag(int place, int home, int block) const {
-    return at<uint64_t>(place, layout_.flags) + (bank_ * spec::kRanks + home) * NBLOCKS + block;
+    return at<uint64_t>(place, layout_.flags) + (bank_ * spec::kRanks + home) * Lane::kCount + block;
   }
-  int64_t shapeIn(const uint64_t* word) const { return progressIn(shared().call, hw::loadFlag(word)); }
+  int64_t shapeIn(const uint64_t* word) const { return progressIn(routing().call, hw::loadFlag(word)); }
 
   // Offsets in a window.
   uint64_t teamsManifestBytes() const { return sizeof(uint32_t) * spec::kTeamSize * layout_.manifestWords; }
   uint64_t ownManifests(int block) const {
-    return layout_.manifests + (bank_ * NBLOCKS + block) * kTeams * teamsManifestBytes();
+    return layout_.manifests + (bank_ * Lane::kCount + block) * kTeams * teamsManifestBytes();
   }
   uint64_t relayedManifests(int team, int block) const {
     return layout_.relayedManifests + relayedIndex(team, block) * teamsManifestBytes();
   }
   uint64_t relayedFlag(int team) const {
-    return layout_.relayedFlags + sizeof(uint64_t) * relayedIndex(team, hw::block());
+    return layout_.relayedFlags + sizeof(uint64_t) * relayedIndex(team, Lane::number());
   }
-  int relayedIndex(int team, int block) const { return (bank_ * kTeams + team) * NBLOCKS + block; }
+  int relayedIndex(int team, int block) const { return (bank_ * kTeams + team) * Lane::kCount + block; }
   uint64_t picksOf(int team) const { return layout_.picks + sizeof(Pick) * (team * 2 + bank_) * layout_.picksPerBatch; }
 
-  // Two puts, so the signal of a bank goes up by one for each call.
+  // Two parcels, so the signal of a bank goes up by one for each of the group's calls.
   void sendTo(int team, uint64_t own) const {
-    const Link link(peers_, team);
-    const Chunk chunk = chunkOf(call_.tokens);
-    const uint64_t first = picksOf(ownTeam(peers_)) + sizeof(Pick) * chunk.first * call_.map.topk;
-    chunk.tokens == 0 ? link.raise(bank_, 1)
-                      : link.put(first, first, sizeof(Pick) * chunk.tokens * call_.map.topk, bank_);
-    link.put(relayedManifests(ownTeam(peers_), hw::block()), ownManifests(hw::block()) + team * teamsManifestBytes(),
-             static_cast<uint32_t>(teamsManifestBytes()), bank_);
-    link.putWord(relayedFlag(ownTeam(peers_)), own);
+    const Channel channel = Channel::onRail(peers_, team);
+    const Run run = Lane::runOf(call_.tokens);
+    const uint64_t first = picksOf(ownTeam(peers_)) + sizeof(Pick) * run.first * call_.map.topk;
+    const Parcel picks{first, first, static_cast<uint32_t>(sizeof(Pick) * run.tokens * call_.map.topk)};
+    const Parcel manifests{relayedManifests(ownTeam(peers_), Lane::number()),
+                           ownManifests(Lane::number()) + team * teamsManifestBytes(),
+                           static_cast<uint32_t>(teamsManifestBytes())};
+    channel.send(bank_, 2, Sharer::alone(), [&](int index) { return index == 0 ? picks : manifests; });
+    channel.putWord(relayedFlag(ownTeam(peers_)), own);
   }
 
   // Passes on to one teammate the flag of this rail's home in another team, once its puts have landed.
   void relay(int team, int place) const {
-    const Link link(peers_, team);
+    const Channel channel = Channel::onRail(peers_, team);
     const uint64_t* word = at<uint64_t>(ownPlace(peers_), relayedFlag(team));
-    const uint32_t puts = (shared().call - kCallBeforeFirst + 1) / 2 * 2;
+    const uint32_t puts = (routing().call - kCallBeforeFirst + 1) / 2 * 2;
     const int home = railSeat(peers_, team);
     WaitMeter meter(peers_, rankAt(peers_, home), place);
     // Inside the poll, since a thread that has left its loop still waits for the rest of its warp.
     const auto passOn = [&] {
-      if (!meter(shapeIn(word) >= 0 && hasReached(link.signal(bank_), puts))) return false;
-      hw::postFlag(flag(place, home, hw::block()), hw::loadFlag(word));
+      if (!meter(shapeIn(word) >= 0 && channel.hasReached(bank_, puts))) return false;
+      hw::postFlag(flag(place, home, Lane::number()), hw::loadFlag(word));
       return true;
     };
     if (!await(peers_, passOn)) timeOut();
@@ -116,19 +115,19 @@ class Bank {
     WaitMeter meter(peers_, rankAt(peers_, home), block);
     if (!await(peers_, [&] { return meter((shape = shapeFrom(home)) >= 0, excused); })) return timeOut();
     if (const int64_t topk = shape / kTopkUnit; topk != call_.map.topk) {
-      failGroup(peers_, {IncidentKind::kMismatch, Operation::kRoute, rankAt(peers_, home), block, shared().call, topk,
+      failGroup(peers_, {IncidentKind::kMismatch, Operation::kRoute, rankAt(peers_, home), block, routing().call, topk,
                          call_.map.topk});
-      hw::setBits(&shared().failed, 1);
+      hw::setBits(&routing().failed, 1);
     }
-    if (block == 0) shared().batches[home] = static_cast<int32_t>(shape % kTopkUnit);
+    if (block == 0) routing().batches[home] = static_cast<int32_t>(shape % kTopkUnit);
   }
 
   LANEWAY_APART void timeOut() const {
-    hw::setBits(&shared().failed, 1);
+    hw::setBits(&routing().failed, 1);
     if (hasFailed(peers_)) return;  // saves the search
     const int peer = suspect(
         peers_, [&](int home, int block) { return shapeIn(flag(ownPlace(peers_), home, block)) < 0 ? kAbsent : 0; });
-    failGroup(peers_, {IncidentKind::kTimeout, Operation::kRoute, peer, hw::block(), shared().call});
+    failGroup(peers_, {IncidentKind::kTimeout, Operation::kRoute, peer, Lane::number(), routing().call});
   }
 
   const RouteCall& call_;

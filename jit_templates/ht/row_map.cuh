@@ -7,8 +7,6 @@
 
 namespace laneway::ht {
 
-constexpr uint32_t kSharedStateBytes = sharedStateBytes(spec::kRanks);
-
 // Rows are numbered as if there were no capacity, so every use of one is guarded by `within`.
 // A column of the row map holds a local expert (flat) or a row (expert-major), or one of these four.
 constexpr int32_t kTeammate = -1;
@@ -36,12 +34,12 @@ inline void setArrival(const RowMap& map, int home, int token, Arrival arrival) 
   hw::storeEntry(map.arrivals + token * spec::kRanks + home, hw::bitCast<uint64_t>(arrival));
 }
 
-// Deals the arrivals of `count` token numbers, from `first` at a distance of `stride`, over a block of `warps` warps.
+// Deals the arrivals of `count` token numbers, from `first` at a distance of `stride`, over the lane.
 template <class Visit>
-void forEachArrival(int warps, const RowMap& map, int self, int first, int count, int stride, Visit visit) {
+void forEachArrival(const RowMap& map, int self, int first, int count, int stride, Visit visit) {
   // Each of eight threads takes every eighth bit of a word.
   constexpr int kSharers = 8;
-  blockFor(warps, count * kHomeWords * kSharers, [&](int index) {
+  Lane::deal(count * kHomeWords * kSharers, [&](int index) {
     const int token = first + index / (kHomeWords * kSharers) * stride;
     const int word = index / kSharers % kHomeWords;
     const uint32_t own = bitsBelow(spec::kRanks, word) & 0x01010101U << index % kSharers;
@@ -58,7 +56,7 @@ inline int32_t* columnsOf(const RowMap& map, int home, int token) {
 }
 
 // Where a local expert stands in a flat row, which lists them in ascending order.
-inline int placeInRow(const int32_t* columns, int topk, int32_t expert) {
+inline int positionInRow(const int32_t* columns, int topk, int32_t expert) {
   int place = 0;
   LANEWAY_ROLLED
   for (int column = 0; column < topk; ++column) place += within(columns[column], expert) ? 1 : 0;

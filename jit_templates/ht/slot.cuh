@@ -1,16 +1,14 @@
 // The piece of shared memory through which a worker moves one job.
 #pragma once
 
-#include "jit_templates/ht/lane.cuh"
+#include "jit_templates/ht/pipe.cuh"
 
 namespace laneway::ht {
-
-inline char* firstSlot() { return hw::sharedMemory() + kSharedStateBytes; }
 
 class Slot {
  public:
   Slot(const Tiling& tiling, const Slots& slots, char* start) : tiling_(tiling), slots_(slots), tile_(start) {}
-  Slot(const PipePlan& plan, int index) : Slot(plan.tiling, plan.slots, firstSlot() + index * plan.slots.bytes) {}
+  Slot(const PipePlan& plan, int index) : Slot(plan.tiling, plan.slots, Lane::room() + index * plan.slots.bytes) {}
 
   // The slot of a bundle's job, if this is that of its first.
   Slot of(int job) const { return {tiling_, slots_, tile_ + job * slots_.bytes}; }
@@ -21,7 +19,7 @@ class Slot {
   char* scales() const { return spare(); }
   float* weights() const { return reinterpret_cast<float*>(spare() + (tiling_.weightsOffset - tiling_.tileBytes)); }
   int32_t* columns() const { return reinterpret_cast<int32_t*>(tile_ + slots_.listOffset); }
-  Term* terms() const { return reinterpret_cast<Term*>(tile_ + slots_.listOffset); }
+  WeightedRow* terms() const { return reinterpret_cast<WeightedRow*>(tile_ + slots_.listOffset); }
 
  private:
   const Tiling& tiling_;

@@ -5,7 +5,7 @@
 // terms first, in the order of ranks, and then such records, in the order of teams.
 #pragma once
 
-#include "jit_templates/ht/pipe.cuh"
+#include "jit_templates/ht/gateway.cuh"
 #include "jit_templates/ht/returns.cuh"
 #include "jit_templates/ht/slot.cuh"
 #include "jit_templates/rows/fp8.cuh"
@@ -22,13 +22,27 @@ inline bool carriesGradients(const CombineCall& call, const Tile& tile) {
   return call.weighing == Weighing::kReturn && tile.index == 0;
 }
 
-inline Parcel summedParcel(const CombineCall& call, int team, uint32_t step) {
-  const Tile tile = tileAt(call.tiling, step);
-  const uint32_t bytes = tile.bytes + (carriesGradients(call, tile) ? call.map.topk * sizeof(float) : 0);
-  return {recordAt(call.layout.inboxes, call.networkRing, ownTeam(call.peers), step),
-          recordAt(call.layout.outboxes, call.networkRing, team, step),
-          termsOf(call.map, team, tile.token) != 0 ? bytes : 0};
-}
+// A team's own tokens are summed this many steps after those of the others, while their sums are on the way.
+inline uint32_t lagOf(const CombineCall& call) { return kAcrossTeams ? 2 * chunkSteps(call) : 0; }
+
+// What crosses the network: this team's sums for the homes on this rail.
+struct TeamSums {
+  static constexpr Side kMakers = kConsumed;
+  const CombineCall& call;
+
+  Parcel parcel(int team, uint32_t step) const {
+    const Tile tile = tileAt(call.tiling, step);
+    const uint32_t bytes = tile.bytes + (carriesGradients(call, tile) ? call.map.topk * sizeof(float) : 0);
+    return {recordAt(call.layout.inboxes, call.networkRing, ownTeam(call.peers), step),
+            recordAt(call.layout.outboxes, call.networkRing, team, step),
+            termsOf(call.map, team, tile.token) != 0 ? bytes : 0};
+  }
+  uint32_t stepsTo(int team) const { return stepsOfTeam(call, team); }
+  uint32_t stepsFrom(int /*team*/) const { return stepsOfTeam(call, ownTeam(call.peers)); }
+  uint32_t stepsUsed() const {
+    return greater(hw::observe(&pipe().heard[kConsumed][ownSeat(call.peers)]), lagOf(call)) - lagOf(call);
+  }
+};
 
 // One tile of one token of the home on this rail in `team`. Sums are numbered by the pipe's step and then by team.
 struct Sum {
@@ -89,7 +103,9 @@ class Slice {
   // Waits for room in the outbox, or for the other teams' sums. Returns false if the group has failed.
   bool awaitNetwork() const {
     bool came = !sum_.leaves || awaitCredit(call_, sum_.team, sum_.tileStep);
-    warpFor(tripCount_, [&](int trip) { came = came && awaitLanded(call_, trips_.team(trip), sum_.tileStep); });
+    warpFor(tripCount_, [&](int trip) {
+      came = came && awaitWord(call_, &pipe().channels[trips_.team(trip)].landed, sum_.tileStep + 1);
+    });
     return warpAll(came);
   }
 
@@ -146,20 +162,20 @@ class Slice {
       if (sum_.leaves) return hw::storePeer(reinterpret_cast<uint32_t*>(output_ + tile_.bytes) + column, bits);
       LANEWAY_ROLLED
       for (int trip = 0; trip < tripCount_; ++trip)
-        bits |= hw::loadPeer(reinterpret_cast<const uint32_t*>(recordOf(terms_ + trip) + tile_.bytes) + column);
+        bits |= hw::loadPeer(reinterpret_cast<const uint32_t*>(termAt(terms_ + trip) + tile_.bytes) + column);
       if (!inTeam) hw::storePeer(returns + column, bits);
     });
   }
 
  private:
   bool fromOtherTeam(int term) const { return kAcrossTeams && term >= terms_; }
-  const char* recordOf(int term) const {
+  const char* termAt(int term) const {
     if (!fromOtherTeam(term)) return records_ + term * call_.ring.recordBytes;
     return call_.peers.localWindow +
            recordAt(call_.layout.inboxes, call_.networkRing, trips_.team(term - terms_), sum_.tileStep);
   }
   Addend addendOf(int term) const {
-    return {recordOf(term), fromOtherTeam(term) ? 1 : weightOfTerm(call_, sum_.team, tile_.token, term)};
+    return {termAt(term), fromOtherTeam(term) ? 1 : weightOfTerm(call_, sum_.team, tile_.token, term)};
   }
   void store(uint32_t offset, const hw::Vector& sum) const {
     hw::storeVector(output_ + offset, sum, sum_.leaves ? hw::Use::kAgain : hw::Use::kOnce);
@@ -180,24 +196,27 @@ class Slice {
 
 // The reducers take the slices of all tiles in turn.
 template <class Format, bool kQuantizes>
-void reduceTokens(const CombineCall& call, const Pipe& pipe, uint32_t reducer) {
+void reduceTokens(const CombineCall& call) {
+  const uint32_t reducer = Lane::warp() - call.crew.producers;
+  // Across teams it has also written the outbox.
+  const auto doneUpTo = [](uint32_t step) { kAcrossTeams ? writtenUpTo(step) : readUpTo(step); };
   const uint32_t steps = stepsFor(call.tiling, kAcrossTeams ? longestBatch(call.map) : call.tokens) + lagOf(call);
   const Slicing& slices = call.sums.slices;
   const auto sumOf = [&](uint32_t index) { return slices.byCount.divide(index); };
-  Addend* list = reinterpret_cast<Addend*>(firstSlot() + call.sums.listsOffset) +
+  Addend* list = reinterpret_cast<Addend*>(Lane::room() + call.sums.listsOffset) +
                  reducer * (call.map.mostTerms + call.map.mostTrips);
   Sources ahead = sourcesOf(call, Sum(call, sumOf(reducer)));
   for (uint32_t index = reducer; sumOf(index) / kTeams < steps; index += call.crew.consumers) {
     const uint32_t step = sumOf(index) / kTeams;
     const Sources sources = ahead;
-    pipe.reach(step);
+    doneUpTo(step);
     ahead = sourcesOf(call, Sum(call, sumOf(index + call.crew.consumers)));
     const uint32_t begin = (index - sumOf(index) * slices.count) * slices.bytes;
     if constexpr (spec::kRanks <= 2 && !kAcrossTeams) prefetchOwnRow(call, sources, tileAt(call.tiling, step), begin);
-    if (!pipe.awaitProduced(step)) return;
+    if (!awaitTeam(call, kProduced, step + 1)) return;
     if (kAcrossTeams && !sources.exist) continue;
     const Sum sum(call, sumOf(index));
-    const Slice slice(call, sum, sources, pipe.record(call.ring, railSeat(call.peers, sum.team), step), begin);
+    const Slice slice(call, sum, sources, recordOf(call, call.ring, railSeat(call.peers, sum.team), step), begin);
     if constexpr (kAcrossTeams) {
       // Even a step without a record needs its credit, since it adds to its chunk's signal.
       if (!slice.awaitNetwork()) return;
@@ -206,7 +225,7 @@ void reduceTokens(const CombineCall& call, const Pipe& pipe, uint32_t reducer) {
     }
     kQuantizes ? slice.reduceQuantized(list) : slice.reducePlain<Format>(list);
   }
-  pipe.finish();
+  doneUpTo(kFinished);
 }
 
 }  // namespace laneway::ht

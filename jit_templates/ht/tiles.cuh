@@ -18,10 +18,10 @@ inline Tile cut(int token, uint32_t index, uint32_t tileBytes, uint32_t rowBytes
   return {token, index, offset, lesser(tileBytes, rowBytes - offset)};
 }
 
-// Token t belongs to lane t mod NBLOCKS.
+// Token t belongs to lane t mod Lane::kCount.
 inline Tile tileAt(const Tiling& tiling, uint32_t step) {
   const uint32_t row = tiling.byTiles.divide(step);
-  return cut(static_cast<int>(row * NBLOCKS + hw::block()), step - row * tiling.tiles, tiling.tileBytes,
+  return cut(static_cast<int>(row * Lane::kCount + Lane::number()), step - row * tiling.tiles, tiling.tileBytes,
              tiling.rowBytes);
 }
 inline Tile scalesOf(const Tiling& tiling, const Tile& tile) {
@@ -29,7 +29,7 @@ inline Tile scalesOf(const Tiling& tiling, const Tile& tile) {
 }
 
 // This lane's tokens in a batch, and the steps that it takes for them.
-inline int laneTokens(int batch) { return divideUp(batch - hw::block(), NBLOCKS); }
+inline int laneTokens(int batch) { return divideUp(batch - Lane::number(), Lane::kCount); }
 inline uint32_t stepsFor(const Tiling& tiling, int batch) { return laneTokens(batch) * tiling.tiles; }
 
 template <class Byte>

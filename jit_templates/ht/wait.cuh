@@ -5,16 +5,15 @@
 
 #include "jit_templates/group/call.cuh"
 #include "jit_templates/group/wait.cuh"
-#include "jit_templates/ht/link.cuh"
 
 namespace laneway::ht {
 
 // For one thread of each block, in place of `beginCall`. It counts the call among all of the rank's, and in this
 // block's word of those at offset `calls` in the window, which gives `number`. Its loads are all in flight at once.
 inline bool beginCountedCall(const Peers& peers, Operation operation, uint64_t calls, uint32_t& number) {
-  uint32_t* word = reinterpret_cast<uint32_t*>(peers.localWindow + calls) + hw::block();
+  uint32_t* word = ownWords<uint32_t>(peers, calls) + Lane::number();
   const uint32_t before = hw::peek(word);
-  if (hw::block() == 0) hw::add(reinterpret_cast<int32_t*>(&peers.state->call), 1);
+  if (Lane::number() == 0) hw::add(reinterpret_cast<int32_t*>(&peers.state->call), 1);
   const bool healthy = beginCall(peers, operation);
   number = *word = before + 1;
   return healthy;
@@ -24,34 +23,29 @@ inline bool beginCountedCall(const Peers& peers, Operation operation, uint64_t c
 inline LANEWAY_APART void tellStalled(const Peers& peers, bool stalled) {
   const uint32_t word = stalled ? 1 : 0;
   const uint64_t offset = WindowHead{spec::kRanks}.stalled(ownSeat(peers));
+  const bool changed = kAcrossTeams && hw::exchange(&peers.state->stalled, word) != word;
   LANEWAY_ROLLED
-  for (int place = 0; place < spec::kTeamSize; ++place) {
-    hw::postCredit(reinterpret_cast<uint64_t*>(hw::peerWindow(peers, place) + offset), word);
-  }
-  if constexpr (kAcrossTeams) {
-    if (hw::exchange(&peers.state->stalled, word) == word) return;
-    LANEWAY_ROLLED
-    for (int team = 0; team < kTeams; ++team) {
-      if (team != ownTeam(peers)) Link(peers, team).putWord(offset, word);
-    }
+  for (int seat = 0; seat < spec::kRanks; ++seat) {
+    if (isTeammate(peers, seat) || (changed && relaysFor(peers, seat))) postWord(peers, seat, offset, word);
   }
 }
 
 inline bool isStalled(const Peers& peers, int seat) {
-  const char* window = hw::peerWindow(peers, isTeammate(peers, seat) ? ownPlace(peers) : placeOf(seat));
-  return hw::loadFlag(reinterpret_cast<const uint64_t*>(window + WindowHead{spec::kRanks}.stalled(seat))) == 1;
+  const int place = isTeammate(peers, seat) ? ownPlace(peers) : placeOf(seat);
+  return hw::loadFlag(wordsOn(peers, place, WindowHead{spec::kRanks}.stalled(seat))) == 1;
 }
 
 // Waits under the group's timeout. If this returns false, the caller must see to it that the group has failed.
 template <bool kHeeds = true, class Ready>
 bool await(const Peers& peers, Ready ready) {
-  LANEWAY_ROLLED
-  for (int half = 0; half < 2; ++half) {
-    const bool came = pollFor<kHeeds>(peers, peers.timeoutNs / 2, ready);
-    if (came ? half == 1 : half == 0 && !hasFailed(peers)) tellStalled(peers, !came);
-    if (came) return true;
+  bool stalled = false;
+  while (!pollFor<kHeeds>(peers, peers.timeoutNs / 2, ready)) {
+    if (stalled || hasFailed(peers)) return false;
+    stalled = true;
+    tellStalled(peers, true);
   }
-  return false;
+  if (stalled) tellStalled(peers, false);
+  return true;
 }
 
 // The progress of a rank that has not begun the call.
@@ -69,7 +63,7 @@ int suspect(const Peers& peers, Progress progress) {
     if (seat == ownSeat(peers)) continue;
     const int64_t excuse = (isStalled(peers, seat) ? kExcuse : 0) + (isTeammate(peers, seat) ? 0 : 1);
     LANEWAY_ROLLED
-    for (int lane = 0; lane < NBLOCKS; ++lane) {
+    for (int lane = 0; lane < Lane::kCount; ++lane) {
       const int64_t standing = 2 * progress(seat, lane) + excuse;
       if (standing >= lowest) continue;
       lowest = standing;

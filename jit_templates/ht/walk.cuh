@@ -1,7 +1,7 @@
 // The walk over the tiles that come to this rank, which a dispatch pulls and a combine pushes back.
 #pragma once
 
-#include "jit_templates/ht/lane.cuh"
+#include "jit_templates/ht/pipe.cuh"
 
 namespace laneway::ht {
 
@@ -87,7 +87,7 @@ class Walk {
     return bundleJobs() == 1 ? hw::kWarpWidth : lesser<uint32_t>(call_.ring.depth / 2 * kHomeWords, hw::kWarpWidth);
   }
 
-  int claim() { return rules_.keeper >= 0 ? kept_++ : claimFrom(&lane().claimedBundles); }
+  int claim() { return rules_.keeper >= 0 ? kept_++ : claimFrom(&pipe().claimedBundles); }
 
   // The bitmap is valid up to the group's longest batch, so this need not wait for the length of the call's.
   uint32_t wordAt(uint32_t step, uint32_t word) const {

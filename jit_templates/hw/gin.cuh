@@ -15,7 +15,7 @@ namespace laneway::hw {
 LANEWAY_APART void put(const Peers& peers, int context, int seat, void* window, uint64_t to, uint64_t from,
                        uint32_t bytes, int signal);
 
-// Adds to a peer's signal. That costs some backends a message for each unit.
+// Adds at least 1 to a peer's signal; for 0, EFA would add 1. That costs some backends a message for each unit.
 LANEWAY_APART void raise(const Peers& peers, int context, int seat, int signal, uint32_t amount);
 
 // Stores a word in a peer's part of the group's window, in one piece. It announces no other data.
@@ -57,7 +57,6 @@ LANEWAY_APART void put(const Peers& peers, int context, int seat, void* window, 
 }
 
 LANEWAY_APART void raise(const Peers& peers, int context, int seat, int signal, uint32_t amount) {
-  if (amount == 0) return;  // EFA would add 1
   ginOf(peers, context)
       .signal(ncclTeamWorld(devCommOf(peers)), seat,
               ncclGin_WeakSignalAdd{static_cast<ncclGinSignal_t>(signal), amount});

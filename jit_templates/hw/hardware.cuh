@@ -24,6 +24,7 @@ namespace laneway::hw {
 constexpr int kWarpWidth = kThreadsPerWarp;
 inline int thread() { return static_cast<int>(threadIdx.x % kWarpWidth); }
 inline int warp() { return static_cast<int>(threadIdx.x / kWarpWidth); }
+inline int warps() { return static_cast<int>(blockDim.x / kWarpWidth); }
 inline int block() { return static_cast<int>(blockIdx.x); }
 // Equal in all blocks of a launch, and different in launches that run at one time.
 inline uint32_t launch() {

@@ -11,9 +11,9 @@ namespace {
 // The rows that a reducer has in flight.
 constexpr int kTerms = 8;
 
-char* recordOn(const CombineCall& call, const Exchange& exchange, int home, int sender, int token, int column) {
+char* recordOn(const CombineCall& call, int home, int sender, int token, int column) {
   const int place = call.recordPerColumn ? column : sender % call.recordsPerToken;
-  return exchange.region(home, 0) + sender * call.senderBytes +
+  return regionOn(call, home, 0) + sender * call.senderBytes +
          (static_cast<uint64_t>(token) * call.recordsPerToken + place) * call.recordBytes;
 }
 
@@ -22,13 +22,13 @@ const char* inputRow(const CombineCall& call, int32_t row) {
 }
 Fp4Record fp4RecordOf(const CombineCall& call) { return {call.rowBytes / 2 / kFp4Block}; }
 
-bool staysInPlace(const CombineCall& call, int rank) { return call.readsOwnRows && rank == call.common.peers.rank; }
+bool staysInPlace(const CombineCall& call, int rank) { return call.readsOwnRows && rank == call.peers.rank; }
 
 // Opens a number of the row map that must be -1 or below `end`. Any other spoils the call, and counts as -1.
 int32_t opened(const CombineCall& call, int32_t word, int32_t end) {
-  const int32_t number = sealed(call.map, Exchange::salt(), word);
+  const int32_t number = sealed(call.map, exchange().salt, word);
   if (isSound(number, end)) return number;
-  Exchange::spoil();
+  spoil();
   return -1;
 }
 
@@ -38,8 +38,8 @@ struct Return {
 };
 
 template <bool kFp4>
-void sendPiece(const CombineCall& call, const Exchange& exchange, int home, int token, Span span) {
-  if (staysInPlace(call, home) || !Exchange::active(home) || call.inputRows == 0) return;
+void sendTile(const CombineCall& call, int home, int token, Span span) {
+  if (staysInPlace(call, home) || !isActive(home) || call.inputRows == 0) return;
   auto* returns = warpList<Return>(call.map.topk);
   const int count = warpCollect(returns, call.map.topk, [&](int column, Return& found) {
     found = {opened(call, rowsOf(call.map, home, token)[column], call.inputRows), column};
@@ -55,15 +55,15 @@ void sendPiece(const CombineCall& call, const Exchange& exchange, int home, int 
       } else {
         move(
             inputRow(call, row) + span.offset, hw::Use::kOnce, span.bytes, call.inputAligned, 1,
-            [&](int /*copy*/) { return record + span.offset; }, exchange.near(home) ? hw::Use::kKept : hw::Use::kAgain);
+            [&](int /*copy*/) { return record + span.offset; }, isNear(call, home) ? hw::Use::kKept : hw::Use::kAgain);
       }
     };
-    char* record = recordOn(call, exchange, home, call.common.peers.rank, token, returns[index].column);
-    if (exchange.near(home)) {
+    char* record = recordOn(call, home, call.peers.rank, token, returns[index].column);
+    if (isNear(call, home)) {
       make(record);
     } else if constexpr (kAcrossTeams) {
-      sendThroughOutbox(call, exchange, home, record - Exchange::inbox(home),
-                        kFp4 ? fp4RecordOf(call).bytes() : call.rowBytes, make);
+      sendThroughOutbox(call, home, record - exchange().inboxes[home], kFp4 ? fp4RecordOf(call).bytes() : call.rowBytes,
+                        make);
     }
   }
 }
@@ -71,21 +71,21 @@ void sendPiece(const CombineCall& call, const Exchange& exchange, int home, int 
 // With masks, a flag tells a home how many of its tokens the sender knows of. Unless that is all, the sender had masked
 // it at the dispatch and has no rows for it.
 template <bool kFp4>
-int listTerms(const CombineCall& call, const Exchange& exchange, int token, Term* terms) {
-  const int self = call.common.peers.rank;
-  return warpCollect(terms, call.map.topk, [&](int column, Term& term) {
+int listTerms(const CombineCall& call, int token, Addend* terms) {
+  const int self = call.peers.rank;
+  return warpCollect(terms, call.map.topk, [&](int column, Addend& term) {
     const int index = token * call.map.topk + column;
     const int32_t makerWord = call.map.makers[index];
     const int32_t ownWord = rowsOf(call.map, self, token)[column];
     term.weight = call.weights.data == nullptr ? 1 : weightAt(call.weights, index);
     const int maker = opened(call, makerWord, spec::kRanks);
-    if (maker < 0 || (spec::kMasks && Exchange::batches()[maker] != call.tokens)) return false;
+    if (maker < 0 || (spec::kMasks && exchange().batches[maker] != call.tokens)) return false;
     if (staysInPlace(call, maker)) {
       const int32_t ownRow = opened(call, ownWord, call.inputRows);
       term.row = inputRow(call, greater(ownRow, 0));
       return ownRow >= 0;
     }
-    term.row = recordOn(call, exchange, self, maker, token, column);
+    term.row = recordOn(call, self, maker, token, column);
     if constexpr (kFp4) {
       const float inverse = 1 / hw::loadPeer(reinterpret_cast<const float*>(term.row + fp4RecordOf(call).rowScale()));
       term.inverseScale = isFinite(inverse) ? inverse : 1;
@@ -105,7 +105,7 @@ void storeResult(const CombineCall& call, int token, uint32_t offset, const hw::
 }
 
 // Collective over the warp, once it has summed a span. Records and spans start at lines, so no other warp needs these.
-void discardRecords(const CombineCall& call, const Term* terms, int count, Span span) {
+void discardRecords(const CombineCall& call, const Addend* terms, int count, Span span) {
   constexpr int kLines = kPassBytes / kLineBytes;
   hw::syncWarp();
   warpFor(count * kLines, [&](int index) {
@@ -117,7 +117,7 @@ void discardRecords(const CombineCall& call, const Term* terms, int count, Span 
 }
 
 template <class Format, bool kFp4>
-void reduceSlice(const CombineCall& call, const Term* terms, int count, int token, Span span) {
+void reduceSlice(const CombineCall& call, const Addend* terms, int count, int token, Span span) {
   const auto load = [&](int term, uint32_t offset) {
     const char* row = terms[term].row;
     if constexpr (!kFp4) return hw::loadVector(row + offset, hw::Use::kOnce);
@@ -142,41 +142,41 @@ class Slices {
   // The sender of an NVFP4 row needs all of it, so lanes cannot share it.
   Slices(const CombineCall& call, bool fp4)
       : call_(call),
-        chunk_(chunkOf(call.tokens, !fp4)),
-        perPiece_(divideUp(chunk_.shareBytes(call.pieceBytes), kPassBytes)),
-        perToken_(perPiece_ * call.pieces) {}
+        share_(shareOf(call.tokens, !fp4)),
+        perTile_(divideUp(share_.shareBytes(call.tileBytes), kPassBytes)),
+        perToken_(perTile_ * call.tiles) {}
 
-  int count() const { return chunk_.tokens * static_cast<int>(perToken_); }
+  int count() const { return share_.tokens * static_cast<int>(perToken_); }
   // The last records to come are the likeliest to be in L2 still, so they go first.
-  int token(uint32_t slice) const { return chunk_.first + chunk_.tokens - 1 - static_cast<int>(slice / perToken_); }
+  int token(uint32_t slice) const { return share_.first + share_.tokens - 1 - static_cast<int>(slice / perToken_); }
   Span span(uint32_t slice) const {
-    const Span share = chunk_.shareOf(slice % perToken_ / perPiece_, call_.pieceBytes, call_.rowBytes);
-    const uint32_t skipped = lesser(slice % perPiece_ * kPassBytes, share.bytes);
+    const Span share = share_.partOf(slice % perToken_ / perTile_, call_.tileBytes, call_.rowBytes);
+    const uint32_t skipped = lesser(slice % perTile_ * kPassBytes, share.bytes);
     return {share.offset + skipped, lesser(kPassBytes, share.bytes - skipped)};
   }
 
  private:
   const CombineCall& call_;
-  Chunk chunk_;
-  uint32_t perPiece_;
+  Share share_;
+  uint32_t perTile_;
   uint32_t perToken_;
 };
 
-// Collective over the block.
+// Collective over the lane.
 template <class Format, bool kFp4>
-void receive(const CombineCall& call, const Exchange& exchange) {
+void receive(const CombineCall& call) {
   // A warp lists its first terms while the flags are on their way, unless the list depends on what comes.
   bool awaited = spec::kMasks || kFp4;
-  if (awaited && !exchange.await()) return;
+  if (awaited && !awaitFlags(call)) return;
   const Slices slices(call, kFp4);
-  Term* terms = warpList<Term>(call.map.topk);
+  Addend* terms = warpList<Addend>(call.map.topk);
   LANEWAY_ROLLED
-  for (int slice = hw::warp(); slice < slices.count() || !awaited; slice = Exchange::nextJob(1)) {
+  for (int slice = Lane::warp(); slice < slices.count() || !awaited; slice = nextJob(1)) {
     const bool real = slice < slices.count();
     const int token = slices.token(slice);
     const Span span = slices.span(slice);
-    const int count = real ? listTerms<kFp4>(call, exchange, token, terms) : 0;
-    if (!awaited && !exchange.await()) return;
+    const int count = real ? listTerms<kFp4>(call, token, terms) : 0;
+    if (!awaited && !awaitFlags(call)) return;
     awaited = true;
     if (real) reduceSlice<Format, kFp4>(call, terms, count, token, span);
   }
@@ -184,24 +184,24 @@ void receive(const CombineCall& call, const Exchange& exchange) {
 
 // Most homes have as many tokens as this one, so this is probably the part of the map that the first jobs read.
 void prefetchRows(const CombineCall& call) {
-  const Chunk chunk = chunkOf(call.tokens);
-  if (chunk.tokens != 0)
-    blockFor(kWarps, spec::kRanks, [&](int home) { hw::prefetchLine(rowsOf(call.map, home, chunk.first)); });
+  const Share share = shareOf(call.tokens);
+  if (share.tokens != 0)
+    Lane::deal(spec::kRanks, [&](int home) { hw::prefetchLine(rowsOf(call.map, home, share.first)); });
 }
 
-// Collective over the block. Opens the row map's batches, and returns false if the call cannot begin.
-bool openRowMap(const CombineCall& call, const Exchange& exchange, const RowMapHeader& header) {
+// Collective over the lane. Opens the row map's batches, and returns false if the call cannot begin.
+bool openRowMap(const CombineCall& call, const RowMapHeader& header) {
   const RowMap& map = call.map;
-  blockFor(kWarps, spec::kRanks,
-           [&](int home) { Exchange::batches()[home] = sealed(map, header.dispatch, map.batches[home]); });
-  hw::syncBlock();
+  Lane::deal(spec::kRanks,
+             [&](int home) { exchange().batches[home] = sealed(map, header.dispatch, map.batches[home]); });
+  Lane::sync();
   bool sound = header.stamp == map.stamp;
   // Only the sending half uses them, and the other overwrites them.
-  warpFor(call.common.sends ? spec::kRanks : 0,
-          [&](int home) { sound = sound && isSound(Exchange::batches()[home], map.maxTokens + 1); });
+  warpFor(call.sends ? spec::kRanks : 0,
+          [&](int home) { sound = sound && isSound(exchange().batches[home], map.maxTokens + 1); });
   sound = warpAll(sound);
-  if (sound && header.tokens == call.tokens) return !Exchange::failedAtEntry();
-  if (leadsWarp()) exchange.fail(IncidentKind::kUnprepared, -1, call.tokens, sound ? header.tokens : -1);
+  if (sound && header.tokens == call.tokens) return !exchange().failedAtEntry;
+  if (leadsWarp()) failCall(call, IncidentKind::kUnprepared, -1, call.tokens, sound ? header.tokens : -1);
   return false;
 }
 
@@ -210,18 +210,18 @@ void combine(const CombineCall& call) {
   prefetchRows(call);
   // All ranks must return the rows of the same dispatch.
   const RowMapHeader header = *call.map.header;
-  const Exchange exchange(call.common, Operation::kCombine, header.dispatch);
-  const bool begins = openRowMap(call, exchange, header);
-  if (begins && call.common.sends) {
-    forEachPiece(0, call.common.peers.rank, static_cast<int>(call.pieces), /*mayShare=*/!kFp4,
-                 [&](int home, const Chunk& chunk, int token, uint32_t piece) {
-                   sendPiece<kFp4>(call, exchange, home, token, chunk.shareOf(piece, call.pieceBytes, call.rowBytes));
-                 });
-    exchange.post([](int home) { return Exchange::batches()[home]; }, [] {});
+  openExchange(call, header.dispatch);
+  const bool begins = openRowMap(call, header);
+  if (begins && call.sends) {
+    forEachTile(0, call.peers.rank, static_cast<int>(call.tiles), /*mayShare=*/!kFp4,
+                [&](int home, const Share& share, int token, uint32_t tile) {
+                  sendTile<kFp4>(call, home, token, share.partOf(tile, call.tileBytes, call.rowBytes));
+                });
+    postFlags(call, [](int home) { return exchange().batches[home]; }, [] {});
   }
-  if (begins && call.common.receives) receive<Format, kFp4>(call, exchange);
+  if (begins && call.receives) receive<Format, kFp4>(call);
   // Nobody is to use a failed call unawares.
-  exchange.end([&] { fillWithNan(call.output, int64_t{call.tokens} * call.rowBytes); });
+  closeExchange(call, /*writer=*/false, [&] { fillWithNan(call.output, int64_t{call.tokens} * call.rowBytes); });
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Moving a piece of a row through registers: one load, any number of stores. It starts sooner than a bulk copy.
+// Moving a tile of a row through registers: one load, any number of stores. It starts sooner than a bulk copy.
 #pragma once
 
 #include "jit_templates/group/threads.cuh"
@@ -18,12 +18,12 @@ void move(const char* from, hw::Use fromUse, uint32_t bytes, bool aligned, int c
     });
     return;
   }
-  constexpr int kVectors = kLargestPiece / kThreadsPerWarp / kVectorBytes;
+  constexpr int kVectors = kLargestTile / kThreadsPerWarp / kVectorBytes;
   constexpr uint32_t kStride = hw::kWarpWidth * kVectorBytes;
   LANEWAY_ROLLED
   for (uint32_t at = hw::thread() * kVectorBytes; at < bytes; at += kVectors * kStride) {
     hw::Vector held[kVectors];
-    // With a condition on each access in place of these breaks, a short piece costs as many instructions as a long one.
+    // With a condition on each access in place of these breaks, a short tile costs as many instructions as a long one.
     LANEWAY_UNROLL
     for (int vector = 0; vector < kVectors; ++vector) {
       if (at + vector * kStride >= bytes) break;

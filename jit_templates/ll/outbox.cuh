@@ -4,18 +4,17 @@
 // With masks it holds what any routing sends, since the rows for a dead peer never leave.
 #pragma once
 
-#include "jit_templates/ll/exchange.cuh"
+#include "jit_templates/ll/members.cuh"
 
 namespace laneway::ll {
 
 // Collective over the warp. `make(at)` writes the record, of which `bytes` then go to offset `to` in the inbox of
 // `home`.
 template <class Make>
-void sendThroughOutbox(const CombineCall& call, const Exchange& exchange, int home, uint64_t to, uint32_t bytes,
-                       Make make) {
-  const Peers& peers = call.common.peers;
+void sendThroughOutbox(const CombineCall& call, int home, uint64_t to, uint32_t bytes, Make make) {
+  const Peers& peers = call.peers;
   RankState& state = *peers.state;
-  const uint64_t capacity = call.common.inbox.outboxBytes / call.recordBytes;
+  const uint64_t capacity = call.inbox.outboxBytes / call.recordBytes;
   const uint64_t ticket = hw::shuffle(leadsWarp() ? hw::add(&state.outboxTaken, 1) : 0, 0);
   const auto earlier = static_cast<int64_t>(ticket - ticket % capacity);
   if (leadsWarp() && earlier != 0) {
@@ -25,14 +24,14 @@ void sendThroughOutbox(const CombineCall& call, const Exchange& exchange, int ho
       return hasFailed(peers);
     };
     if (hasFailed(peers) || !pollFor(peers, kNoLimit, allSent) || !flushAll(peers, peers.timeoutNs, forsaken))
-      exchange.fail(IncidentKind::kTimeout);
+      failCall(call, IncidentKind::kTimeout);
   }
   hw::syncWarp();
-  const uint64_t from = exchange.outboxOffset() + ticket % capacity * call.recordBytes;
-  make(Exchange::inbox(peers.rank) + from);
+  const uint64_t from = outboxOffset(call) + ticket % capacity * call.recordBytes;
+  make(exchange().inboxes[peers.rank] + from);
   hw::syncWarp();
   if (!leadsWarp()) return;
-  if (earlier == 0 || !hasFailed(peers)) exchange.postTo(home).put(to, from, bytes);
+  if (earlier == 0 || !hasFailed(peers)) batchTo(call, home).put(call.inbox.window, {to, from, bytes});
   hw::countFinished(&state.outboxSent);
 }
 

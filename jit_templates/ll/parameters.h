@@ -1,13 +1,14 @@
 // What the host passes to the low-latency kernels.
 #pragma once
 
+#include "jit_templates/group/placement.h"
 #include "jit_templates/rows/format.h"
 
 namespace laneway::ll {
 
-// At 128 registers a thread, a warp has a whole piece of a row, or a slice of eight rows, in flight at once.
+// At 128 registers a thread, a warp has a whole tile of a row, or a slice of eight rows, in flight at once.
 constexpr int kWarps = 16;
-constexpr uint32_t kLargestPiece = 8 << 10;
+constexpr uint32_t kLargestTile = 8 << 10;
 
 // Offsets in the group's window.
 struct ControlLayout {
@@ -17,11 +18,8 @@ struct ControlLayout {
   uint64_t verdicts;  // uint64_t[sender]
   uint64_t cleaning;  // uint64_t[sender]
   uint64_t eras;      // uint64_t[sender]
-  // Across teams; see post.cuh.
-  uint64_t sent;    // uint32_t[bank][receiver]
-  uint64_t totals;  // uint64_t[bank][sender]
-  uint64_t heads;   // uint64_t[bank][sender]
-  int32_t lanes;    // of the larger of dispatch and combine
+  BatchWords batches;
+  int32_t lanes;  // of the larger of dispatch and combine
 };
 
 // Dispatch and combine count their calls together. Each cleaning of the mask starts an era.
@@ -38,10 +36,11 @@ struct InboxLayout {
 };
 
 // What dispatch and combine have in common. One kernel may do both halves of a call, or each may have its own.
-struct Common {
+struct ExchangeCall {
   Peers peers;
   ControlLayout control;
   InboxLayout inbox;
+  Operation operation;
   uint32_t signature;  // equal on all ranks if they are in the same call
   int32_t batchBits;   // of a flag, with room for the largest batch and two more values; the signature has the rest
   bool sends;
@@ -75,8 +74,8 @@ struct Part {
   uint64_t windowOffset;
   uint32_t rowBytes;
   uint32_t recordOffset;
-  uint32_t pieces;
-  uint32_t pieceBytes;
+  uint32_t tiles;
+  uint32_t tileBytes;
   bool inputAligned;  // the rows start and end at multiples of kVectorBytes
   bool outputAligned;
 };
@@ -86,8 +85,7 @@ struct Weights {
   bool narrow;  // BF16 in place of FP32
 };
 
-struct DispatchCall {
-  Common common;
+struct DispatchCall : ExchangeCall {
   RowMap map;
   Part tokenPart;
   Part scalePart;
@@ -95,31 +93,27 @@ struct DispatchCall {
   uint64_t records;
   uint32_t recordBytes;
   Divisor byTopk;
-  Divisor byLocalExperts;
-  const void* ids;
+  Placement placement;
+  Ids ids;
   Weights inputWeights;
   Weights outputWeights;
   int32_t* outputIds;
   int32_t* counters;  // expert-major: rows of each expert; rank-major: rows from each rank, or null
   int32_t tokens;
-  int32_t localExperts;
-  int32_t attentionRanks;
   int32_t firstExpertId;  // added to local expert numbers in `outputIds`
   Fp8 fp8;
-  bool wideIds;
   bool pushes;  // records go to their receivers; otherwise they stay at home and are pulled
 };
 
-struct CombineCall {
-  Common common;
+struct CombineCall : ExchangeCall {
   RowMap map;
   const char* input;
   const float* inputScales;  // NVFP4: the caller's scale of each row, or null
   char* output;
   Weights weights;  // null in the rank-major layout
   uint32_t rowBytes;
-  uint32_t pieces;
-  uint32_t pieceBytes;
+  uint32_t tiles;
+  uint32_t tileBytes;
   uint32_t recordBytes;
   uint64_t senderBytes;  // the distance between the records of two senders; 0 if they share them
   int32_t recordsPerToken;
@@ -132,13 +126,13 @@ struct CombineCall {
 };
 
 // One row of a combine's sum, as a warp lists it in shared memory. A dispatch lists destinations in the same room.
-struct Term {
+struct Addend {
   const char* row;
   float weight;
   float inverseScale;  // NVFP4
 };
 
-// In a small batch, 2 to this power lanes share each token; see chunk.cuh.
+// In a small batch, 2 to this power lanes share each token; see share.cuh.
 constexpr int shareBitsFor(int batch, int lanes) {
   return (batch <= lanes / 2 ? 1 : 0) + (batch <= lanes / 4 ? 1 : 0) + (batch <= lanes / 8 ? 1 : 0);
 }
@@ -149,8 +143,7 @@ struct MaskCall {
   uint32_t activeBits[kMaxRanks / 32];
 };
 
-// The start of each kernel's shared memory holds its fixed state, and then each warp's list.
-constexpr uint32_t sharedStateBytes(uint32_t ranks) { return kLineBytes + (ranks + 3) / 4 * kLineBytes; }
-constexpr uint32_t listsEnd(int ranks, int topk) { return sharedStateBytes(ranks) + kWarps * topk * sizeof(Term); }
+// Each warp has a list in shared memory.
+constexpr uint32_t listsBytes(int topk) { return kWarps * topk * sizeof(Addend); }
 
 }  // namespace laneway::ll

@@ -1,4 +1,4 @@
-// A home orders its own tokens, and sends each rank with experts the result for this lane's chunk.
+// A home orders its own tokens, and sends each rank with experts the result for this lane's share.
 //
 // Rows are counted under keys: an expert in the expert-major layout, and a rank in the rank-major one. Every lane
 // counts the whole batch, so no lane depends on another.
@@ -13,33 +13,30 @@ namespace laneway::ll {
 
 // One column of one token.
 struct Pick {
-  uint64_t expert : 15;     // or kNoExpert
-  uint64_t leads : 1;       // no earlier column names the expert's rank
-  uint64_t rankPlace : 16;  // rank-major: earlier tokens that visit that rank
+  uint64_t expert : 15;         // or kNoExpert
+  uint64_t leads : 1;           // no earlier column names the expert's rank
+  uint64_t earlierOfRank : 16;  // rank-major: earlier tokens that visit that rank
   uint64_t value : 32;  // rank-major: the weight; expert-major: earlier rows of the expert, or ~(column of the row that
                         // it shares)
 };
 constexpr int kNoExpert = 0x7FFF;
 static_assert(sizeof(Pick) == sizeof(uint64_t) && kMaxExperts < kNoExpert && kMaxLowLatencyTokens <= 1 << 16);
 
-inline int rankOf(const DispatchCall& call, int expert) {
-  return call.attentionRanks + call.byLocalExperts.divide(expert);
-}
-inline int keysPerRank(const DispatchCall& call) { return call.map.expertMajor ? call.localExperts : 1; }
+inline int keysPerRank(const DispatchCall& call) { return call.map.expertMajor ? call.placement.localExperts : 1; }
 inline int keyCount(const DispatchCall& call) { return spec::kRanks * keysPerRank(call); }
 
 // Shared memory for two numbers a key, and one more.
 inline int32_t* scratch(const DispatchCall& call) {
-  return reinterpret_cast<int32_t*>(hw::sharedMemory() + listsEnd(spec::kRanks, call.map.topk));
+  return reinterpret_cast<int32_t*>(Lane::room() + listsBytes(call.map.topk));
 }
 
 // A teammate's region has a receiver's counts for each lane. One from another team has them once, for each place.
 inline int32_t* countsIn(const DispatchCall& call, char* region, bool near = true) {
-  return reinterpret_cast<int32_t*>(region) + (near ? hw::block() : ownPlace(call.common.peers)) * keysPerRank(call);
+  return reinterpret_cast<int32_t*>(region) + (near ? Lane::number() : ownPlace(call.peers)) * keysPerRank(call);
 }
 // The offset in a region of a token's picks. Lanes that share a token each have their own copy.
-inline uint64_t picksOffset(const DispatchCall& call, const Chunk& chunk, int token) {
-  return call.picks + sizeof(Pick) * (chunk.shareBits != 0 ? hw::block() : token) * call.map.topk;
+inline uint64_t picksOffset(const DispatchCall& call, const Share& share, int token) {
+  return call.picks + sizeof(Pick) * (share.shareBits != 0 ? Lane::number() : token) * call.map.topk;
 }
 inline Pick loadPick(const char* picks, int column) {
   return hw::bitCast<Pick>(hw::loadPeer(reinterpret_cast<const uint64_t*>(picks) + column));
@@ -47,52 +44,47 @@ inline Pick loadPick(const char* picks, int column) {
 
 class BatchOrder {
  public:
-  // Collective over the block, which must synchronize before `count`.
-  BatchOrder(const DispatchCall& call, const Exchange& exchange)
-      : call_(call),
-        exchange_(exchange),
-        chunk_(chunkOf(call.tokens)),
-        experts_((spec::kRanks - call.attentionRanks) * call.localExperts),
-        totals_(scratch(call)),
-        places_(totals_ + keyCount(call)) {
-    blockFor(kWarps, 2 * keyCount(call) + 1, [&](int index) { totals_[index] = 0; });
+  // Collective over the lane, which must synchronize before `count`.
+  explicit BatchOrder(const DispatchCall& call)
+      : call_(call), share_(shareOf(call.tokens)), totals_(scratch(call)), earlier_(totals_ + keyCount(call)) {
+    Lane::deal(2 * keyCount(call) + 1, [&](int index) { totals_[index] = 0; });
   }
 
-  // Collective over the block. An id beyond the experts fails the call.
+  // Collective over the lane. An id beyond the experts fails the call.
   void count() const {
     const int end = call_.tokens * call_.map.topk;
     LANEWAY_ROLLED
-    for (int first = hw::warp() * stride(); first < end; first += kWarps * stride()) {
+    for (int first = Lane::warp() * stride(); first < end; first += kWarps * stride()) {
       const int key = keyOf(pickAt(first, lesser(first + stride(), end), !call_.map.expertMajor));
       if (key < 0) continue;
-      if (first + hw::thread() < chunk_.first * call_.map.topk) hw::add(&places_[key], 1);
+      if (first + hw::thread() < share_.first * call_.map.topk) hw::add(&earlier_[key], 1);
       if (hw::add(&totals_[key], 1) != call_.map.maxTokens) continue;
       hw::add(&totals_[key], kCrowded);
       hw::add(crowdedExperts(), 1);
     }
-    hw::syncBlock();
+    Lane::sync();
     if (*crowdedExperts() != 0) uncountSharers();
   }
 
-  // Collective over the block. The warps load and store side by side, and take turns only to number their picks. The
-  // last warp goes first, since the first ones have pieces to send.
+  // Collective over the lane. The warps load and store side by side, and take turns only to number their picks. The
+  // last warp goes first, since the first ones have tiles to send.
   void sendPicks() const {
-    const int begin = chunk_.first * call_.map.topk;
-    const int end = begin + chunk_.tokens * call_.map.topk;
+    const int begin = share_.first * call_.map.topk;
+    const int end = begin + share_.tokens * call_.map.topk;
     LANEWAY_ROLLED
     for (int round = begin; round < end; round += kWarps * stride()) {
-      const int first = round + (kWarps - 1 - hw::warp()) * stride();
+      const int first = round + (kWarps - 1 - Lane::warp()) * stride();
       const int stop = lesser(first + stride(), end);
       const Pick pick = first < end ? pickAt(first, stop, /*findLead=*/true) : Pick{};
       const int shared =
           *crowdedExperts() != 0 && first + hw::thread() < stop ? sharedColumn(first + hw::thread()) : -1;
-      int32_t place = 0;
+      int32_t earlier = 0;
       LANEWAY_ROLLED
       for (int turn = round; turn < lesser(round + kWarps * stride(), end); turn += stride()) {
-        if (turn != begin) hw::syncBlock();
-        if (turn == first) place = takePlace(shared < 0 ? keyOf(pick) : -1);
+        if (turn != begin) Lane::sync();
+        if (turn == first) earlier = countEarlier(shared < 0 ? keyOf(pick) : -1);
       }
-      if (first + hw::thread() < stop) sendPick(first + hw::thread(), pick, shared < 0 ? place : ~shared);
+      if (first + hw::thread() < stop) sendPick(first + hw::thread(), pick, shared < 0 ? earlier : ~shared);
     }
   }
 
@@ -100,8 +92,8 @@ class BatchOrder {
   void sendCounts() const {
     warpFor(keyCount(call_), [&](int key) {
       const int rank = key / keysPerRank(call_);
-      if (!Exchange::active(rank) || !exchange_.near(rank)) return;
-      int32_t* counts = countsIn(call_, exchange_.region(rank, call_.common.peers.rank));
+      if (!isActive(rank) || !isNear(call_, rank)) return;
+      int32_t* counts = countsIn(call_, regionOn(call_, rank, call_.peers.rank));
       hw::storePeer(counts + key % keysPerRank(call_), rowsUnder(key));
     });
   }
@@ -109,23 +101,24 @@ class BatchOrder {
   // Collective over the last block to finish sending. Puts the whole batch's picks and counts to the other teams.
   void sendAcross() const {
     if (call_.tokens == 0) return;
-    const Peers& peers = call_.common.peers;
+    const Peers& peers = call_.peers;
     const int keys = keysPerRank(call_);
-    auto* staged = reinterpret_cast<int32_t*>(Exchange::inbox(peers.rank) + exchange_.outboxOffset());
-    blockFor(kWarps, keyCount(call_),
-             [&](int key) { hw::storePeer(staged + seatOf(peers, key / keys) * keys + key % keys, rowsUnder(key)); });
-    hw::syncBlock();
-    blockFor(kWarps, spec::kRanks, [&](int rank) {
-      if (!Exchange::active(rank) || !exchange_.linked(rank)) return;
-      if (!call_.common.relayed && rank < call_.attentionRanks) return;
-      const Post post = exchange_.postTo(rank);
-      const uint64_t region = exchange_.regionOffset(peers.rank);
-      post.put(region + call_.picks, region + call_.picks, sizeof(Pick) * call_.tokens * call_.map.topk);
+    auto* staged = reinterpret_cast<int32_t*>(exchange().inboxes[peers.rank] + outboxOffset(call_));
+    Lane::deal(keyCount(call_),
+               [&](int key) { hw::storePeer(staged + seatOf(peers, key / keys) * keys + key % keys, rowsUnder(key)); });
+    Lane::sync();
+    Lane::deal(spec::kRanks, [&](int rank) {
+      if (!isActive(rank) || !isLinked(call_, rank)) return;
+      if (!call_.relayed && !call_.placement.hasExperts(rank)) return;
+      const OpenBatch batch = batchTo(call_, rank);
+      const uint64_t region = regionOffset(call_, peers.rank);
+      const auto picksBytes = static_cast<uint32_t>(sizeof(Pick) * call_.tokens * call_.map.topk);
+      batch.put(call_.inbox.window, {region + call_.picks, region + call_.picks, picksBytes});
       const int seat = seatOf(peers, rank);
-      const int first = call_.common.relayed ? seatAt(teamOf(seat), 0) : seat;
+      const int first = call_.relayed ? seatAt(teamOf(seat), 0) : seat;
       const uint32_t bytes = sizeof(int32_t) * keys;
-      post.put(region + placeOf(first) * bytes, exchange_.outboxOffset() + first * bytes,
-               call_.common.relayed ? spec::kTeamSize * bytes : bytes);
+      batch.put(call_.inbox.window, {region + placeOf(first) * bytes, outboxOffset(call_) + first * bytes,
+                                     call_.relayed ? spec::kTeamSize * bytes : bytes});
     });
   }
 
@@ -134,33 +127,29 @@ class BatchOrder {
   static constexpr int32_t kCrowded = 1 << 30;
   static_assert(kMaxLowLatencyTokens * kMaxTopk < kCrowded);
 
-  int32_t* crowdedExperts() const { return places_ + keyCount(call_); }
+  int32_t* crowdedExperts() const { return earlier_ + keyCount(call_); }
   int32_t rowsUnder(int key) const { return totals_[key] & ~kCrowded; }
 
   // The earlier column whose row a pick shares, or -1.
   int sharedColumn(int index) const {
-    const int64_t id = idAt(index);
-    if (id < 0 || id >= experts_ || (hw::peek(reinterpret_cast<uint32_t*>(&totals_[id])) & kCrowded) == 0) return -1;
+    const int64_t id = call_.ids[index];
+    if (!call_.placement.isExpert(id) || (hw::peek(reinterpret_cast<uint32_t*>(&totals_[id])) & kCrowded) == 0)
+      return -1;
     const int first = call_.byTopk.divide(index) * call_.map.topk;
     LANEWAY_ROLLED
     for (int earlier = first; earlier < index; ++earlier) {
-      if (idAt(earlier) == id) return earlier - first;
+      if (call_.ids[earlier] == id) return earlier - first;
     }
     return -1;
   }
 
   void uncountSharers() const {
-    blockFor(kWarps, call_.tokens * call_.map.topk, [&](int index) {
+    Lane::deal(call_.tokens * call_.map.topk, [&](int index) {
       if (sharedColumn(index) < 0) return;
-      hw::add(&totals_[idAt(index)], -1);
-      if (index < chunk_.first * call_.map.topk) hw::add(&places_[idAt(index)], -1);
+      hw::add(&totals_[call_.ids[index]], -1);
+      if (index < share_.first * call_.map.topk) hw::add(&earlier_[call_.ids[index]], -1);
     });
-    hw::syncBlock();
-  }
-
-  int64_t idAt(int index) const {
-    return call_.wideIds ? static_cast<const int64_t*>(call_.ids)[index]
-                         : static_cast<const int32_t*>(call_.ids)[index];
+    Lane::sync();
   }
 
   // The picks that a warp takes at a time: whole tokens if they fit, so that one vote finds the leads.
@@ -172,19 +161,17 @@ class BatchOrder {
   // Collective over the warp. This thread's pick of those from `first` up to `end`, or one of no expert.
   Pick pickAt(int first, int end, bool findLead) const {
     const int index = first + hw::thread();
-    const int64_t id = index < end ? idAt(index) : -1;
-    const bool valid = id >= 0 && id < experts_;
-    if (id >= experts_) exchange_.fail(IncidentKind::kBadExpert, -1, id, experts_);
+    const int64_t id = index < end ? call_.ids[index] : -1;
+    const bool valid = call_.placement.isExpert(id);
+    if (id >= call_.placement.experts) failCall(call_, IncidentKind::kBadExpert, -1, id, call_.placement.experts);
     bool leads = valid;
     if (findLead) {
       const int token = call_.byTopk.divide(index);
-      const int rank = call_.byLocalExperts.divide(valid ? static_cast<int>(id) : 0);
-      leads &= placeAmong(hw::match(valid ? token * spec::kRanks + rank : -1)) == 0;
+      const int rank = call_.placement.rankOf(valid ? static_cast<int>(id) : 0);
+      leads &= countBefore(hw::match(valid ? token * spec::kRanks + rank : -1)) == 0;
       LANEWAY_ROLLED
-      for (int earlier = token * call_.map.topk; leads && earlier < first; ++earlier) {
-        const int64_t other = idAt(earlier);
-        leads = other < rank * call_.localExperts || other >= (rank + 1) * call_.localExperts;
-      }
+      for (int earlier = token * call_.map.topk; leads && earlier < first; ++earlier)
+        leads = !call_.placement.isOn(rank, call_.ids[earlier]);
     }
     return {static_cast<uint64_t>(valid ? id : kNoExpert), leads ? 1U : 0U, 0, 0};
   }
@@ -192,44 +179,42 @@ class BatchOrder {
   int keyOf(const Pick& pick) const {
     if (pick.expert == kNoExpert) return -1;
     if (call_.map.expertMajor) return pick.expert;
-    return pick.leads != 0 ? rankOf(call_, pick.expert) : -1;
+    return pick.leads != 0 ? call_.placement.rankOf(pick.expert) : -1;
   }
 
   // Collective over the warp. Returns how many earlier picks of the batch have this key.
-  int32_t takePlace(int key) const {
+  int32_t countEarlier(int key) const {
     const uint32_t alike = hw::match(key);
-    const int32_t place = key < 0 ? 0 : places_[key] + placeAmong(alike);
+    const int32_t earlier = key < 0 ? 0 : earlier_[key] + countBefore(alike);
     hw::syncWarp();
-    if (key >= 0 && placeAmong(alike) == 0) places_[key] = place + hw::countBits(alike);
-    return place;
+    if (key >= 0 && countBefore(alike) == 0) earlier_[key] = earlier + hw::countBits(alike);
+    return earlier;
   }
 
-  void sendPick(int index, Pick pick, int32_t place) const {
-    const Peers& peers = call_.common.peers;
-    const int maker = keyOf(pick) < 0 ? -1 : rankOf(call_, pick.expert);
-    if (chunk_.share() == 0)
-      call_.map.makers[index] = sealed(call_.map, Exchange::call(), maker >= 0 && Exchange::active(maker) ? maker : -1);
+  void sendPick(int index, Pick pick, int32_t earlier) const {
+    const Peers& peers = call_.peers;
+    const int maker = keyOf(pick) < 0 ? -1 : call_.placement.rankOf(pick.expert);
+    if (share_.index() == 0)
+      call_.map.makers[index] = sealed(call_.map, exchange().call, maker >= 0 && isActive(maker) ? maker : -1);
     if (call_.map.expertMajor) {
-      pick.value = static_cast<uint32_t>(place);
+      pick.value = static_cast<uint32_t>(earlier);
     } else {
-      pick.rankPlace = place;
+      pick.earlierOfRank = earlier;
       pick.value = hw::bitCast<uint32_t>(weightAt(call_.inputWeights, index));
     }
-    const uint64_t offset = exchange_.regionOffset(peers.rank) + picksOffset(call_, chunk_, chunk_.first) +
-                            sizeof(Pick) * (index - chunk_.first * call_.map.topk);
+    const uint64_t offset = regionOffset(call_, peers.rank) + picksOffset(call_, share_, share_.first) +
+                            sizeof(Pick) * (index - share_.first * call_.map.topk);
     for (int rank = 0; rank < spec::kRanks; ++rank) {
-      if (rank != peers.rank && (rank < call_.attentionRanks || !Exchange::active(rank) || !exchange_.near(rank)))
+      if (rank != peers.rank && (!call_.placement.hasExperts(rank) || !isActive(rank) || !isNear(call_, rank)))
         continue;
-      hw::storePeer(reinterpret_cast<uint64_t*>(Exchange::inbox(rank) + offset), hw::bitCast<uint64_t>(pick));
+      hw::storePeer(reinterpret_cast<uint64_t*>(exchange().inboxes[rank] + offset), hw::bitCast<uint64_t>(pick));
     }
   }
 
   const DispatchCall& call_;
-  const Exchange& exchange_;
-  Chunk chunk_;
-  int experts_;
-  int32_t* totals_;  // [key]
-  int32_t* places_;  // [key]: picks before the next one of this chunk
+  Share share_;
+  int32_t* totals_;   // [key]
+  int32_t* earlier_;  // [key]: picks before the next one of this share
 };
 
 }  // namespace laneway::ll

@@ -9,6 +9,8 @@ namespace laneway {
 // warp.
 class Copy {
  public:
+  // For stores alone.
+  Copy() = default;
   // `counter` is a word of shared memory for this warp alone. Loads see all that the warp has acquired so far.
   explicit Copy(uint64_t* counter) : counter_(counter) {
     if (leadsWarp()) hw::initLoads(counter);
@@ -78,7 +80,7 @@ class Copy {
   }
 
  private:
-  uint64_t* counter_;
+  uint64_t* counter_ = nullptr;
   uint32_t rounds_ = 0;
   Pacer loads_;
   Pacer stores_;

@@ -49,7 +49,7 @@ void checkDispatch(const Plan& group, CallShape shape, RowShape rows) {
 void checkSums(const Tiling& tiling, const Slots& slots, int terms) {
   CHECK(uint64_t{tiling.tileBytes} * (tiling.tiles - 1) < tiling.rowBytes);
   CHECK(slots.rowsBytes >= terms * kLineBytes);
-  CHECK(slots.bytes >= slots.listOffset + terms * sizeof(Term));
+  CHECK(slots.bytes >= slots.listOffset + terms * sizeof(WeightedRow));
 }
 
 void checkCombine(const Plan& group, const CallShape& shape) {

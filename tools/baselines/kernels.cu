@@ -1,5 +1,6 @@
 // The kernels that the benchmark measures the library against: permuting rows, unpermuting them, putting them,
 // and copying them over a paced link.
+#include "jit_templates/group/lane.cuh"
 #include "jit_templates/group/poll.cuh"
 #include "jit_templates/rows/copy.cuh"
 #include "jit_templates/rows/reduce.cuh"
@@ -9,9 +10,9 @@ namespace laneway::baselines {
 namespace {
 
 // One warp's piece of shared memory.
-char* ownPiece() { return hw::sharedMemory() + hw::warp() * kLargestPiece; }
+char* ownPiece() { return hw::sharedMemory() + Lane::warp() * kLargestPiece; }
 Copy warpsCopy() {
-  return Copy(reinterpret_cast<uint64_t*>(hw::sharedMemory() + kCopyWarps * kLargestPiece) + hw::warp());
+  return Copy(reinterpret_cast<uint64_t*>(hw::sharedMemory() + kCopyWarps * kLargestPiece) + Lane::warp());
 }
 
 // Collective over the warp. Starts to fill its piece.
@@ -24,7 +25,7 @@ void beginLoad(Copy& copy, const char* from, uint32_t bytes, Hop hop = {}) {
 template <class Visit>
 void forOwnJobs(int warps, uint32_t jobs, Visit visit) {
   LANEWAY_ROLLED
-  for (uint32_t job = hw::warp() * NBLOCKS + hw::block(); job < jobs; job += warps * NBLOCKS) visit(job);
+  for (uint32_t job = Lane::warp() * Lane::kCount + Lane::number(); job < jobs; job += warps * Lane::kCount) visit(job);
 }
 
 // Calls `visit(row, begin, end)` for this warp's pieces.
@@ -53,21 +54,21 @@ void sumRows(const FanCall& call) {
   });
 }
 
-// Collective over the block. Meets the same block of every rank, which then sees what this one has written.
+// Collective over the lane. Meets the same block of every rank, which then sees what this one has written.
 void meet(const PutCall& call) {
   const int self = call.rank;
-  uint64_t* own = call.puts[self].flags + hw::block() * call.ranks;
+  uint64_t* own = call.puts[self].flags + Lane::number() * call.ranks;
   const uint64_t meeting = own[self] + 1;
-  hw::syncBlock();
-  blockFor(kCopyWarps, call.ranks,
-           [&](int rank) { hw::postFlag(call.puts[rank].flags + hw::block() * call.ranks + self, meeting); });
-  blockFor(kCopyWarps, call.ranks, [&](int rank) {
+  Lane::sync();
+  Lane::deal(call.ranks,
+             [&](int rank) { hw::postFlag(call.puts[rank].flags + Lane::number() * call.ranks + self, meeting); });
+  Lane::deal(call.ranks, [&](int rank) {
     const auto givesUp = [&](uint64_t /*now*/, uint64_t waitedNs) {
       return hw::peek(call.failed) != 0 || waitedNs > call.timeoutNs;
     };
     if (!pollUntil([&] { return hw::loadFlag(own + rank) >= meeting; }, givesUp)) hw::exchange(call.failed, 1);
   });
-  hw::syncBlock();
+  Lane::sync();
 }
 
 }  // namespace
@@ -101,7 +102,7 @@ LANEWAY_KERNEL(put_all, kCopyWarps, PutCall) {
   // Each block, and each warp from one round to the next, changes between the ranks. So no skew favours any of them.
   forOwnJobs(kCopyWarps, call.pieces * call.ranks, [&](uint32_t job) {
     const uint32_t index = job / call.ranks;
-    const uint32_t turn = index * call.ranks / NBLOCKS;
+    const uint32_t turn = index * call.ranks / Lane::kCount;
     const Put put = call.puts[(call.rank + job + turn + turn / kCopyWarps) % call.ranks];
     const uint64_t begin = uint64_t{index} * call.pieceBytes;
     if (begin >= put.bytes) return;
@@ -133,7 +134,7 @@ LANEWAY_KERNEL(paced_copy, kCopyWarps, PacedCall) {
 
 // One warp loads the first piece of the next rank's source again and again, each time after the last has come.
 LANEWAY_KERNEL(paced_chain, kCopyWarps, PacedCall) {
-  if (hw::block() != 0 || hw::warp() != 0) return;
+  if (Lane::number() != 0 || Lane::warp() != 0) return;
   Copy copy = warpsCopy();
   const PacedEnd own = call.ends[call.rank];
   const PacedEnd other = call.ends[(call.rank + 1) % call.ranks];

@@ -11,14 +11,14 @@ namespace laneway {
 namespace {
 
 Program baselineProgram(int blocks, int architecture, const Pacing& pacing) {
-  return {
-      {"tools/baselines/kernels.cu"},
-      formatted("#pragma once\n#define NBLOCKS {}\nnamespace laneway::spec {{\nconstexpr bool kClip = false;\n{}}}\n",
-                blocks, pacing.lines()),
-      architecture,
-      NCCL_VERSION_CODE,
-      {{"tools/baselines/kernels.cu", baselines::kKernelsText},
-       {"tools/baselines/parameters.h", baselines::kParametersText}}};
+  return {{"tools/baselines/kernels.cu"},
+          formatted("#pragma once\n#define NBLOCKS {}\nnamespace laneway::spec {{\nconstexpr int kRanks = "
+                    "0;\nconstexpr bool kClip = false;\n{}}}\n",
+                    blocks, pacing.lines()),
+          architecture,
+          NCCL_VERSION_CODE,
+          {{"tools/baselines/kernels.cu", baselines::kKernelsText},
+           {"tools/baselines/parameters.h", baselines::kParametersText}}};
 }
 
 BaselineKernel load(const Device& device, const char* name, int blocks, int warps, int sharedBytes,
