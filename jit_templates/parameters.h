@@ -12,6 +12,11 @@ constexpr Number divideUp(Number a, Number b) {
   return (a + b - 1) / b;
 }
 
+template <class Number>
+constexpr Number roundUp(Number value, uint32_t unit) {
+  return (value + unit - 1) / unit * unit;
+}
+
 // Divides by a number from 1 to 2^31, with two multiplications. A few divisions in a row are a good part of a warp's
 // round.
 struct Divisor {

@@ -81,10 +81,11 @@ void check(nvrtcResult result) {
   if (result != NVRTC_SUCCESS) fail(ncclInternalError, "NVRTC failed: {}.", nvrtc().nvrtcGetErrorString(result));
 }
 
-// The entries of a program are optimized on up to six threads.
+// The entries of a program are optimized on up to six threads. From Blackwell on, FP4 needs a target for one GPU alone.
 std::vector<std::string> optionsFor(const Program& program) {
-  std::vector<std::string> options{formatted("--gpu-architecture=sm_{}", program.architecture), "--std=c++20",
-                                   "--device-as-default-execution-space", "--no-source-include", "--split-compile=6"};
+  std::vector<std::string> options{
+      formatted("--gpu-architecture=sm_{}{}", program.architecture, program.architecture >= 100 ? "a" : ""),
+      "--std=c++20", "--device-as-default-execution-space", "--no-source-include", "--split-compile=6"};
   options.insert(options.end(), program.options.begin(), program.options.end());
   return options;
 }

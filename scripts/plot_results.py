@@ -30,7 +30,7 @@ AXES = {
 LOGARITHMIC = ("bytes", "tokens")
 FLAGS = (
     *("window", "backward", "weighted", "eager", "send_only", "masks", "graph"),
-    *("fp8", "mxfp8", "mxfp8_combine", "nvfp4"),
+    *("fp8", "mxfp8", "ue8m0", "nvfp4_dispatch", "column_major_scales", "mxfp8_combine", "nvfp4"),
 )
 STYLES = {
     "laneway": ("#0072B2", "o", "-"),
@@ -54,7 +54,12 @@ class Point:
 
 
 def mode_of(result: Json) -> str:
-    mode = [result["algorithm"].upper(), result["layout"], result["dtype"], *(flag for flag in FLAGS if result[flag])]
+    mode = [
+        result["algorithm"].upper(),
+        result["layout"],
+        result["dtype"],
+        *(flag for flag in FLAGS if result.get(flag)),
+    ]
     usual = {
         "alignment": min(result["alignment"], 1),
         "max_tokens": result["tokens"],

@@ -67,15 +67,20 @@ std::string Case::linkWords() const {
 
 std::string Case::mode() const {
   std::string name = formatted("{}, {}", shape.lowLatency ? "low latency" : "high throughput", layoutName(shape));
-  for (const auto& [used, words] : {std::pair(shape.backward, ", backward"),
-                                    {shape.weighted, ", weighted"},
-                                    {shape.eager, ", eager"},
-                                    {shape.quantizes(), shape.mxDispatch() ? ", MXFP8 dispatch" : ", FP8 dispatch"},
-                                    {shape.mxCombine, ", MXFP8 combine"},
-                                    {shape.fp4Combine, ", NVFP4 combine"},
-                                    {sendOnly, ", send_only"},
-                                    {masks, ", masks"},
-                                    {window, shape.lowLatency ? ", window output" : ", windows"}}) {
+  for (const auto& [used, words] :
+       {std::pair(shape.backward, ", backward"),
+        {shape.weighted, ", weighted"},
+        {shape.eager, ", eager"},
+        {shape.quantization == LANEWAY_QUANT_FP8_BLOCK128, ", FP8 dispatch"},
+        {shape.quantization == LANEWAY_QUANT_FP8_BLOCK128_UE8M0, ", FP8 dispatch with packed UE8M0 scales"},
+        {shape.quantization == LANEWAY_QUANT_MXFP8, ", MXFP8 dispatch"},
+        {shape.quantization == LANEWAY_QUANT_NVFP4, ", NVFP4 dispatch"},
+        {shape.columnMajorScales, ", column-major scales"},
+        {shape.combinedAs == LANEWAY_QUANT_MXFP8, ", MXFP8 combine"},
+        {shape.combinedAs == LANEWAY_QUANT_NVFP4, ", NVFP4 combine"},
+        {sendOnly, ", send_only"},
+        {masks, ", masks"},
+        {window, shape.lowLatency ? ", window output" : ", windows"}}) {
     if (used) name += words;
   }
   if (trace) name += ", routed by " + trace->name;
@@ -105,9 +110,12 @@ void Case::addTo(nlohmann::ordered_json& json) const {
                {"weighted", shape.weighted},
                {"eager", shape.eager},
                {"fp8", shape.quantization == LANEWAY_QUANT_FP8_BLOCK128},
-               {"mxfp8", shape.mxDispatch()},
-               {"mxfp8_combine", shape.mxCombine},
-               {"nvfp4", shape.fp4Combine},
+               {"mxfp8", shape.quantization == LANEWAY_QUANT_MXFP8},
+               {"ue8m0", shape.quantization == LANEWAY_QUANT_FP8_BLOCK128_UE8M0},
+               {"nvfp4_dispatch", shape.quantization == LANEWAY_QUANT_NVFP4},
+               {"column_major_scales", shape.columnMajorScales},
+               {"mxfp8_combine", shape.combinedAs == LANEWAY_QUANT_MXFP8},
+               {"nvfp4", shape.combinedAs == LANEWAY_QUANT_NVFP4},
                {"send_only", sendOnly},
                {"masks", masks},
                {"window", window},

@@ -28,19 +28,19 @@ int numberIn(std::string_view word, const char* option, int largest) {
 
 void checkCase(const Case& chosen, int teamSize) {
   const Shape& shape = chosen.shape;
-  require(shape.lowLatency || !(chosen.sendOnly || chosen.masks || shape.fp4Combine),
-          "--send-only, --masks and --nvfp4 need --algorithm ll.");
-  require(!shape.lowLatency || !(shape.backward || shape.weighted || shape.mxCombine || shape.eager),
-          "--backward, --weighted, --mxfp8-combine and --eager need --algorithm ht.");
+  require(shape.lowLatency || !(chosen.sendOnly || chosen.masks), "--send-only and --masks need --algorithm ll.");
+  require(!shape.lowLatency || !(shape.backward || shape.weighted || shape.eager),
+          "--backward, --weighted and --eager need --algorithm ht.");
   require(!shape.weighted || !shape.backward || (shape.expertMajor && !shape.quantizes()),
-          "--weighted with --backward needs --layout expert-major, and takes neither --fp8 nor --mxfp8.");
+          "--weighted with --backward needs --layout expert-major, and a dispatch that does not quantize.");
   require(shape.topk <= shape.experts, "--topk is {}, but there are only {} experts.", shape.topk, shape.experts);
   require((shape.expertMajor && !shape.lowLatency) || shape.alignment == 1,
           "--alignment needs --algorithm ht and --layout expert-major.");
   require(shape.skew >= 0 && shape.skew <= 8, "--skew is {}, but takes numbers from 0 to 8.", shape.skew);
-  const int block = shape.mxDispatch() ? 32 : 128;
-  require(!shape.quantizes() || (shape.dtype == ncclBfloat16 && shape.hidden % block == 0),
-          "--fp8 and --mxfp8 need --dtype bf16, and here a hidden size that is a multiple of {}.", block);
+  require((!shape.quantizes() && shape.combinedAs == LANEWAY_QUANT_NONE) ||
+              (shape.dtype == ncclBfloat16 && shape.hidden % 8 == 0),
+          "quantizing needs --dtype bf16, and a hidden size that is a multiple of 8.");
+  require(!shape.columnMajorScales || shape.quantizes(), "--column-major-scales needs a dispatch that quantizes.");
   require(teamSize == 0 || shape.ranks % teamSize == 0, "--team-size is {}, which does not divide the {} ranks.",
           teamSize, shape.ranks);
 }
@@ -72,7 +72,7 @@ Case completed(Case chosen, const CaseOptions& options, bool emulated) {
   }
   shape.lowLatency = options.algorithm == "ll";
   shape.expertMajor = options.layout == "expert-major";
-  if (options.fp8 || options.mxfp8) shape.quantization = options.fp8 ? LANEWAY_QUANT_FP8_BLOCK128 : LANEWAY_QUANT_MXFP8;
+  shape.packedScales = shape.quantization == LANEWAY_QUANT_FP8_BLOCK128_UE8M0;
   require(options.layout != (shape.lowLatency ? "flat" : "rank-major"), "--algorithm {} has no {} layout.",
           options.algorithm, options.layout);
   const int usualTokens = shape.lowLatency ? 128 : 4096;
@@ -125,6 +125,16 @@ CLI::Validator between(double least, double most) {
   return CLI::Range(least, most) & CLI::Validator(notNan, "");
 }
 
+void addFormatFlags(CLI::App& app, lanewayQuantization_t& chosen, const std::vector<FormatFlag>& flags) {
+  std::vector<CLI::Option*> earlier;
+  for (const FormatFlag& flag : flags) {
+    CLI::Option* added =
+        app.add_flag_callback(flag.name, [&chosen, format = flag.format] { chosen = format; }, flag.help);
+    for (CLI::Option* other : earlier) added->excludes(other);
+    earlier.push_back(added);
+  }
+}
+
 void CaseOptions::declareIn(CLI::App& app) {
   Shape& shape = chosen.shape;
   std::vector<std::string> names = presetNames();
@@ -152,8 +162,11 @@ void CaseOptions::declareIn(CLI::App& app) {
       ->check(CLI::IsMember({"flat", "rank-major", "expert-major"}));
   app.add_flag("--send-only", chosen.sendOnly, "ll: split each call in two with ncclEpComplete");
   app.add_flag("--masks", chosen.masks, "ll: enable masks");
-  app.add_flag("--mxfp8", mxfp8, "Quantize to MXFP8 in dispatch")
-      ->excludes(app.add_flag("--fp8", fp8, "Quantize to FP8 in blocks of 128 in dispatch"));
+  addFormatFlags(app, chosen.shape.quantization,
+                 {{"--fp8", LANEWAY_QUANT_FP8_BLOCK128, "Quantize to FP8 in blocks of 128 in dispatch"},
+                  {"--ue8m0", LANEWAY_QUANT_FP8_BLOCK128_UE8M0, "The same with UE8M0 scales, four to an int32"},
+                  {"--mxfp8", LANEWAY_QUANT_MXFP8, "Quantize to MXFP8 in dispatch"},
+                  {"--nvfp4-dispatch", LANEWAY_QUANT_NVFP4, "Quantize to NVFP4 in dispatch"}});
   app.add_option("--dtype", dtype, "Of the tokens")
       ->check(CLI::IsMember({"bf16", "fp16", "fp32"}))
       ->capture_default_str();

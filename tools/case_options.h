@@ -30,8 +30,6 @@ struct CaseOptions {
   std::string dtype = "bf16";
   int teamSize = 0;
   int gpuSms = 132;
-  bool fp8 = false;
-  bool mxfp8 = false;
   bool json = false;
 
   void declareIn(CLI::App& app);
@@ -43,6 +41,14 @@ struct CaseOptions {
   // fail, and says so on stderr unless it is `quiet`; if none is left, the first failure ends it.
   std::vector<Case> cases(bool emulated, bool quiet, const std::function<void(Case&)>& adjust) const;
 };
+
+// Flags that each choose a format, and exclude each other.
+struct FormatFlag {
+  const char* name;
+  lanewayQuantization_t format;
+  const char* help;
+};
+void addFormatFlags(CLI::App& app, lanewayQuantization_t& chosen, const std::vector<FormatFlag>& flags);
 
 // Each word is a number, perhaps with K or M for 2^10 or 2^20, or a range such as 1..4K, which doubles.
 std::vector<int> numbersIn(const std::vector<std::string>& words, const char* option, int largest);

@@ -72,8 +72,12 @@ Bounds combineBounds(const ht::PipePlan& pipe, const Work& work, double tripUs) 
 double predictUs(Step step, const Case& chosen, const ht::Plan& group, const Traffic& traffic, const LinkModel& link) {
   const Shape& shape = chosen.shape;
   const bool dispatches = step == kDispatchStep;
-  ht::CallShape call{.rows = dispatchedRows(shape), .tokens = chosen.tokens, .expertMajor = shape.expertMajor};
-  if (!dispatches) call.rows = {static_cast<uint32_t>(shape.rowBytes()), shape.topk};
+  const ht::CallShape call{
+      .rows = dispatches ? dispatchedRows(shape) : RowSizes{static_cast<uint32_t>(shape.rowBytes())},
+      .topk = shape.topk,
+      .entry = dispatches ? Entry::kDispatch : Entry::kCombineBf16,
+      .tokens = chosen.tokens,
+      .expertMajor = shape.expertMajor};
   const ht::PipePlan pipe = dispatches ? ht::planDispatch(group, call).pipe : ht::planCombine(group, call).pipe;
   const int lanes = dispatches ? group.config.sms.dispatch : group.config.sms.combine;
   const double steps = 1.0 * divideUp(chosen.tokens, lanes) * pipe.tiling.tiles;

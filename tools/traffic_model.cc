@@ -63,8 +63,8 @@ PerStep<LinkBytes> highThroughput(const Case& chosen, const ht::Plan& plan, cons
   const LinkBytes route{.nvlink = (config.ranks - config.teams()) * words * sizeof(uint32_t) +
                                   visits.offRail * pickBytes(chosen) / chosen.tokens,
                         .network = (config.teams() - 1) * (pickBytes(chosen) + manifests * sizeof(uint32_t))};
-  const ht::RowShape rows = dispatchedRows(chosen.shape);
-  const ht::Tiling tiling = ht::planDispatch(plan, {rows}).pipe.tiling;
+  const RowSizes rows = dispatchedRows(chosen.shape);
+  const ht::Tiling tiling = ht::planDispatch(plan, {rows, chosen.shape.topk, Entry::kDispatch}).pipe.tiling;
   const double record = 1.0 * tiling.tiles * tiling.weightsOffset + tiling.weightBytes;
   const auto row = static_cast<double>(chosen.shape.rowBytes());
   return {route,
@@ -73,11 +73,10 @@ PerStep<LinkBytes> highThroughput(const Case& chosen, const ht::Plan& plan, cons
 }
 
 LinkBytes lowLatencyDispatch(const Case& chosen, const GroupConfig& config, const Visits& visits) {
-  const ht::RowShape rows = dispatchedRows(chosen.shape);
-  const ll::DispatchPlan plan =
-      ll::planDispatch(config, {chosen.shape.expertMajor, rows.topk, 1}, rows.bytes, rows.scaleBytes, rows.quantized);
+  const RowSizes rows = dispatchedRows(chosen.shape);
+  const ll::DispatchPlan plan = ll::planDispatch(config, {chosen.shape.expertMajor, chosen.shape.topk, 1}, rows);
   const double row = rows.bytes + rows.scaleBytes;
-  const double record = plan.scalesOffset + rows.scaleBytes;
+  const double record = plan.scales.recordOffset + rows.scaleBytes;
   const double counts = 1.0 * sizeof(int32_t) * (chosen.shape.expertMajor ? config.localExperts() : 1);
   const unsigned lanes = config.sms.dispatch;
   const double shares = config.acrossTeams() ? 1 : 1 << ll::shareBitsFor(chosen.tokens, config.sms.dispatch);
@@ -89,7 +88,7 @@ LinkBytes lowLatencyDispatch(const Case& chosen, const GroupConfig& config, cons
   }
   // A relay's teammates read the picks for each tile, and the counts in each lane.
   const double fromRelays =
-      (config.teams() - 1) * (config.teamSize - 1) * (plan.tokens.count * pickBytes(chosen) + lanes * counts);
+      (config.teams() - 1) * (config.teamSize - 1) * (plan.tokens.tiles * pickBytes(chosen) + lanes * counts);
   return {toTeammates + fromRelays + visits.offRail * row,
           visits.teams * record + (config.teams() - 1) * (pickBytes(chosen) + config.teamSize * counts),
           visits.teams * row};
@@ -103,11 +102,9 @@ LinkBytes lowLatencyCombine(const Shape& shape, const Visits& visits) {
 
 }  // namespace
 
-ht::RowShape dispatchedRows(const Shape& shape) {
-  if (!shape.quantizes())
-    return {.bytes = static_cast<uint32_t>(shape.rowBytes()), .topk = shape.topk, .weights = true};
-  const auto elements = static_cast<uint32_t>(shape.hidden);
-  return {elements, shape.topk, elements / kElementsPerScaleByte, /*weights=*/true, /*quantized=*/true};
+RowSizes dispatchedRows(const Shape& shape) {
+  if (!shape.quantizes()) return {static_cast<uint32_t>(shape.rowBytes())};
+  return RowSizes::quantized(static_cast<FormatId>(shape.dispatchedAs()), shape.hidden);
 }
 
 Traffic modelTraffic(const Case& chosen, const GroupConfig& config) {

@@ -20,7 +20,7 @@ struct Traffic {
 };
 
 // A dispatched row and its scales.
-ht::RowShape dispatchedRows(const Shape& shape);
+RowSizes dispatchedRows(const Shape& shape);
 
 Traffic modelTraffic(const Case& chosen, const GroupConfig& config);
 

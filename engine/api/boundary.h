@@ -46,6 +46,14 @@ Object& required(Object* given, const char* name) {
   return *given;
 }
 
+// A struct of Laneway's own. A caller with a newer header has a longer one.
+template <class Struct>
+Struct& sized(Struct* given, const char* name) {
+  require(required(given, name).size >= sizeof(Struct), "{}.size is {}, but it must be set to the struct's size, {}.",
+          name, given->size, sizeof(Struct));
+  return *given;
+}
+
 inline Handle& required(ncclEpHandle_t given) { return required(handleBehind(given), "handle"); }
 
 }  // namespace laneway

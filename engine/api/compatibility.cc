@@ -8,8 +8,20 @@
 namespace laneway {
 namespace {
 
-Fp8 blockScaled(const ncclEpDispatchConfig_t& options) {
-  return options.round_scales != 0 ? Fp8::kPowerOfTwoScales : Fp8::kExactScales;
+void requireWholeBlocks(const Tensor& tokens, FormatId format, const GroupConfig& group) {
+  if (tokens.dtype() == ncclBfloat16) tokens.rowBytes(group.maxRowBytes, 2 * formatOf(format).block);
+}
+
+void requireForwardable(const DispatchArguments& arguments, const GroupConfig& group) {
+  require(arguments.options.round_scales == 0, "round_scales must be 0 for scales that are forwarded.");
+  const Tensor tokens("inputs.tokens", arguments.inputs.tokens, 2,
+                      {ncclFloat32, ncclFloat16, ncclBfloat16, ncclFloat8e4m3, ncclFloat8e5m2, ncclFloat4x2});
+  const Tensor scales("inputs.scales", arguments.inputs.scales, 2,
+                      {ncclFloat32, ncclFloat16, ncclBfloat16, ncclFloat8e4m3, ncclFloat8e5m2, ncclUint8});
+  scales.rowBytes(group.maxRowBytes, kVectorBytes);
+  const Tensor output("outputs.scales", arguments.outputs.scales, Tensor::kAnyRank, {scales.dtype()});
+  require(group.lowLatency || output.isWindow() == Tensor("outputs.tokens", arguments.outputs.tokens, 2, {}).isWindow(),
+          "only one of outputs.tokens and outputs.scales is a window. Make both windows or neither.");
 }
 
 }  // namespace
@@ -59,23 +71,34 @@ Routing importedRouting(const ncclEpHandleState_t& state, const GroupConfig& con
   return {.ids = {}, .tokens = state.num_tokens};
 }
 
-Recipe recipeOf(const ncclEpDispatchConfig_t& options, const GroupConfig& group) {
-  const auto recipe = readEnum(options.quant_recipe, "quant_recipe", NCCL_EP_DISP_QUANT_DS_FP8E3M4);
-  require(recipe != NCCL_EP_DISP_QUANT_DS_FP8E3M4 || group.lowLatency,
-          "NCCL_EP_DISP_QUANT_DS_FP8E3M4 needs the low-latency algorithm. lanewayDispatchQuantized works in both.");
-  require(recipe != NCCL_EP_DISP_QUANT_FWD || options.round_scales == 0,
-          "round_scales must be 0 for scales that are forwarded.");
-  return {.forwardsScales = recipe == NCCL_EP_DISP_QUANT_FWD,
-          .fp8 = recipe == NCCL_EP_DISP_QUANT_DS_FP8E3M4 ? blockScaled(options) : Fp8::kOff};
+// A group with attention ranks refuses every recipe later, whatever the tensors.
+DispatchArguments withRecipe(DispatchArguments arguments, const GroupConfig& group) {
+  const auto recipe = readEnum(arguments.options.quant_recipe, "quant_recipe", NCCL_EP_DISP_QUANT_DS_FP8E3M4);
+  if (recipe == NCCL_EP_DISP_QUANT_FWD) {
+    if (group.attentionRanks == 0) requireForwardable(arguments, group);
+    arguments.forwardsScales = true;
+    arguments.forwardedAlignment = kVectorBytes;
+  } else if (recipe == NCCL_EP_DISP_QUANT_DS_FP8E3M4) {
+    require(group.lowLatency,
+            "NCCL_EP_DISP_QUANT_DS_FP8E3M4 needs the low-latency algorithm. lanewayDispatchQuantized works in both.");
+    arguments.extras.quantization = LANEWAY_QUANT_FP8_BLOCK128;
+    if (group.attentionRanks == 0)
+      requireWholeBlocks({"inputs.tokens", arguments.inputs.tokens, 2, {}}, arguments.format(), group);
+  }
+  return arguments;
 }
 
-Recipe recipeOf(const ncclEpDispatchConfig_t& options, const lanewayQuantization_t& quantization) {
-  require(enumBits(options.quant_recipe) == NCCL_EP_DISP_QUANT_NONE, "quant_recipe must be 0 in this call.");
-  const unsigned wanted = enumBits(quantization);
-  require(wanted == LANEWAY_QUANT_FP8_BLOCK128 || wanted == LANEWAY_QUANT_MXFP8,
-          "quantization is {}, but it must be LANEWAY_QUANT_FP8_BLOCK128 or LANEWAY_QUANT_MXFP8.",
-          static_cast<int>(wanted));
-  return {.fp8 = wanted == LANEWAY_QUANT_MXFP8 ? Fp8::kMx : blockScaled(options)};
+CombineArguments withRecipe(CombineArguments arguments, const GroupConfig& group) {
+  const auto recipe = readEnum(arguments.options.quant_recipe, "quant_recipe", NCCL_EP_COMB_QUANT_MXFP8);
+  if (recipe == NCCL_EP_COMB_QUANT_NONE) return arguments;
+  const bool fp4 = recipe == NCCL_EP_COMB_QUANT_NVFP4;
+  arguments.format = fp4 ? FormatId::kNvFp4 : FormatId::kMxFp8;
+  require(fp4 == group.lowLatency,
+          "NCCL_EP_COMB_QUANT_{} needs the {} algorithm. lanewayCombineQuantized works in both.",
+          formatOf(arguments.format).name, fp4 ? "low-latency" : "high-throughput");
+  if (group.attentionRanks == 0)
+    requireWholeBlocks({"outputs.tokens", arguments.outputs.tokens, 2, {}}, arguments.format, group);
+  return arguments;
 }
 
 }  // namespace laneway

@@ -2,8 +2,6 @@
 // clients may rely on.
 #pragma once
 
-#include <laneway/extensions.h>
-
 #include "engine/core/handle.h"
 
 namespace laneway {
@@ -14,7 +12,8 @@ HandleShape resolveHandleShape(const GroupConfig& group, const ncclEpLayout_t& l
                                const ncclEpHandleConfig_t* config, int64_t topk);
 Routing importedRouting(const ncclEpHandleState_t& state, const GroupConfig& config);
 
-Recipe recipeOf(const ncclEpDispatchConfig_t& options, const GroupConfig& group);
-Recipe recipeOf(const ncclEpDispatchConfig_t& options, const lanewayQuantization_t& quantization);
+// These complete the arguments from their `quant_recipe`, which allows less than Laneway's own calls do.
+DispatchArguments withRecipe(DispatchArguments arguments, const GroupConfig& group);
+CombineArguments withRecipe(CombineArguments arguments, const GroupConfig& group);
 
 }  // namespace laneway

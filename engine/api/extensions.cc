@@ -12,14 +12,24 @@ namespace {
 
 ht::Handle& highThroughputHandle(ncclEpHandle_t given) {
   auto* handle = dynamic_cast<ht::Handle*>(&required(given));
-  if (handle != nullptr) return *handle;
-  fail(ncclInvalidUsage,
-       "this call needs the high-throughput algorithm. In low latency an expert-major ncclEpCombine weighs.");
+  requireUsage(handle != nullptr, "this call needs the high-throughput algorithm.");
+  return *handle;
+}
+
+FormatId readFormat(const lanewayQuantization_t& quantization) {
+  constexpr int kLast = static_cast<int>(FormatId::kEnd) - 1;
+  return static_cast<FormatId>(readEnum(quantization, "quantization", static_cast<lanewayQuantization_t>(kLast)));
+}
+
+void dispatchWith(Handle& handle, DispatchArguments arguments, const lanewayDispatchOptions_t& options,
+                  CUstream stream) {
+  require(enumBits(arguments.options.quant_recipe) == NCCL_EP_DISP_QUANT_NONE, "quant_recipe must be 0 in this call.");
+  arguments.forwardsScales = readFormat(options.quantization) == FormatId::kPlain && arguments.inputs.scales != nullptr;
+  arguments.extras = options;
+  handle.dispatch(arguments, stream);
 }
 
 void copyStatistics(const Group& group, const lanewayStatistics_t& wanted, CUstream stream) {
-  require(wanted.size >= sizeof(wanted), "statistics.size is {}, but it must be set to the struct's size, {}.",
-          wanted.size, sizeof(wanted));
   struct Copy {
     char* to;
     const uint64_t* from;
@@ -47,22 +57,55 @@ void copyStatistics(const Group& group, const lanewayStatistics_t& wanted, CUstr
 
 using namespace laneway;  // NOLINT(google-build-using-namespace): the entry points must be global
 
+ncclResult_t lanewayDispatch(ncclEpHandle_t handle, const ncclEpDispatchInputs_t* inputs,
+                             const ncclEpDispatchOutputs_t* outputs, const ncclEpLayoutInfo_t* layout_info,
+                             const ncclEpDispatchConfig_t* config, const lanewayDispatchOptions_t* options,
+                             cudaStream_t stream) {
+  return guarded(__func__, Operation::kDispatch, handle, [&] {
+    const lanewayDispatchOptions_t none{};
+    dispatchWith(required(handle), {inputs, outputs, layout_info, config},
+                 options == nullptr ? none : sized(options, "options"), stream);
+  });
+}
+
 ncclResult_t lanewayDispatchQuantized(ncclEpHandle_t handle, const ncclEpDispatchInputs_t* inputs,
                                       const ncclEpDispatchOutputs_t* outputs, const ncclEpLayoutInfo_t* layout_info,
                                       const ncclEpDispatchConfig_t* config, lanewayQuantization_t quantization,
                                       cudaStream_t stream) {
   return guarded(__func__, Operation::kDispatch, handle, [&] {
+    require(readFormat(quantization) != FormatId::kPlain, "quantization is 0, but this call needs one.");
+    lanewayDispatchOptions_t options{};
+    options.quantization = quantization;
+    dispatchWith(required(handle), {inputs, outputs, layout_info, config}, options, stream);
+  });
+}
+
+ncclResult_t lanewayCombineQuantized(ncclEpHandle_t handle, const ncclEpCombineInputs_t* inputs,
+                                     const ncclEpCombineOutputs_t* outputs, const ncclEpCombineConfig_t* config,
+                                     lanewayQuantization_t quantization, cudaStream_t stream) {
+  return guarded(__func__, Operation::kCombine, handle, [&] {
     Handle& known = required(handle);
-    const DispatchArguments arguments(inputs, outputs, layout_info, config);
-    known.dispatch(arguments, recipeOf(arguments.options, quantization), stream);
+    CombineArguments arguments(inputs, outputs, config);
+    require(enumBits(arguments.options.quant_recipe) == NCCL_EP_COMB_QUANT_NONE,
+            "quant_recipe must be 0 in this call.");
+    arguments.format = readFormat(quantization);
+    require(formatOf(arguments.format).combines, "quantization is {}, but a combine takes no {}.",
+            enumBits(quantization), arguments.format == FormatId::kPlain ? "0 here" : formatOf(arguments.format).name);
+    arguments.weighted =
+        arguments.inputs.topk_weights != nullptr && passOf(arguments.options.pass_direction) == kForward;
+    known.combine(arguments, stream);
   });
 }
 
 ncclResult_t lanewayCombineWeighted(ncclEpHandle_t handle, const ncclEpCombineInputs_t* inputs,
                                     const ncclEpCombineOutputs_t* outputs, const ncclEpCombineConfig_t* config,
                                     cudaStream_t stream) {
-  return guarded(__func__, Operation::kCombine, handle,
-                 [&] { highThroughputHandle(handle).combineWeighted({inputs, outputs, config}, stream); });
+  return guarded(__func__, Operation::kCombine, handle, [&] {
+    Handle& known = required(handle);
+    CombineArguments arguments(inputs, outputs, config);
+    arguments.weighted = true;
+    known.combine(withRecipe(arguments, known.group().config()), stream);
+  });
 }
 
 ncclResult_t lanewayCombineWeightedBackward(ncclEpHandle_t handle, const ncclEpCombineInputs_t* forward_inputs,
@@ -76,15 +119,20 @@ ncclResult_t lanewayCombineWeightedBackward(ncclEpHandle_t handle, const ncclEpC
   });
 }
 
+ncclResult_t lanewaySetCapacity(ncclEpHandle_t handle, size_t rows) {
+  return guarded(__func__, [&] { highThroughputHandle(handle).setCapacity(rows); });
+}
+
 ncclResult_t lanewayExpectRows(ncclEpHandle_t handle, size_t rows) {
   return guarded(__func__, [&] {
-    requireUsage(required(handle).group().config().eager,
-                 "this call needs a high-throughput group whose max_recv_tokens_per_rank is 0.");
-    highThroughputHandle(handle).promiseRows(rows);
+    ht::Handle& known = highThroughputHandle(handle);
+    requireUsage(known.isEager(),
+                 "this call needs a group whose max_recv_tokens_per_rank is 0, and a handle without a capacity.");
+    known.promiseRows(rows);
   });
 }
 
 ncclResult_t lanewayGetStatistics(ncclEpGroup_t ep_group, const lanewayStatistics_t* statistics, cudaStream_t stream) {
   return guarded(__func__,
-                 [&] { copyStatistics(required(ep_group, "ep_group"), required(statistics, "statistics"), stream); });
+                 [&] { copyStatistics(required(ep_group, "ep_group"), sized(statistics, "statistics"), stream); });
 }

@@ -18,9 +18,7 @@ static_assert(static_cast<int>(IncidentKind::kShortTensor) == LANEWAY_INCIDENT_S
 // A caller with a newer header has a longer struct, whose tail is left alone.
 template <class Struct>
 void handOver(Struct value, Struct* given, const char* name) {
-  value.size = required(given, name).size;
-  require(value.size >= sizeof(Struct), "{}.size is {}, but it must be set to the struct's size, {}.", name, value.size,
-          sizeof(Struct));
+  value.size = sized(given, name).size;
   *given = value;
 }
 

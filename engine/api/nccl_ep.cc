@@ -36,8 +36,7 @@ ncclResult_t dispatchAs(const char* call, Caller caller, ncclEpHandle_t given, c
                         const ncclEpDispatchConfig_t* config, CUstream stream) {
   return guarded(call, Operation::kDispatch, given, [&] {
     Handle& handle = handleFor(given, caller);
-    const DispatchArguments arguments(inputs, outputs, layoutInfo, config);
-    handle.dispatch(arguments, recipeOf(arguments.options, handle.group().config()), stream);
+    handle.dispatch(withRecipe({inputs, outputs, layoutInfo, config}, handle.group().config()), stream);
   });
 }
 
@@ -45,7 +44,7 @@ ncclResult_t combineAs(const char* call, Caller caller, ncclEpHandle_t given, co
                        const ncclEpCombineOutputs_t* outputs, const ncclEpCombineConfig_t* config, CUstream stream) {
   return guarded(call, Operation::kCombine, given, [&] {
     Handle& handle = handleFor(given, caller);
-    handle.combine({inputs, outputs, config}, stream);
+    handle.combine(withRecipe(CombineArguments(inputs, outputs, config), handle.group().config()), stream);
   });
 }
 

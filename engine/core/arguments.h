@@ -1,9 +1,10 @@
 // The structs of a dispatch or a combine, as this library's version knows them.
 #pragma once
 
-#include <nccl_ep.h>
+#include <laneway/extensions.h>
 
 #include "engine/core/versioned_struct.h"
+#include "jit_templates/rows/format.h"
 #include "runtime/sm_budget.h"
 
 namespace laneway {
@@ -28,6 +29,13 @@ struct DispatchArguments {
   ncclEpDispatchOutputs_t outputs;
   ncclEpLayoutInfo_t info;
   ncclEpDispatchConfig_t options;
+  // The entry point decides these.
+  lanewayDispatchOptions_t extras{};
+  bool forwardsScales = false;
+  uint32_t forwardedAlignment = 1;  // of both tensors of such scales
+
+  FormatId format() const { return static_cast<FormatId>(extras.quantization); }
+  bool hasScales() const { return forwardsScales || format() != FormatId::kPlain; }
 };
 
 struct CombineArguments {
@@ -40,6 +48,9 @@ struct CombineArguments {
   ncclEpCombineInputs_t inputs;
   ncclEpCombineOutputs_t outputs;
   ncclEpCombineConfig_t options;
+  // The entry point decides these.
+  FormatId format = FormatId::kPlain;
+  bool weighted = false;  // high throughput applies inputs.topk_weights
 };
 
 }  // namespace laneway

@@ -58,18 +58,16 @@ KernelId GroupPlan::addKernel(const char* file, const char* entry, int blocks, i
   return add({programOf({formatted("{}/{}", folder_, file)}, blocks, ""), entry, blocks, warps});
 }
 
-void GroupPlan::addRowKernels(const RowWarps& warps, const std::string& constants) {
-  const auto addOn = [&](int blocks, const char* entry, int entryWarps) {
-    return add({rowProgram(blocks, constants), entry, blocks, entryWarps});
-  };
+void GroupPlan::addRowKernels(const std::vector<int>& warps, const std::string& constants) {
+  constexpr std::array<const char*, kEntries> kNames{"combine_bf16",      "combine_fp16", "combine_fp32",
+                                                     "combine_quantized", "dispatch",     "dispatch_quantized",
+                                                     "dispatch_gradients"};
   for (const Pass pass : {kForward, kBackward}) {
-    const int dispatchSms = config.sms.dispatchIn(pass);
-    const int combineSms = config.sms.combineIn(pass);
-    dispatch_[pass] = {addOn(dispatchSms, "dispatch", warps.dispatch),
-                       addOn(dispatchSms, "dispatch_computing", warps.dispatch)};
-    combine_[pass] = {
-        addOn(combineSms, "combine_bf16", warps.combine[0]), addOn(combineSms, "combine_fp16", warps.combine[1]),
-        addOn(combineSms, "combine_fp32", warps.combine[2]), addOn(combineSms, "combine_quantized", warps.combine[0])};
+    for (size_t entry = 0; entry < warps.size(); ++entry) {
+      const int blocks =
+          static_cast<Entry>(entry) < Entry::kDispatch ? config.sms.combineIn(pass) : config.sms.dispatchIn(pass);
+      entries_[pass][entry] = add({rowProgram(blocks, constants), kNames[entry], blocks, warps[entry]});
+    }
   }
   leave_ = add({rowProgram(config.sms.dispatch, constants), "leave", 1, 1});
 }

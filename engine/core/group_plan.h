@@ -23,11 +23,20 @@ struct KernelSpec {
 // An index into `GroupPlan::kernels`.
 using KernelId = size_t;
 
-// The warps of the kernels that move rows.
-struct RowWarps {
-  int dispatch;
-  std::array<int, kPlainFormats> combine;
+// The kernels that move rows. Only high throughput has the last.
+enum class Entry : uint8_t {
+  kCombineBf16,
+  kCombineFp16,
+  kCombineFp32,
+  kCombineQuantized,
+  kDispatch,
+  kDispatchQuantized,
+  kDispatchGradients
 };
+constexpr size_t kEntries = 7;
+constexpr Entry combineEntry(Dtype dtype, FormatId format) {
+  return format == FormatId::kPlain ? static_cast<Entry>(dtype) : Entry::kCombineQuantized;
+}
 
 class GroupPlan {
  public:
@@ -35,9 +44,7 @@ class GroupPlan {
   // The device memory of the group itself, without its handles and inboxes.
   uint64_t groupBytes() const;
 
-  // A dispatch `computes` if it quantizes or weighs.
-  KernelId dispatch(bool computes, Pass pass = kForward) const { return dispatch_[pass][computes ? 1 : 0]; }
-  KernelId combine(FormatId format, Pass pass = kForward) const { return combine_[pass][static_cast<int>(format)]; }
+  KernelId kernel(Entry entry, Pass pass = kForward) const { return entries_[pass][static_cast<int>(entry)]; }
   KernelId leave() const { return leave_; }
 
   GroupConfig config;
@@ -54,8 +61,8 @@ class GroupPlan {
       : config(resolved), folder_(folder), allPairs_(allPairs) {}
 
   KernelId addKernel(const char* file, const char* entry, int blocks, int warps);
-  // Adds dispatch, combine and leave. `constants` are the algorithm's own lines of their spec.
-  void addRowKernels(const RowWarps& warps, const std::string& constants);
+  // Adds an entry for each of `warps`, and leave. `constants` are the algorithm's own lines of their spec.
+  void addRowKernels(const std::vector<int>& warps, const std::string& constants);
   // Across teams, gives each of `lanes` that many signals.
   void addNetwork(int usualContexts, int lanes, int laneSignals);
 
@@ -66,8 +73,7 @@ class GroupPlan {
 
   const char* folder_;
   bool allPairs_;
-  PerPass<std::array<KernelId, 2>> dispatch_{};
-  PerPass<std::array<KernelId, kPlainFormats + 1>> combine_{};
+  PerPass<std::array<KernelId, kEntries>> entries_{};
   KernelId leave_ = 0;
 };
 

@@ -22,7 +22,7 @@ class Handle {
 
   // Each call checks all of its arguments before it launches anything.
   virtual void update(const Tensor& ids, const ncclEpLayoutInfo_t& info, CUstream stream) = 0;
-  virtual void dispatch(const DispatchArguments& arguments, Recipe recipe, CUstream stream) = 0;
+  virtual void dispatch(const DispatchArguments& arguments, CUstream stream) = 0;
   virtual void combine(const CombineArguments& arguments, CUstream stream) = 0;
   // Queues what a call with `send_only` has left.
   virtual void complete(CUstream /*stream*/) { group_.watcher().requireHealthy(); }

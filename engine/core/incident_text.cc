@@ -20,7 +20,8 @@ std::string unprepared(const Incident& incident, uint32_t call) {
     return formatted("has {} tokens, but the routing in handle_mem has {} (call {}).", incident.found, incident.limit,
                      call);
   return formatted(
-      "found no routing of this group, layout, top-k and alignment in handle_mem (call {}). Call ncclEpUpdateHandle "
+      "found no routing of this group, layout, top-k, alignment and capacity in handle_mem (call {}). Call "
+      "ncclEpUpdateHandle "
       "first, or in low latency ncclEpDispatch, and keep the memory unchanged.",
       call);
 }
@@ -42,7 +43,8 @@ std::string predicateOf(const Incident& incident, double timeoutSeconds) {
   switch (incident.kind) {
     case IncidentKind::kOverflow:
       return formatted(
-          "receives {} rows, but max_recv_tokens_per_rank is {} (call {}). Raise it, or use NCCL_EP_OVERFLOW_DROP.",
+          "receives {} rows, but its capacity, usually max_recv_tokens_per_rank, is {} (call {}). Raise it, or use "
+          "NCCL_EP_OVERFLOW_DROP.",
           incident.found, incident.limit, call);
     case IncidentKind::kUnprepared: return unprepared(incident, call);
     case IncidentKind::kMismatch: return mismatch(incident, call);
@@ -80,7 +82,7 @@ std::string causeOf(const Incident& notice) {
   const std::string subject = formatted("rank {} failed in {}: it", notice.origin, callName(notice.operation));
   switch (notice.kind) {
     case IncidentKind::kOverflow:
-      return formatted("{} receives {} rows, more than max_recv_tokens_per_rank", subject, notice.found);
+      return formatted("{} receives {} rows, more than its capacity", subject, notice.found);
     case IncidentKind::kUnprepared: return subject + " found no routing of its call in handle_mem";
     case IncidentKind::kMismatch:
       return formatted("{} and rank {} are in different calls, such as with another handle or top-k", subject,

@@ -9,11 +9,6 @@
 namespace laneway {
 
 template <class Number>
-constexpr Number roundUp(Number value, uint32_t unit) {
-  return (value + unit - 1) / unit * unit;
-}
-
-template <class Number>
 constexpr Number roundDown(Number value, uint32_t unit) {
   return value / unit * unit;
 }

@@ -3,7 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <array>
+#include <bit>
 #include <cstring>
 #include <vector>
 
@@ -17,23 +17,23 @@ constexpr unsigned kAllocatedMagic = 0xBEEFBEEF;
 // No machine maps more, and sums of such sizes cannot overflow.
 constexpr size_t kMaxTensorBytes = size_t{1} << 48;
 
-struct Dtype {
+struct DtypeFacts {
   const char* name;
   size_t bytes;
 };
-constexpr std::array<Dtype, 13> kDtypes{{{"int8", 1},
-                                         {"uint8", 1},
-                                         {"int32", 4},
-                                         {"uint32", 4},
-                                         {"int64", 8},
-                                         {"uint64", 8},
-                                         {"fp16", 2},
-                                         {"fp32", 4},
-                                         {"fp64", 8},
-                                         {"bf16", 2},
-                                         {"e4m3", 1},
-                                         {"e5m2", 1},
-                                         {"fp4x2", 1}}};
+constexpr std::array<DtypeFacts, 13> kDtypes{{{"int8", 1},
+                                              {"uint8", 1},
+                                              {"int32", 4},
+                                              {"uint32", 4},
+                                              {"int64", 8},
+                                              {"uint64", 8},
+                                              {"fp16", 2},
+                                              {"fp32", 4},
+                                              {"fp64", 8},
+                                              {"bf16", 2},
+                                              {"e4m3", 1},
+                                              {"e5m2", 1},
+                                              {"fp4x2", 1}}};
 
 std::string dtypeName(unsigned dtype) { return dtype < kDtypes.size() ? kDtypes[dtype].name : std::to_string(dtype); }
 
@@ -55,14 +55,43 @@ Tensor::Tensor(const char* name, const ncclEpTensor_t* given, unsigned rank,
           descriptor_.ndim, rank);
   require(descriptor_.sizes != nullptr, "{}.sizes is NULL.", name);
   const unsigned dtype = enumBits(descriptor_.datatype);
-  if (std::ranges::none_of(dtypes, [&](unsigned allowed) { return allowed == dtype; })) {
+  require(dtypes.size() != 0 || dtype < kDtypes.size(), "{} has dtype {}, which is unknown.", name, dtype);
+  if (dtypes.size() != 0 && std::ranges::none_of(dtypes, [&](unsigned allowed) { return allowed == dtype; })) {
     std::vector<std::string> names;
     for (const unsigned allowed : dtypes) names.push_back(dtypeName(allowed));
     fail(ncclInvalidArgument, "{} has dtype {}, but it must be {}.", name, dtypeName(dtype), fmt::join(names, " or "));
   }
 }
 
-size_t Tensor::elementBytes() const { return kDtypes[dtype()].bytes; }
+size_t bytesOf(ncclDataType_t dtype) { return kDtypes[dtype].bytes; }
+
+// The stride of a dimension with one entry means nothing, so it becomes the dense one.
+void Tensor::setStrides(const size_t* strides) {
+  if (strides == nullptr || bytes() == 0) return;
+  std::array<size_t, 3> kept{};
+  bool dense = true;
+  for (size_t axis = descriptor_.ndim, usual = 1; axis-- != 0; usual *= descriptor_.sizes[axis]) {
+    kept[axis] = descriptor_.sizes[axis] == 1 ? usual : strides[axis];
+    require(kept[axis] <= kMaxTensorBytes / elementBytes() / descriptor_.sizes[axis],
+            "{} has a stride of {}, but the limit is {} bytes in all.", name_, kept[axis], kMaxTensorBytes);
+    dense = dense && kept[axis] == usual;
+  }
+  if (!dense) strides_ = kept;
+}
+
+void Tensor::requireNoOverlap() const {
+  if (!strides_) return;
+  std::vector<std::pair<size_t, size_t>> axes;
+  for (size_t axis = 0; axis < descriptor_.ndim; ++axis) axes.emplace_back((*strides_)[axis], descriptor_.sizes[axis]);
+  std::ranges::sort(axes);
+  size_t extent = 1;
+  for (const auto& [stride, size] : axes) {
+    require(size == 1 || stride >= extent, "{} has the shape [{}], so its strides [{}] make elements overlap.", name_,
+            fmt::join(std::span(descriptor_.sizes, descriptor_.ndim), ", "),
+            fmt::join(std::span(*strides_).first(descriptor_.ndim), ", "));
+    extent += (size - 1) * stride;
+  }
+}
 
 size_t Tensor::bytes() const {
   const std::span sizes(descriptor_.sizes, descriptor_.ndim);
@@ -73,7 +102,10 @@ size_t Tensor::bytes() const {
             fmt::join(sizes, ", "), kMaxTensorBytes);
     total *= size;
   }
-  return total;
+  if (!strides_) return total;
+  size_t last = 0;
+  for (size_t axis = 0; axis < sizes.size(); ++axis) last += (sizes[axis] - 1) * (*strides_)[axis];
+  return (last + 1) * elementBytes();
 }
 
 void Tensor::requireRows(size_t rows, const char* source) const {
@@ -156,13 +188,36 @@ char* Tensor::data(const AddressSpace& space, size_t alignment) const {
   return address;
 }
 
+Strided Tensor::strided(const AddressSpace& space, uint32_t rowBytes, size_t alignment) const {
+  constexpr uint32_t kEndless = 31;
+  const size_t element = elementBytes();
+  const auto paddedBytes = static_cast<uint32_t>(columns() * element);
+  Strided rows{data(space, alignment), paddedBytes, 0, 0, {}, kEndless, rowBytes, paddedBytes - rowBytes, kVectorBytes};
+  if (strides_) {
+    const unsigned last = descriptor_.ndim - 1;
+    rows.rowStride = (*strides_)[last - 1] * element;
+    if (last == 2) {
+      rows.blockGap = (*strides_)[0] * element - descriptor_.sizes[1] * rows.rowStride;
+      rows.byBlockRows = Divisor::of(static_cast<uint32_t>(descriptor_.sizes[1]));
+    }
+    if ((*strides_)[last] != 1) {
+      rows.pieceStride = (*strides_)[last] * element;
+      rows.pieceBits = std::countr_zero(element);
+      rows.fitWordsTo(element);
+    }
+    rows.fitWordsTo(sizeof(uint32_t));
+  }
+  rows.fitWordsTo(reinterpret_cast<uintptr_t>(rows.data) | rows.rowStride | rows.blockGap | rowBytes);
+  return rows;
+}
+
 Tensor summableTokens(const char* name, const ncclEpTensor_t* given, unsigned rank) {
   return {name, given, rank, {ncclBfloat16, ncclFloat16, ncclFloat32}};
 }
 
-FormatId formatOf(ncclDataType_t dtype) {
-  if (dtype == ncclBfloat16) return FormatId::kBf16;
-  return dtype == ncclFloat16 ? FormatId::kFp16 : FormatId::kFp32;
+Dtype summedDtype(const Tensor& tokens) {
+  if (tokens.dtype() == ncclBfloat16) return Dtype::kBf16;
+  return tokens.dtype() == ncclFloat16 ? Dtype::kFp16 : Dtype::kFp32;
 }
 
 void requireAbsent(const void* given, const char* name, const char* when) {

@@ -13,9 +13,8 @@ class Handle final : public laneway::Handle {
   }
 
   void update(const Tensor& ids, const ncclEpLayoutInfo_t& info, CUstream stream) override;
-  void dispatch(const DispatchArguments& arguments, Recipe recipe, CUstream stream) override;
+  void dispatch(const DispatchArguments& arguments, CUstream stream) override;
   void combine(const CombineArguments& arguments, CUstream stream) override;
-  void combineWeighted(const CombineArguments& arguments, CUstream stream);
   void combineWeightedBackward(const ncclEpCombineInputs_t& forward, const ncclEpTensor_t* outputGradient,
                                const ncclEpDispatchOutputs_t& gradients, CUstream stream);
 
@@ -27,12 +26,19 @@ class Handle final : public laneway::Handle {
   // routing: then the tensor decides, and the kernel checks.
   int batchOf(const Tensor& tensor) const;
 
+  // 0 takes the group's.
+  void setCapacity(size_t rows);
+  int capacity() const { return ownCapacity_ != 0 ? ownCapacity_ : group().config().capacity; }
+  const char* capacityName() const { return ownCapacity_ != 0 ? "the handle's capacity" : "max_recv_tokens_per_rank"; }
+  bool isEager() const { return ownCapacity_ == 0 && group().config().eager; }
+
   // Eager mode. The caller may promise the most rows that the routing brings, which spares the wait for their count.
   void promiseRows(size_t rows) { promisedRows_ = rows; }
   bool hasPromise() const { return promisedRows_.has_value(); }
   void requireRoomForAllRows(const Tensor& received, const Launch& launch);
 
  private:
+  int ownCapacity_ = 0;
   std::optional<size_t> promisedRows_;
   std::optional<int> receivedRows_;  // as last seen
 };

@@ -118,7 +118,8 @@ WindowPlan planWindow(const GroupConfig& config, int routeBlocks) {
     const uint64_t laneBytes = std::clamp(share, rule.shallowest * largestStep, kDeepestRing * largestStep);
     return Rings{offsets.take<char>(count * lanes * laneBytes), laneBytes};
   };
-  const uint64_t largestTile = std::min(config.maxRowBytes, kLargestTile);
+  // The shortest quantized row has a vector of values and one of scales.
+  const uint64_t largestTile = std::clamp(config.maxRowBytes, 2 * kVectorBytes, kLargestTile);
   const uint64_t largestRecord = roundUp(largestTile + weightBytesFor(config.maxTopk), kLineBytes);
   placePipes(plan.dispatch, dispatchLanes, [&](PipeLayout& layout, uint64_t lanes) {
     layout.rings = placeRings(dispatchRule(config), largestRecord, lanes, teams);
@@ -150,7 +151,7 @@ RouteScratch planRouteScratch(const GroupConfig& config, int routeBlocks) {
 
 size_t rowMapBytes(const GroupConfig& config, int topk) { return planRowMap(config, topk).end; }
 
-RowMap rowMapIn(char* memory, const GroupConfig& config, uint32_t sitting, const HandleShape& shape) {
+RowMap rowMapIn(char* memory, const GroupConfig& config, uint32_t sitting, const HandleShape& shape, int capacity) {
   const RowMapOffsets offsets = planRowMap(config, shape.topk);
   return {.header = reinterpret_cast<RowMapHeader*>(memory + offsets.header),
           .batches = reinterpret_cast<int32_t*>(memory + offsets.batches),
@@ -162,14 +163,14 @@ RowMap rowMapIn(char* memory, const GroupConfig& config, uint32_t sitting, const
           .homes = reinterpret_cast<uint32_t*>(memory + offsets.homes),
           .arrivals = reinterpret_cast<uint64_t*>(memory + offsets.arrivals),
           .columns = reinterpret_cast<int32_t*>(memory + offsets.columns),
-          .stamp = digestOf(config.ranks, config.teamSize, sitting, config.experts, config.maxTokens, config.capacity,
+          .stamp = digestOf(config.ranks, config.teamSize, sitting, config.experts, config.maxTokens, capacity,
                             shape.topk, shape.alignment, shape.expertMajor),
           .maxTokens = config.maxTokens,
           .topk = shape.topk,
           .mostTerms = static_cast<int32_t>(termsFor(config, shape.topk)),
           .mostTrips = static_cast<int32_t>(tripsFor(config, shape.topk)),
           .localExperts = config.localExperts(),
-          .capacity = config.capacity,
+          .capacity = capacity,
           .alignment = shape.alignment,
           .expertMajor = shape.expertMajor};
 }

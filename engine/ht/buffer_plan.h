@@ -54,6 +54,6 @@ RouteScratch planRouteScratch(const GroupConfig& config, int routeBlocks);
 
 size_t rowMapBytes(const GroupConfig& config, int topk);
 // `sitting` is a digest of this rank and of all seats.
-RowMap rowMapIn(char* memory, const GroupConfig& config, uint32_t sitting, const HandleShape& shape);
+RowMap rowMapIn(char* memory, const GroupConfig& config, uint32_t sitting, const HandleShape& shape, int capacity);
 
 }  // namespace laneway::ht

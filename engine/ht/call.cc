@@ -2,7 +2,8 @@
 
 namespace laneway::ht {
 
-Counters countersOf(const ncclEpLayoutInfo_t& info, const RowMap& map, const AddressSpace& space) {
+Counters countersOf(const ncclEpLayoutInfo_t& info, const ncclEpTensor_t* unpadded, const RowMap& map,
+                    const AddressSpace& space) {
   std::optional<ncclDataType_t> sharedDtype;
   const auto read = [&](const char* name, const ncclEpTensor_t* given, int entries, bool mayBeWide) -> Counter {
     if (given == nullptr) return {};
@@ -17,7 +18,8 @@ Counters countersOf(const ncclEpLayoutInfo_t& info, const RowMap& map, const Add
   return {.expertRows = read("layout_info.expert_counters", info.expert_counters, map.localExperts, map.expertMajor),
           .expertOffsets = read("layout_info.expert_offsets", map.expertMajor ? info.expert_offsets : nullptr,
                                 map.localExperts, true),
-          .totalRows = read("layout_info.recv_total_counter", info.recv_total_counter, 1, true)};
+          .totalRows = read("layout_info.recv_total_counter", info.recv_total_counter, 1, true),
+          .unpaddedRows = read("options.unpadded_counters", unpadded, map.localExperts, true)};
 }
 
 void startCall(PipeCall& call, const Handle& handle, const Launch& launch, const Tensor& batch) {
@@ -25,6 +27,7 @@ void startCall(PipeCall& call, const Handle& handle, const Launch& launch, const
   call.peers = handle.group().peers();
   call.devComm = handle.group().devComm();
   call.map = handle.rowMap(launch);
+  call.rows = handle.capacity();
 }
 
 Tensor tokensLike(const char* name, const ncclEpTensor_t* given, const Tensor& model) {

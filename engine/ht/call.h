@@ -7,7 +7,8 @@ namespace laneway::ht {
 
 constexpr const char* kTopk = "the handle's top-k";
 
-Counters countersOf(const ncclEpLayoutInfo_t& info, const RowMap& map, const AddressSpace& space);
+Counters countersOf(const ncclEpLayoutInfo_t& info, const ncclEpTensor_t* unpadded, const RowMap& map,
+                    const AddressSpace& space);
 
 // Fills in all that does not depend on the received rows. `batch` is the tensor with a row for each of this rank's
 // tokens.

@@ -17,23 +17,24 @@ uint32_t listBytesFor(uint32_t items) {
 }
 
 // Cuts a row and its scales into equal tiles whose records fit into `room`.
-Tiling cutRows(RowShape rows, uint32_t room) {
+Tiling cutRows(RowSizes rows, uint32_t weightBytes, uint32_t room) {
   Tiling tiling{};
   tiling.rowBytes = rows.bytes;
   tiling.scaleRowBytes = rows.scaleBytes;
-  tiling.weightBytes = rows.weights ? weightBytesFor(rows.topk) : 0;
-  const uint32_t fitting = std::min(kLargestTile, roundDown(room - tiling.weightBytes, kLineBytes));
-  const uint32_t bytes = rows.bytes + roundUp(rows.scaleBytes, kVectorBytes);
+  tiling.weightBytes = weightBytes;
+  const uint32_t fitting = std::min(kLargestTile, roundDown(room - weightBytes, kLineBytes));
+  const uint32_t bytes = roundUp(rows.bytes, kVectorBytes) + roundUp(rows.scaleBytes, kVectorBytes);
   // Rounding up both parts of a cut row takes room.
   const uint32_t largest = rows.scaleBytes == 0 || bytes <= fitting ? fitting : fitting - 2 * kLineBytes;
   tiling.tiles = divideUp(bytes, largest);
   tiling.byTiles = Divisor::of(tiling.tiles);
   const auto share = [&](uint32_t all, uint32_t unit) {
-    return std::min(all, roundUp(divideUp(all, tiling.tiles), unit));
+    return std::min(roundUp(all, kVectorBytes), roundUp(divideUp(all, tiling.tiles), unit));
   };
   tiling.tileBytes = share(rows.bytes, kLineBytes);
+  const RowFormat format = formatOf(rows.format);
   tiling.scaleTileBytes =
-      rows.quantized ? tiling.tileBytes / kElementsPerScaleByte : share(rows.scaleBytes, kVectorBytes);
+      rows.quantizes() ? format.scaleBytes(format.valuesIn(tiling.tileBytes)) : share(rows.scaleBytes, kVectorBytes);
   tiling.weightsOffset = tiling.tileBytes + roundUp(tiling.scaleTileBytes, kVectorBytes);
   tiling.recordBytes = roundUp(tiling.weightsOffset + tiling.weightBytes, kLineBytes);
   return tiling;
@@ -74,11 +75,11 @@ int bundleFor(uint32_t fitting, const Load& load, uint32_t laneSteps, int warps)
 // each. Stagers that quantize or write the final rows have more to do, and so have pullers that weigh.
 Crew dispatchCrew(const Plan& group, const CallShape& shape) {
   constexpr int kEnoughStagers = 6;
-  const int workers = group.workersOf(group.dispatch(false));
+  const int workers = group.workersOf(shape.entry);
   int stagers = (3 * workers + 2) / (3 + 2 * std::clamp(group.config.ranks - 1, 1, 4));
   if (group.config.ranks > 4) stagers = std::min(stagers, kEnoughStagers);
-  if (shape.rows.quantized) stagers = std::max(stagers, 2 * workers / 5);
-  if (shape.weighs) stagers = std::max(stagers / 3, 1);
+  if (shape.rows.quantizes()) stagers = std::max(stagers, 2 * workers / 5);
+  if (shape.entry == Entry::kDispatchGradients) stagers = std::max(stagers / 3, 1);
   if (shape.offersWindow) stagers = std::max(stagers, workers / 2);
   return {.producers = stagers, .consumers = workers - stagers, .gateways = group.gateways};
 }
@@ -88,7 +89,9 @@ uint32_t leastSumBytes(uint32_t terms) { return terms * kLineBytes + listBytesFo
 uint32_t addendBytes(const GroupConfig& config, int topk) {
   return (termsFor(config, topk) + tripsFor(config, topk)) * sizeof(Addend);
 }
-uint32_t mxSpareBytes(uint32_t tileBytes) { return roundUp(mxRecordBytes(tileBytes), kLineBytes); }
+uint32_t recordBytesOf(FormatId format, uint32_t tileBytes) {
+  return roundUp(combinedBytes(format, tileBytes), kLineBytes);
+}
 
 // The reducers' loads in flight take lines of L1, which has what shared memory leaves of the SM's 256 KiB. This is the
 // largest size that leaves it 60.
@@ -100,7 +103,7 @@ uint32_t combinesRoom(const GroupConfig& config) {
 
 // The most rows of a term.
 uint32_t rowsPerTerm(const GroupConfig& config, const CallShape& shape) {
-  return shape.expertMajor ? std::min(shape.rows.topk, config.localExperts()) : 1;
+  return shape.expertMajor ? std::min(shape.topk, config.localExperts()) : 1;
 }
 
 // Splits the workers by the microseconds that each side takes over a step of wide rows: a pusher for each row that it
@@ -108,8 +111,9 @@ uint32_t rowsPerTerm(const GroupConfig& config, const CallShape& shape) {
 int wantedPushers(const GroupConfig& config, const CallShape& shape, const Load& load, int workers) {
   constexpr double kRowUs = 4.2;
   constexpr double kSumUs = 14;
-  const double copies = (shape.expertMajor ? load.singles : load.arrivals) * (shape.rows.quantized ? 1 : load.offRail);
-  const double pushing = kRowUs * (copies + (shape.expertMajor ? shape.rows.topk - load.singles : 0));
+  const double copies =
+      (shape.expertMajor ? load.singles : load.arrivals) * (shape.rows.quantizes() ? 1 : load.offRail);
+  const double pushing = kRowUs * (copies + (shape.expertMajor ? shape.topk - load.singles : 0));
   const double summing = kSumUs * std::min<double>(config.teams(), load.arrivals);
   return std::clamp(static_cast<int>(std::lround(workers * pushing / (pushing + summing))), 2, workers - 4);
 }
@@ -124,10 +128,10 @@ struct Pushers {
 // Whole rows beat more pushers, down to half of those wanted.
 Pushers fitPushers(const GroupConfig& config, const CallShape& shape, const Load& load, int wanted, uint32_t room,
                    int lanes) {
-  const bool quantized = shape.rows.quantized;
+  const bool quantized = shape.rows.quantizes();
   const uint32_t terms = rowsPerTerm(config, shape);
   const uint32_t listBytes = listBytesFor<WeightedRow>(terms);
-  const auto spareFor = [&](uint32_t tile) { return quantized ? mxSpareBytes(tile) : 0; };
+  const auto spareFor = [&](uint32_t tile) { return quantized ? recordBytesOf(shape.rows.format, tile) : 0; };
   const auto slotFor = [&](uint32_t tile) { return std::max(tile, terms * kLineBytes) + spareFor(tile) + listBytes; };
   uint32_t tile = roundUp(std::min(shape.rows.bytes, kLargestTile), kLineBytes);
   const auto fitting = [&](uint32_t bytes) { return static_cast<int>(room / slotFor(bytes)); };
@@ -135,7 +139,7 @@ Pushers fitPushers(const GroupConfig& config, const CallShape& shape, const Load
   while (fitting(tile) < count) tile -= kLineBytes;
   // Pushers that only copy do as well with twice the bundle, which leaves more warps to reduce.
   if (!shape.expertMajor && !quantized && count >= 8) count /= 2;
-  const Tiling tiling = cutRows({shape.rows.bytes, shape.rows.topk}, tile);
+  const Tiling tiling = cutRows({shape.rows.bytes}, 0, tile);
   const uint32_t laneSteps = divideUp(shape.tokens, lanes) * tiling.tiles;
   const int bundle = quantized ? 1 : bundleFor(fitting(tiling.recordBytes) / count, load, laneSteps, count);
   const uint32_t bytes = roundDown(room / (count * bundle), kLineBytes);
@@ -154,13 +158,13 @@ Slicing slicingFor(const GroupConfig& config, const PipePlan& pipe, uint32_t lan
 
 // All workers have a slot, and since no load passes through L1 the slots take all of the room. Long tiles are fastest,
 // but a small batch needs shorter ones to have work for every warp.
-void addDirect(const GroupConfig& config, RowShape rows, int laneTokens, CombinePlan& plan) {
+void addDirect(const GroupConfig& config, const CallShape& shape, int laneTokens, CombinePlan& plan) {
   const uint32_t tilesInSlot = laneTokens < 2 * plan.pipe.crew.workers() ? 3 : 1;
-  const uint32_t terms = termsFor(config, rows.topk);
+  const uint32_t terms = termsFor(config, shape.topk);
   const uint32_t workers = std::min<uint32_t>(plan.pipe.crew.workers(), sharedRoom(config) / leastSumBytes(terms));
   const uint32_t bytes = roundDown(sharedRoom(config) / workers, kLineBytes);
   const uint32_t rowsBytes = bytes - listBytesFor<WeightedRow>(terms);
-  plan.sums.directTiling = cutRows(rows, std::max(rowsBytes / tilesInSlot, kLineBytes));
+  plan.sums.directTiling = cutRows(shape.rows, 0, std::max(rowsBytes / tilesInSlot, kLineBytes));
   plan.sums.directSlots = {rowsBytes, rowsBytes, bytes, 1};
   plan.sums.directWorkers = static_cast<int32_t>(workers);
   plan.sharedBytes = std::max<size_t>(plan.sharedBytes, sharedStateBytes(config.ranks) + workers * bytes);
@@ -173,11 +177,12 @@ DispatchPlan planDispatch(const Plan& group, const CallShape& shape) {
   const Rings& rings = group.window.dispatch[shape.pass].rings;
   const int lanes = config.sms.dispatchIn(shape.pass);
   const Crew crew = dispatchCrew(group, shape);
-  const uint32_t listBytes = listBytesFor<int32_t>(shape.rows.topk);
-  const Tiling tiling = cutRows(shape.rows, roundDown(sharedRoom(config) / crew.workers(), kLineBytes) - listBytes);
+  const uint32_t listBytes = listBytesFor<int32_t>(shape.topk);
+  const Tiling tiling = cutRows(shape.rows, shape.pass == kForward ? weightBytesFor(shape.topk) : 0,
+                                roundDown(sharedRoom(config) / crew.workers(), kLineBytes) - listBytes);
   const uint32_t slotBytes = tiling.recordBytes + listBytes;
   const uint32_t pullersRoom = (sharedRoom(config) - crew.producers * slotBytes) / crew.consumers;
-  const Load load(config, shape.rows.topk);
+  const Load load(config, shape.topk);
   const auto bundleWithin = [&](uint32_t fitting) {
     return bundleFor(fitting, load, divideUp(shape.tokens, lanes) * tiling.tiles, crew.consumers);
   };
@@ -201,8 +206,8 @@ CombinePlan planCombine(const Plan& group, const CallShape& shape) {
   const GroupConfig& config = group.config;
   const PipeLayout& layout = group.window.combine[shape.pass];
   const int lanes = config.sms.combineIn(shape.pass);
-  const int topk = shape.rows.topk;
-  const int workers = group.workersOf(group.combine(shape.format));
+  const int topk = shape.topk;
+  const int workers = group.workersOf(shape.entry);
   const Load load(config, topk);
   const uint32_t listBytes = addendBytes(config, topk);
   // The reducers' lists get at most a quarter of the room.
@@ -210,7 +215,7 @@ CombinePlan planCombine(const Plan& group, const CallShape& shape) {
   const Pushers pushers = fitPushers(config, shape, load, wantedPushers(config, shape, load, workers),
                                      combinesRoom(config) - mostReducers * listBytes, lanes);
   const Tiling& tiling = pushers.tiling;
-  const uint32_t recordBytes = shape.rows.quantized ? mxSpareBytes(tiling.tileBytes) : tiling.recordBytes;
+  const uint32_t recordBytes = recordBytesOf(shape.rows.format, tiling.tileBytes);
   const Ring ring = fitRing(recordBytes, termsFor(config, topk), layout.rings, combineRule(config), lanes);
   const auto firstJobs = static_cast<uint32_t>(pushers.count * pushers.slots.bundle);
   const Crew crew{pushers.count, std::min(workers - pushers.count, mostReducers), group.gateways};
@@ -224,7 +229,7 @@ CombinePlan planCombine(const Plan& group, const CallShape& shape) {
   sums.slices = slicingFor(config, pipe, divideUp(shape.tokens, lanes) * tiling.tiles);
   sums.listsOffset = firstJobs * pipe.slots.bytes;
   CombinePlan plan{pipe, sums, sharedStateBytes(config.ranks) + sums.listsOffset + pipe.crew.consumers * listBytes};
-  if (shape.offersWindow) addDirect(config, shape.rows, divideUp(shape.tokens, lanes), plan);
+  if (shape.offersWindow) addDirect(config, shape, divideUp(shape.tokens, lanes), plan);
   return plan;
 }
 

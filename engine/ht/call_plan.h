@@ -1,29 +1,20 @@
 // How one dispatch or combine cuts its rows, splits its warps, and uses the rings and shared memory.
 #pragma once
 
+#include "engine/core/payload.h"
 #include "engine/ht/plan.h"
 
 namespace laneway::ht {
 
 // Ranks with equal configs and rows get equal tilings and rings, which always fit shared memory and the window.
-struct RowShape {
-  uint32_t bytes;
-  int topk;
-  uint32_t scaleBytes = 0;  // in a dispatch
-  bool weights = false;     // in a dispatch
-  bool quantized = false;   // by the kernel, so each tile has scales of its own
-};
-
 struct CallShape {
-  RowShape rows;
+  RowSizes rows;  // of a combine: the bytes that are summed, and the format that they travel in
+  int topk;
+  Entry entry;
   Pass pass = kForward;
   int tokens = 0;
   bool offersWindow = false;
-  // In a combine.
   bool expertMajor = false;
-  FormatId format = FormatId::kBf16;
-  // In a dispatch.
-  bool weighs = false;  // it makes the gradients of a weighted combine
 };
 
 struct DispatchPlan {

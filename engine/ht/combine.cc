@@ -30,70 +30,55 @@ void addWeights(CombineCall& call, const CombineArguments& arguments, const Tens
 
 // The kernel could take any signal. These are the interface's rules.
 void addSignal(CombineCall& call, const Handle& handle, const CombineArguments& arguments, const Tensor& input,
-               const AddressSpace& space, bool quantizes) {
+               const AddressSpace& space) {
   const auto check = [&](uint32_t columns) {
     const size_t unit =
         std::min<size_t>(roundUp(input.columns() * input.elementBytes(), 512), 2048) / input.elementBytes();
     require(columns % unit == 0, "combine_signal.granularity is {}, but it must be a multiple of {}.", columns, unit);
-    require(!quantizes && arguments.options.send_only == 0,
+    require(call.format == FormatId::kPlain && arguments.options.send_only == 0,
             "combine_signal allows neither a quant_recipe nor send_only.");
   };
   call.signal = signalOf("combine_signal", arguments.inputs.combine_signal, handle, space, NCCL_EP_SIGNAL_UNIT_COLUMNS,
                          input.columns(), check);
 }
 
-void launchCombine(Handle& handle, const CombineArguments& arguments, bool weighted, CUstream stream) {
-  const auto recipe = readEnum(arguments.options.quant_recipe, "quant_recipe", NCCL_EP_COMB_QUANT_MXFP8);
-  require(recipe != NCCL_EP_COMB_QUANT_NVFP4, "NCCL_EP_COMB_QUANT_NVFP4 needs the low-latency algorithm.");
+}  // namespace
+
+void Handle::combine(const CombineArguments& arguments, CUstream stream) {
   requireAbsent(arguments.inputs.scales, "inputs.scales", "in high throughput");
   const Pass pass = passOf(arguments.options.pass_direction);
-  require(!weighted || pass == kForward,
+  require(!arguments.weighted || pass == kForward,
           "pass_direction must be 0. The backward pass is lanewayCombineWeightedBackward.");
 
-  Launch launch(handle, stream);
+  Launch launch(*this, stream);
   const AddressSpace space = launch.addresses();
-  const Plan& plan = handle.plan();
+  const Plan& plan = this->plan();
   CombineCall call{};
-  const bool quantizes = recipe == NCCL_EP_COMB_QUANT_MXFP8;
-  call.weighing = weighted ? Weighing::kApply : Weighing::kNone;
+  call.format = arguments.format;
+  call.weighing = arguments.weighted ? Weighing::kApply : Weighing::kNone;
   if (pass == kBackward) call.weighing = Weighing::kReturn;
   const Tensor input = summableTokens("inputs.tokens", arguments.inputs.tokens, 2);
-  require(!quantizes || input.dtype() == ncclBfloat16, "NCCL_EP_COMB_QUANT_MXFP8 needs bf16 tokens.");
-  const RowShape rows{
-      .bytes = input.rowBytes(plan.config.maxRowBytes, quantizes ? 2 * blockOf(Fp8::kMx) : kVectorBytes),
-      .topk = handle.shape().topk,
-      .quantized = quantizes};
+  const RowSizes rows{combinedRowBytes(input, call.format, plan.config.maxRowBytes, kVectorBytes), 0, call.format};
   const Tensor output = tokensLike("outputs.tokens", arguments.outputs.tokens, input);
-  startCall(call, handle, launch, output);
+  startCall(call, *this, launch, output);
   call.input = input.data(space, kVectorBytes);
   call.output = output.data(space, kVectorBytes);
-  call.rows = plan.config.capacity;
   limitRows(call, input);
   addWeights(call, arguments, input, space);
-  offerWindow(call, plan.config, input, space, /*mayBeDirect=*/!quantizes);
-  addSignal(call, handle, arguments, input, space, quantizes);
+  offerWindow(call, plan.config, input, space, /*mayBeDirect=*/!rows.quantizes());
+  addSignal(call, *this, arguments, input, space);
 
-  const FormatId format = quantizes ? FormatId::kQuantized : formatOf(input.dtype());
+  const Entry entry = combineEntry(summedDtype(input), call.format);
   const CombinePlan planned =
-      planCombine(plan, {rows, pass, call.tokens, call.window != nullptr, call.map.expertMajor, format});
+      planCombine(plan, {rows, shape().topk, entry, pass, call.tokens, call.window != nullptr, call.map.expertMajor});
   static_cast<PipePlan&>(call) = planned.pipe;
   call.sums = planned.sums;
   call.layout = plan.window.combine[pass];
   call.picksPerBatch = plan.window.route.picksPerBatch;
-  call.signature = digestOf(rows.bytes, format, call.weighing, call.map.expertMajor, call.tiling.tileBytes);
-  Kernel kernel = handle.group().kernel(plan.combine(format, pass));
+  call.signature = digestOf(rows.bytes, entry, call.format, call.weighing, call.map.expertMajor, call.tiling.tileBytes);
+  Kernel kernel = group().kernel(plan.kernel(entry, pass));
   kernel.threads = call.crew.warps() * kThreadsPerWarp;
   launch.run(kernel, call, planned.sharedBytes, domainOf(call));
-}
-
-}  // namespace
-
-void Handle::combine(const CombineArguments& arguments, CUstream stream) {
-  launchCombine(*this, arguments, /*weighted=*/false, stream);
-}
-
-void Handle::combineWeighted(const CombineArguments& arguments, CUstream stream) {
-  launchCombine(*this, arguments, /*weighted=*/true, stream);
 }
 
 }  // namespace laneway::ht

@@ -12,28 +12,24 @@ class DispatchBuilder {
  public:
   DispatchBuilder(Handle& handle, Pass pass, CUstream stream)
       : handle_(handle), launch_(handle, stream), plan_(handle.plan()), space_(launch_.addresses()), pass_(pass) {
-    requireUsage(!plan_.config.eager || !space_.capturing || handle.hasPromise(),
-                 "a dispatch cannot be captured in eager mode. Give the group a max_recv_tokens_per_rank.");
+    requireUsage(!handle.isEager() || !space_.capturing || handle.hasPromise(),
+                 "a dispatch cannot be captured in eager mode. Give the group a max_recv_tokens_per_rank, or call "
+                 "lanewaySetCapacity.");
   }
 
-  void addTokens(const Tensor& input, const Tensor& output, bool mayBeDirect) {
+  void addTokens(const Tensor& input, const Tensor& output, uint32_t rowBytes, bool mayBeDirect) {
     startCall(call_, handle_, launch_, input);
-    call_.rows = plan_.config.capacity;
     call_.input = input.data(space_, kVectorBytes);
-    call_.output = received(output, kVectorBytes);
-    offerWindow(call_, plan_.config, output, space_, mayBeDirect);
+    call_.output = received(output).strided(space_, rowBytes, kVectorBytes);
+    offerWindow(call_, plan_.config, output, space_, mayBeDirect && call_.output.movesByVectors());
   }
 
-  void addScales(const Payload& payload, Recipe recipe, const ncclEpTensor_t* given, const Tensor& outputTokens) {
-    const Tensor output("outputs.scales", given, 2, {payload.scales.dtype});
+  void addScales(const Payload& payload, const Tensor& outputTokens) {
+    const Tensor output = payload.outputScales(2);
     output.requireRows(outputTokens.rows(), "the row count of outputs.tokens");
-    output.requireColumns(payload.scales.columns, "the number of scales in a row");
-    call_.fp8 = recipe.fp8;
-    call_.outputScales = output.data(space_, recipe.forwardsScales ? kVectorBytes : 1);
-    if (!payload.inputScales) return;
-    call_.inputScales = payload.inputScales->data(space_, kVectorBytes);
-    require(output.isWindow() == outputTokens.isWindow(),
-            "only one of outputs.tokens and outputs.scales is a window. Make both windows or neither.");
+    call_.outputScales = payload.placeScales(output, space_);
+    if (payload.inputScales) call_.inputScales = payload.placeScales(*payload.inputScales, space_);
+    call_.quantization = payload.quantization(space_);
   }
 
   void addMetadata(const DispatchArguments& arguments, const Tensor& outputTokens) {
@@ -44,9 +40,10 @@ class DispatchBuilder {
     call_.inputWeights = reinterpret_cast<const float*>(inputWeights.data(space_));
     const Tensor weights = rowWeights("outputs.topk_weights", arguments.outputs.topk_weights, outputTokens,
                                       map.expertMajor ? 0 : map.topk);
-    call_.outputWeights = reinterpret_cast<float*>(received(weights));
-    if (plan_.config.counterPolicy != NCCL_EP_META_EXCHANGE_FORCE_SCAN)
-      call_.counters = countersOf(arguments.info, map, space_);
+    call_.outputWeights = reinterpret_cast<float*>(received(weights).data(space_));
+    const bool counts = plan_.config.counterPolicy != NCCL_EP_META_EXCHANGE_FORCE_SCAN;
+    call_.counters =
+        countersOf(counts ? arguments.info : ncclEpLayoutInfo_t{}, arguments.extras.unpadded_counters, map, space_);
     const auto idKind = readEnum(arguments.info.recv_topk_idx_kind, "recv_topk_idx_kind", NCCL_EP_EXPERT_ID_GLOBAL);
     if (map.expertMajor)
       return requireAbsent(arguments.outputs.topk_idx, "outputs.topk_idx", "in the expert-major layout");
@@ -56,15 +53,15 @@ class DispatchBuilder {
     ids.requireColumns(map.topk, kTopk);
     call_.outputIds = reinterpret_cast<int64_t*>(ids.data(space_));
     call_.firstExpertId = idKind == NCCL_EP_EXPERT_ID_GLOBAL ? plan_.config.placement().firstOn(call_.peers.rank) : 0;
-    call_.markUnusedRows = plan_.config.markUnusedRows && !plan_.config.eager;
+    call_.markUnusedRows = plan_.config.markUnusedRows && !handle_.isEager();
   }
 
   // Like any combine input, the forward tensors need only the rows that were received.
   void addForwardPass(const Tensor& rows, const Tensor& weights, const Tensor& weightGradients) {
-    call_.format = formatOf(rows.dtype());
+    call_.dtype = summedDtype(rows);
     call_.forwardRows = rows.data(space_, kVectorBytes);
     call_.forwardWeights = reinterpret_cast<const float*>(weights.data(space_));
-    call_.outputWeights = reinterpret_cast<float*>(received(weightGradients));
+    call_.outputWeights = reinterpret_cast<float*>(received(weightGradients).data(space_));
     call_.rows = static_cast<int32_t>(std::min<size_t>({static_cast<size_t>(call_.rows), rows.rows(), weights.rows()}));
   }
 
@@ -78,34 +75,28 @@ class DispatchBuilder {
         signalOf("dispatch_signal", given, handle_, space_, NCCL_EP_SIGNAL_UNIT_ROWS, outputTokens.rows(), check);
   }
 
-  void launch(RowShape rows) {
-    if (plan_.config.eager && shortest_) handle_.requireRoomForAllRows(*shortest_, launch_);
+  void launch(RowSizes rows, Entry entry) {
+    if (handle_.isEager() && shortest_) handle_.requireRoomForAllRows(*shortest_, launch_);
     call_.layout = plan_.window.dispatch[pass_];
-    const DispatchPlan planned = planDispatch(plan_, {.rows = rows,
-                                                      .pass = pass_,
-                                                      .tokens = call_.tokens,
-                                                      .offersWindow = call_.window != nullptr,
-                                                      .weighs = call_.forwardRows != nullptr});
+    const DispatchPlan planned =
+        planDispatch(plan_, {rows, call_.map.topk, entry, pass_, call_.tokens, call_.window != nullptr});
     static_cast<PipePlan&>(call_) = planned.pipe;
     call_.direct = planned.direct;
-    call_.alignedScales =
-        (reinterpret_cast<uintptr_t>(call_.outputScales) | call_.tiling.scaleRowBytes | call_.tiling.scaleTileBytes) %
-            kVectorBytes ==
-        0;
-    call_.signature = digestOf(rows.bytes, rows.scaleBytes, rows.weights, call_.fp8, call_.map.expertMajor);
-    launch_.run(handle_.group().kernel(plan_.dispatch(rows.quantized || call_.forwardRows != nullptr, pass_)), call_,
-                planned.sharedBytes, domainOf(call_));
+    if (call_.tiling.tiles > 1) call_.outputScales.fitWordsTo(call_.tiling.scaleTileBytes);
+    call_.signature = digestOf(rows.bytes, rows.scaleBytes, pass_, rows.format, call_.quantization.roundScales,
+                               call_.map.expertMajor);
+    launch_.run(handle_.group().kernel(plan_.kernel(entry, pass_)), call_, planned.sharedBytes, domainOf(call_));
   }
 
  private:
-  // The storage of a tensor with a row for each received one.
-  char* received(const Tensor& tensor, size_t alignment = 1) {
-    if (!plan_.config.eager) tensor.requireAtLeastRows(plan_.config.capacity, "max_recv_tokens_per_rank");
+  // Takes note of a tensor with a row for each received one.
+  const Tensor& received(const Tensor& tensor) {
+    if (!handle_.isEager()) tensor.requireAtLeastRows(handle_.capacity(), handle_.capacityName());
     if (tensor.rows() < static_cast<size_t>(call_.rows)) {
       call_.rows = static_cast<int32_t>(tensor.rows());
       shortest_ = tensor;
     }
-    return tensor.data(space_, alignment);
+    return tensor;  // NOLINT(bugprone-return-const-ref-from-parameter): it is used at once
   }
 
   Handle& handle_;
@@ -119,14 +110,16 @@ class DispatchBuilder {
 
 }  // namespace
 
-void Handle::dispatch(const DispatchArguments& arguments, Recipe recipe, CUstream stream) {
-  const Payload payload(arguments, recipe, group().config().maxRowBytes, kVectorBytes);
+void Handle::dispatch(const DispatchArguments& arguments, CUstream stream) {
+  const Payload payload(arguments, group().config().maxRowBytes, kVectorBytes);
   const Pass pass = passOf(arguments.options.pass_direction);
+  if (pass == kBackward || !shape().expertMajor)
+    requireAbsent(arguments.extras.unpadded_counters, "options.unpadded_counters",
+                  "but in a forward expert-major call");
   DispatchBuilder builder(*this, pass, stream);
-  const Tensor output("outputs.tokens", arguments.outputs.tokens, 2, {payload.tokens.dtype});
-  output.requireColumns(payload.tokens.columns, "the width of inputs.tokens");
-  builder.addTokens(payload.inputTokens, output, /*mayBeDirect=*/true);
-  if (recipe.hasScales()) builder.addScales(payload, recipe, arguments.outputs.scales, output);
+  const Tensor output = payload.outputTokens(2);
+  builder.addTokens(payload.inputTokens, output, payload.sizes.bytes, /*mayBeDirect=*/true);
+  if (arguments.hasScales()) builder.addScales(payload, output);
   if (pass == kForward) {
     builder.addMetadata(arguments, output);
   } else {
@@ -135,11 +128,7 @@ void Handle::dispatch(const DispatchArguments& arguments, Recipe recipe, CUstrea
     requireAbsent(arguments.outputs.topk_idx, "outputs.topk_idx", "in a backward dispatch");
   }
   builder.addSignal(arguments.outputs.dispatch_signal, output);
-  builder.launch({.bytes = payload.tokens.rowBytes,
-                  .topk = shape().topk,
-                  .scaleBytes = payload.scales.rowBytes,
-                  .weights = pass == kForward,
-                  .quantized = recipe.fp8 != Fp8::kOff});
+  builder.launch(payload.sizes, payload.sizes.quantizes() ? Entry::kDispatchQuantized : Entry::kDispatch);
 }
 
 void Handle::combineWeightedBackward(const ncclEpCombineInputs_t& forward, const ncclEpTensor_t* outputGradient,
@@ -152,10 +141,10 @@ void Handle::combineWeightedBackward(const ncclEpCombineInputs_t& forward, const
   const Tensor weights = rowWeights("forward_inputs.topk_weights", forward.topk_weights, rows, 0);
   const Tensor output = tokensLike("gradients.tokens", gradients.tokens, input);
   DispatchBuilder builder(*this, kBackward, stream);
-  builder.addTokens(input, output, /*mayBeDirect=*/false);
+  builder.addTokens(input, output, rowBytes, /*mayBeDirect=*/false);
   builder.addForwardPass(rows, weights, rowWeights("gradients.topk_weights", gradients.topk_weights, output, 0));
   builder.addSignal(gradients.dispatch_signal, output);
-  builder.launch({.bytes = rowBytes, .topk = shape().topk});
+  builder.launch({rowBytes}, Entry::kDispatchGradients);
 }
 
 }  // namespace laneway::ht

@@ -3,7 +3,7 @@
 namespace laneway::ht {
 
 RowMap Handle::rowMap(const Launch& launch) const {
-  return rowMapIn(launch.handleMemory(), group().config(), group().sitting(), shape());
+  return rowMapIn(launch.handleMemory(), group().config(), group().sitting(), shape(), capacity());
 }
 
 void Handle::update(const Tensor& ids, const ncclEpLayoutInfo_t& info, CUstream stream) {
@@ -21,7 +21,7 @@ void Handle::update(const Tensor& ids, const ncclEpLayoutInfo_t& info, CUstream 
   RouteCall call{.peers = group().peers(),
                  .layout = plan.window.route,
                  .map = map,
-                 .counters = countersOf(info, map, launch.addresses()),
+                 .counters = countersOf(info, nullptr, map, launch.addresses()),
                  .ids = routing.ids,
                  .placement = plan.config.placement(),
                  .trapOnOverflow = !plan.config.dropOverflow,
@@ -39,6 +39,14 @@ void Handle::setRouting(const Routing& routing) {
   promisedRows_.reset();
 }
 
+void Handle::setCapacity(size_t rows) {
+  require(rows <= kMaxRows, "rows is {}, but the limit is {}.", rows, kMaxRows);
+  const int before = capacity();
+  ownCapacity_ = static_cast<int>(rows);
+  // The kernels tell by its stamp whether the caller's memory holds a routing of this capacity.
+  if (capacity() != before && !usesCallersMemory()) routing_.reset();
+}
+
 int Handle::batchOf(const Tensor& tensor) const {
   if (routing_ || !usesCallersMemory()) tensor.requireRows(routing().tokens, kBatchName);
   return boundedBatch(tensor);
@@ -52,7 +60,8 @@ void Handle::requireRoomForAllRows(const Tensor& received, const Launch& launch)
   const RowMap map = rowMap(launch);
   const RowMapHeader header = group().read(map.header, launch.stream());
   group().watcher().requireHealthy();
-  requireUsage(header.stamp == map.stamp, "handle_mem holds no routing of this group, layout, top-k and alignment.");
+  requireUsage(header.stamp == map.stamp,
+               "handle_mem holds no routing of this group, layout, top-k, alignment and capacity.");
   receivedRows_ = header.totalRows;
   received.requireAtLeastRows(header.totalRows, "the number of received rows");
 }

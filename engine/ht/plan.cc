@@ -12,7 +12,7 @@ constexpr int kMostRouteBlocks = 16;
 // Each lane fills a context of its own, up to a point.
 constexpr int kUsualContexts = 32;
 // Of BF16, FP16 and FP32. With 32 warps a reducer has too few registers for its rows, and spills.
-constexpr std::array<int, kPlainFormats> kCombineWarps{24, 24, 24};
+constexpr std::array<int, kSummedDtypes> kCombineWarps{24, 24, 24};
 
 // Whole rows beat more warps, since a tile costs its warp about the same time whatever its size.
 int dispatchWarpsFor(const GroupConfig& config, int gateways) {
@@ -32,11 +32,12 @@ Plan::Plan(const GroupConfig& resolved)
       window(planWindow(config, routeBlocks)),
       routeScratch(planRouteScratch(config, routeBlocks)) {
   const BarrierPlan barriers(config.sms);
-  const RowWarps warps{dispatchWarpsFor(config, gateways), kCombineWarps};
-  addRowKernels(warps, formatted("constexpr int kTailSession = {}, kDispatchWarps = {};\n"
-                                 "constexpr int kBf16Warps = {}, kFp16Warps = {}, kFp32Warps = {};\n{}",
-                                 barriers.tailSession(), warps.dispatch, warps.combine[0], warps.combine[1],
-                                 warps.combine[2], config.pacing.lines()));
+  const auto [bf16, fp16, fp32] = kCombineWarps;
+  const int dispatch = dispatchWarpsFor(config, gateways);
+  addRowKernels({bf16, fp16, fp32, bf16, dispatch, dispatch, dispatch},
+                formatted("constexpr int kTailSession = {}, kDispatchWarps = {};\n"
+                          "constexpr int kBf16Warps = {}, kFp16Warps = {}, kFp32Warps = {};\n{}",
+                          barriers.tailSession(), dispatch, bf16, fp16, fp32, config.pacing.lines()));
   windowBytes = window.bytes;
   controlBytes = window.controlBytes;
   devComm.barrierSessions = barriers.sessionCount();

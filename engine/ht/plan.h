@@ -10,7 +10,7 @@ struct Plan : GroupPlan {
   explicit Plan(const GroupConfig& resolved);
 
   // Of a dispatch or combine, the warps that move rows.
-  int workersOf(KernelId kernel) const { return kernels[kernel].warps - kFlagWarps - gateways; }
+  int workersOf(Entry entry) const { return kernels[kernel(entry)].warps - kFlagWarps - gateways; }
 
   int gateways;
   int routeBlocks;

@@ -10,7 +10,7 @@ Plan::Plan(const GroupConfig& resolved) : GroupPlan(resolved, "jit_templates/ll"
   const ControlPlan planned = planControl(config);
   control = planned.layout;
   windowBytes = controlBytes = planned.bytes;
-  addRowKernels({kWarps, {kWarps, kWarps, kWarps}}, "");
+  addRowKernels(std::vector(static_cast<size_t>(Entry::kDispatchGradients), kWarps), "");
   if (config.masks) {
     maskUpdate = addKernel("masks.cu", "mask_update", 1, 1);
     maskClean = addKernel("masks.cu", "mask_clean", 1, 1);

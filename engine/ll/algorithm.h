@@ -24,7 +24,7 @@ class Handle final : public laneway::Handle {
   Handle(Algorithm& algorithm, Group& group, const HandleShape& shape, const ncclEpTensor_t* memory);
 
   void update(const Tensor& ids, const ncclEpLayoutInfo_t& info, CUstream stream) override;
-  void dispatch(const DispatchArguments& arguments, Recipe recipe, CUstream stream) override;
+  void dispatch(const DispatchArguments& arguments, CUstream stream) override;
   void combine(const CombineArguments& arguments, CUstream stream) override;
   void complete(CUstream stream) override;
   bool hasPendingCall() const override;

@@ -11,22 +11,20 @@ namespace {
 
 constexpr uint64_t kBanks = 2;
 
-Tiles cut(uint32_t rowBytes, uint32_t largest) {
-  const uint32_t count = divideUp(rowBytes, largest);
-  return {count, count == 0 ? 0 : roundUp(divideUp(rowBytes, count), kThreadsPerWarp * kVectorBytes)};
+Cut cut(uint32_t rowBytes, uint32_t largest, uint32_t recordOffset = 0) {
+  const uint32_t tiles = divideUp(rowBytes, largest);
+  return {rowBytes, tiles, tiles == 0 ? 0 : roundUp(divideUp(rowBytes, tiles), kThreadsPerWarp * kVectorBytes),
+          recordOffset};
 }
 
-struct RegionOffsets {
-  uint64_t picks, records;
-};
-
-RegionOffsets planRegion(const GroupConfig& config, bool expertMajor, int topk) {
+RegionLayout planRegion(const GroupConfig& config, const HandleShape& shape, uint32_t recordBytes) {
   Offsets offsets;
   offsets.take<int32_t>(std::max<uint64_t>(config.sms.dispatch, config.teamSize) *
-                        (expertMajor ? config.localExperts() : 1));
-  return {
-      .picks = offsets.take<uint64_t>(static_cast<uint64_t>(std::max(config.maxTokens, config.sms.dispatch)) * topk),
-      .records = offsets.end()};
+                        (shape.expertMajor ? config.localExperts() : 1));
+  return {.picks = offsets.take<uint64_t>(static_cast<uint64_t>(std::max(config.maxTokens, config.sms.dispatch)) *
+                                          shape.topk),
+          .records = offsets.end(),
+          .recordBytes = recordBytes};
 }
 
 // Without masks the senders share the records of a combine, since each has one writer. With masks that writer may wake
@@ -85,7 +83,7 @@ ControlPlan planControl(const GroupConfig& config) {
 
 uint64_t regionBytesFor(const GroupConfig& config, const HandleShape& shape) {
   const uint64_t batchBytes = batchBytesFor(config);
-  const uint64_t dispatch = planRegion(config, shape.expertMajor, shape.topk).records + batchBytes;
+  const uint64_t dispatch = planRegion(config, shape, 0).records + batchBytes;
   const uint64_t combine = batchBytes * recordsPerToken(config, shape.expertMajor, shape.topk);
   return roundUp(std::max(dispatch, config.masks ? combine : divideUp<uint64_t>(combine, config.ranks)), kLineBytes);
 }
@@ -111,26 +109,24 @@ uint64_t regionBytesIn(const GroupConfig& config, uint64_t inboxBytes) {
   return roundDown((std::max(inboxBytes, fixed) - fixed) / (inboxBytesFor(config, 1) - fixed), kLineBytes);
 }
 
-DispatchPlan planDispatch(const GroupConfig& config, const HandleShape& shape, uint32_t rowBytes, uint32_t scaleBytes,
-                          bool quantizes) {
-  const uint32_t scalesOffset = roundUp(rowBytes, kVectorBytes);
-  const RegionOffsets region = planRegion(config, shape.expertMajor, shape.topk);
-  // A quantized byte is two of the input, and its scale goes with its tile.
-  return {.tokens = cut(rowBytes, quantizes ? kLargestTile / 2 : kLargestTile),
-          .scales = quantizes ? Tiles{} : cut(scaleBytes, kLargestTile),
-          .scalesOffset = scalesOffset,
-          .recordBytes = roundUp(scalesOffset + scaleBytes, kLineBytes),
-          .picks = region.picks,
-          .records = region.records,
+DispatchPlan planDispatch(const GroupConfig& config, const HandleShape& shape, RowSizes rows) {
+  const uint32_t scalesOffset = roundUp(rows.bytes, kVectorBytes);
+  // It is a tile's input that a warp must hold.
+  return {.tokens = cut(rows.bytes, formatOf(rows.format).valueBytes(kLargestTile / 2)),
+          .scales = rows.quantizes() ? Cut{rows.scaleBytes, 0, 0, scalesOffset}
+                                     : cut(rows.scaleBytes, kLargestTile, scalesOffset),
+          .region = planRegion(config, shape, roundUp(scalesOffset + rows.scaleBytes, kLineBytes)),
           .sharedBytes = dispatchSharedBytes(config, shape)};
 }
 
-CombinePlan planCombine(const GroupConfig& config, const HandleShape& shape, uint32_t rowBytes, bool fp4) {
-  // A row's scale needs all of it, and across teams a row is one put.
-  return {.tiles = fp4 || config.acrossTeams() ? Tiles{1, rowBytes} : cut(rowBytes, kLargestTile),
-          .recordBytes = roundUp(fp4 ? Fp4Record{rowBytes / 2 / kFp4Block}.bytes() : rowBytes, kLineBytes),
-          .recordsPerToken = recordsPerToken(config, shape.expertMajor, shape.topk),
-          .sharedBytes = sharedStateBytes(config.ranks) + listsBytes(shape.topk)};
+CombinePlan planCombine(const GroupConfig& config, const HandleShape& shape, const InboxLayout& inbox,
+                        uint32_t rowBytes, FormatId format) {
+  // One warp quantizes a row, and across teams a row is one put.
+  const bool whole = format != FormatId::kPlain || config.acrossTeams();
+  const int records = recordsPerToken(config, shape.expertMajor, shape.topk);
+  return {whole ? Cut{rowBytes, 1, rowBytes, 0} : cut(rowBytes, kLargestTile),
+          roundUp(combinedBytes(format, rowBytes), kLineBytes), config.masks ? inbox.regionBytes : 0, records,
+          records == shape.topk};
 }
 
 size_t rowMapBytes(const GroupConfig& config, int topk) { return planRowMap(config, topk).end; }

@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "engine/core/algorithm.h"
+#include "engine/core/payload.h"
 #include "jit_templates/ll/parameters.h"
 
 namespace laneway::ll {
@@ -25,33 +26,16 @@ uint64_t outboxBytesFor(const GroupConfig& config, uint64_t regionBytes);
 // The largest region in an inbox of that size.
 uint64_t regionBytesIn(const GroupConfig& config, uint64_t inboxBytes);
 
-// Equal tiles of a row, which a warp moves in whole passes.
-struct Tiles {
-  uint32_t count;
-  uint32_t bytes;
-};
-
 struct DispatchPlan {
-  Tiles tokens;
-  Tiles scales;
-  uint32_t scalesOffset;  // in a record
-  uint32_t recordBytes;
-  // Offsets in a region.
-  uint64_t picks;
-  uint64_t records;
+  Cut tokens;
+  Cut scales;
+  RegionLayout region;
   size_t sharedBytes;
 };
-// The sizes are those of an arriving row and its scales.
-DispatchPlan planDispatch(const GroupConfig& config, const HandleShape& shape, uint32_t rowBytes, uint32_t scaleBytes,
-                          bool quantizes);
+DispatchPlan planDispatch(const GroupConfig& config, const HandleShape& shape, RowSizes rows);
 
-struct CombinePlan {
-  Tiles tiles;
-  uint32_t recordBytes;
-  int recordsPerToken;
-  size_t sharedBytes;
-};
-CombinePlan planCombine(const GroupConfig& config, const HandleShape& shape, uint32_t rowBytes, bool fp4);
+CombinePlan planCombine(const GroupConfig& config, const HandleShape& shape, const InboxLayout& inbox,
+                        uint32_t rowBytes, FormatId format);
 
 size_t rowMapBytes(const GroupConfig& config, int topk);
 // `owner` is a digest of the group and the rank.

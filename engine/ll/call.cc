@@ -17,6 +17,4 @@ Weights weightsOf(const char* name, const ncclEpTensor_t* given, std::initialize
   return {.data = tensor.data(space), .narrow = tensor.dtype() == ncclBfloat16};
 }
 
-bool alignedRows(uintptr_t address, uint32_t rowBytes) { return (address | rowBytes) % kVectorBytes == 0; }
-
 }  // namespace laneway::ll

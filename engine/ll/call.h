@@ -14,11 +14,6 @@ void requireReceivedShape(const Tensor& tensor, const Handle& handle, size_t wid
 Weights weightsOf(const char* name, const ncclEpTensor_t* given, std::initializer_list<size_t> shape,
                   const AddressSpace& space);
 
-bool alignedRows(uintptr_t address, uint32_t rowBytes);
-inline bool alignedRows(const void* data, uint32_t rowBytes) {
-  return alignedRows(reinterpret_cast<uintptr_t>(data), rowBytes);
-}
-
 // A digest of the handle's shape and of `choices`, which must be equal on all ranks.
 template <class... Choices>
 uint32_t signatureOf(const Handle& handle, Choices... choices) {

@@ -26,14 +26,31 @@ class DispatchBuilder {
     call.relayed = !call.pushes;
   }
 
-  void addRows(const Payload& payload, Recipe recipe) {
-    const uint32_t alignment = recipe.hasScales() ? kVectorBytes : 1;
-    call.fp8 = recipe.fp8;
-    addInput(call.tokenPart, payload.inputTokens, payload.tokens, alignment);
-    addOutput(call.tokenPart, "outputs.tokens", outputs_.tokens, payload.tokens, alignment);
-    if (payload.inputScales) addInput(call.scalePart, *payload.inputScales, payload.scales, alignment);
-    if (recipe.hasScales())
-      addOutput(call.scalePart, "outputs.scales", outputs_.scales, payload.scales, payload.inputScales ? alignment : 1);
+  void addRows(const Payload& payload, const DispatchPlan& plan) {
+    const RowSizes& sizes = payload.sizes;
+    const uint32_t alignment = sizes.scaleBytes != 0 ? kVectorBytes : 1;
+    static_cast<RegionLayout&>(call) = plan.region;
+    static_cast<Cut&>(call.tokenPart) = plan.tokens;
+    static_cast<Cut&>(call.scalePart) = plan.scales;
+    call.quantization = payload.quantization(space_);
+    payload.inputTokens.requireRows(tokens_, kBatchName);
+    call.tokenPart.input = payload.inputTokens.strided(space_, sizes.bytes << call.quantization.inputShift, alignment);
+    if (!group_.hasExperts()) {
+      // An attention rank passes an output only to name the experts' window, and its own part may have any shape.
+      if (outputs_.tokens != nullptr) addWindow(call.tokenPart, payload.outputTokens(Tensor::kAnyRank), true);
+      return;
+    }
+    const Tensor tokens = payload.outputTokens(3);
+    // A quantizer stores whole units.
+    addOutput(call.tokenPart, tokens, tokens.strided(space_, sizes.bytes, alignment), sizes.bytes % alignment == 0);
+    if (sizes.scaleBytes == 0) return;
+    if (payload.inputScales) call.scalePart.input = payload.placeScales(*payload.inputScales, space_);
+    const RowFormat format = formatOf(sizes.format);
+    call.byValuesPerScale =
+        Divisor::of(std::max(format.valueBytes(format.block) / format.scaleBytes(format.block), 1U));
+    const Tensor scales = payload.outputScales(3);
+    const Strided rows = payload.placeScales(scales, space_);
+    addOutput(call.scalePart, scales, rows, scales.isDense() && rows.padding == 0);
   }
 
   void addMetadata(const ncclEpLayoutInfo_t& info) {
@@ -54,63 +71,37 @@ class DispatchBuilder {
     const Tensor ids("outputs.topk_idx", outputs_.topk_idx, 3, {ncclInt32});
     requireReceivedShape(ids, handle_, topk_);
     call.outputIds = reinterpret_cast<int32_t*>(ids.data(space_));
-    call.outputWeights =
-        weightsOf("outputs.topk_weights", outputs_.topk_weights, {ids.rows(), ids.columns(), topk_}, space_);
+    call.outputWeights = weightsOf("outputs.topk_weights", outputs_.topk_weights,
+                                   {ids.rows(), static_cast<size_t>(config_.maxTokens), topk_}, space_);
     if (idKind == NCCL_EP_EXPERT_ID_GLOBAL) call.firstExpertId = call.placement.firstOn(call.peers.rank);
     if (info.src_rank_counters != nullptr)
       addCounters("layout_info.src_rank_counters", info.src_rank_counters, config_.ranks);
-  }
-
-  void addPlan(const DispatchPlan& plan) {
-    call.tokenPart.tiles = plan.tokens.count;
-    call.tokenPart.tileBytes = plan.tokens.bytes;
-    call.scalePart.tiles = plan.scales.count;
-    call.scalePart.tileBytes = plan.scales.bytes;
-    call.scalePart.recordOffset = plan.scalesOffset;
-    call.recordBytes = plan.recordBytes;
-    call.picks = plan.picks;
-    call.records = plan.records;
   }
 
   DispatchCall call{};
   bool hasWindow = false;
 
  private:
-  void addInput(Part& part, const Tensor& input, const Arriving& rows, uint32_t alignment) const {
-    input.requireRows(tokens_, kBatchName);
-    part.input = input.data(space_, alignment);
-    part.inputAligned = alignedRows(part.input, rows.rowBytes);
-  }
-
-  void addOutput(Part& part, const char* name, const ncclEpTensor_t* given, const Arriving& rows, uint32_t alignment) {
-    part.rowBytes = rows.rowBytes;
-    if (!group_.hasExperts()) {
-      // An attention rank passes an output only to name the experts' window, and its own part may have any shape.
-      if (given != nullptr) addWindow(part, {name, given, Tensor::kAnyRank, {rows.dtype}});
-      return;
-    }
-    const Tensor output(name, given, 3, {rows.dtype});
-    requireReceivedShape(output, handle_, rows.columns);
-    part.output = output.data(space_, alignment);
-    part.outputAligned = alignedRows(part.output, part.rowBytes);
+  void addOutput(Part& part, const Tensor& output, const Strided& rows, bool mayBeDirect) {
+    requireReceivedShape(output, handle_, output.columns());
+    part.output = rows;
     if (call.map.expertMajor) return;
     require(!output.isWindow() || output.liesInWindow(space_),
-            "{}.data is not at its win_offset, {}, in its window. Make them agree, or pass only one.", name,
+            "{}.data is not at its win_offset, {}, in its window. Make them agree, or pass only one.", output.name(),
             output.windowOffset());
-    addWindow(part, output);
-    require(!output.isWindow() || part.windowOffset % std::max<size_t>(alignment, output.elementBytes()) == 0,
-            "{}.win_offset is {}, which misaligns it.", output.name(), part.windowOffset);
+    addWindow(part, output, mayBeDirect);
   }
 
   // A sender may write a peer's output only once that peer has begun the call. One that pushes waits for no peer, and
   // other teams cannot reach the output at all.
-  void addWindow(Part& part, const Tensor& output) {
+  void addWindow(Part& part, const Tensor& output, bool mayBeDirect) {
     if (!output.isWindow()) return;
     hasWindow = true;
     ncclWindow_t window = output.window(space_);
-    if (!call.pushes && !config_.acrossTeams()) part.window = window;
+    if (!mayBeDirect || call.pushes || config_.acrossTeams()) return;
+    part.window = window;
     part.windowOffset = output.windowOffset();
-    if (!group_.hasExperts()) part.outputAligned = alignedRows(part.windowOffset, part.rowBytes);
+    part.input.fitWordsTo(part.windowOffset);
   }
 
   void addCounters(const char* name, const ncclEpTensor_t* given, int entries) {
@@ -131,25 +122,27 @@ class DispatchBuilder {
 
 }  // namespace
 
-void Handle::dispatch(const DispatchArguments& arguments, Recipe recipe, CUstream stream) {
+void Handle::dispatch(const DispatchArguments& arguments, CUstream stream) {
   const GroupConfig& config = group().config();
-  const auto& [inputs, outputs, info, options] = arguments;
-  requireAllowed(options.pass_direction, outputs.dispatch_signal, recipe.hasScales());
+  const bool sendOnly = arguments.options.send_only != 0;
+  requireAllowed(arguments.options.pass_direction, arguments.outputs.dispatch_signal, arguments.hasScales());
+  requireAbsent(arguments.extras.unpadded_counters, "options.unpadded_counters", "in low latency, which pads nothing");
 
   Launch launch(*this, stream);
-  DispatchBuilder builder(*this, launch, inputs, outputs, options.send_only != 0);
-  builder.addRows({arguments, recipe, config.maxRowBytes, 1}, recipe);
-  builder.addMetadata(info);
+  DispatchBuilder builder(*this, launch, arguments.inputs, arguments.outputs, sendOnly);
+  const Payload payload(arguments, config.maxRowBytes, 1);
+  const DispatchPlan plan = planDispatch(config, shape(), payload.sizes);
+  builder.addRows(payload, plan);
+  builder.addMetadata(arguments.info);
   DispatchCall& call = builder.call;
   require(!config.windowsRequired || builder.hasWindow,
           "zero_copy is NCCL_EP_ZERO_COPY_ON, but no output is a window in the rank-major layout.");
   const auto placeOf = [](const Part& part) { return part.window == nullptr ? 0 : part.windowOffset + 1; };
-  call.signature = signatureOf(*this, call.tokenPart.rowBytes, call.scalePart.rowBytes, call.fp8, call.pushes,
-                               placeOf(call.tokenPart), placeOf(call.scalePart));
-  const DispatchPlan plan =
-      planDispatch(config, shape(), call.tokenPart.rowBytes, call.scalePart.rowBytes, recipe.fp8 != Fp8::kOff);
-  builder.addPlan(plan);
-  start(launch, group().plan().dispatch(recipe.fp8 != Fp8::kOff), call, plan.sharedBytes, options.send_only != 0);
+  call.signature =
+      signatureOf(*this, call.tokenPart.rowBytes, call.scalePart.rowBytes, payload.sizes.format,
+                  call.quantization.roundScales, call.pushes, placeOf(call.tokenPart), placeOf(call.scalePart));
+  const Entry entry = payload.sizes.quantizes() ? Entry::kDispatchQuantized : Entry::kDispatch;
+  start(launch, group().plan().kernel(entry), call, plan.sharedBytes, sendOnly);
   dispatchedTokens_ = call.tokens;
 }
 

@@ -11,20 +11,59 @@
 extern "C" {
 #endif
 
-/* Both make E4M3 tokens. A token's value is its byte's times its block's scale. */
+/* What BF16 rows are quantized to. A value is its code times its block's scale. H is a multiple of 8, and the last
+ * block may be short. The BF16 row must fit `max_token_bytes`. */
 typedef enum {
-  LANEWAY_QUANT_FP8_BLOCK128 = 1, /* an FP32 scale for 128 elements; `round_scales` makes it a power of two */
-  LANEWAY_QUANT_MXFP8 = 2         /* a uint8 scale e, which means 2^(e - 127), for 32 elements */
+  LANEWAY_QUANT_NONE = 0,
+  /* E4M3 [H], and an FP32 scale for each 128. `round_scales` makes it a power of two. */
+  LANEWAY_QUANT_FP8_BLOCK128 = 1,
+  /* E4M3 [H], and for each 32 a uint8 scale e, which means 2^(e - 127) */
+  LANEWAY_QUANT_MXFP8 = 2,
+  /* ncclFloat4x2 [H / 2], the first of a pair in the low bits, and for each 16 an E4M3 scale over a global one */
+  LANEWAY_QUANT_NVFP4 = 3,
+  /* E4M3 [H], and for each 128 a uint8 scale as in MXFP8 */
+  LANEWAY_QUANT_FP8_BLOCK128_UE8M0 = 4
 } lanewayQuantization_t;
 
-/* ncclEpDispatch of BF16 tokens that quantizes each once, before it crosses a link: in both algorithms, every layout
- * and both passes. H is a multiple of the block, and the BF16 row fits `max_token_bytes`. `outputs->tokens` is E4M3,
- * and `outputs->scales` has the same rows with a column for each block. `inputs->scales` is NULL and `quant_recipe` is
- * 0. */
+/* Fields that are 0 or NULL change nothing. */
+typedef struct {
+  unsigned int size; /* its sizeof */
+  /* Quantizes each BF16 token once, before it crosses a link. `inputs->scales` is then NULL. */
+  lanewayQuantization_t quantization;
+  /* NVFP4 needs it: [1] FP32, usually 2688 over the largest size that is expected. A value is its code times its
+   * block's scale, divided by this. */
+  const ncclEpTensor_t* global_scale;
+  /* A stride in elements for each dimension of `inputs->scales` and `outputs->scales`, on the host. Column-major [N, S]
+   * has {1, N}, or a larger second number. */
+  const size_t* input_scale_strides;
+  const size_t* output_scale_strides;
+  /* HT, expert-major, forward: [L] int32 or int64, which gets each expert's rows without their padding */
+  const ncclEpTensor_t* unpadded_counters;
+} lanewayDispatchOptions_t;
+
+/* ncclEpDispatch with more forms of rows, in both algorithms, every layout and both passes. `quant_recipe` is 0.
+ *
+ * Without a quantization, `inputs->scales` may hold the caller's own scales, of any dtype and row size. They and the
+ * tokens are then copied unread.
+ *
+ * `outputs->scales` has the rows of `outputs->tokens`, and a column for each scale. Where a scale is one byte, it may
+ * instead be int32 with four scales in each column, the first in the low byte, and zeros after the last. */
+ncclResult_t lanewayDispatch(ncclEpHandle_t handle, const ncclEpDispatchInputs_t* inputs,
+                             const ncclEpDispatchOutputs_t* outputs, const ncclEpLayoutInfo_t* layout_info,
+                             const ncclEpDispatchConfig_t* config, const lanewayDispatchOptions_t* options,
+                             cudaStream_t stream);
+
+/* lanewayDispatch with a quantization as its only option. */
 ncclResult_t lanewayDispatchQuantized(ncclEpHandle_t handle, const ncclEpDispatchInputs_t* inputs,
                                       const ncclEpDispatchOutputs_t* outputs, const ncclEpLayoutInfo_t* layout_info,
                                       const ncclEpDispatchConfig_t* config, lanewayQuantization_t quantization,
                                       cudaStream_t stream);
+
+/* ncclEpCombine of BF16 rows that cross the links as MXFP8 or NVFP4, in both algorithms and every layout.
+ * `quant_recipe` is 0. With `inputs->topk_weights`, a forward HT call weighs as lanewayCombineWeighted does. */
+ncclResult_t lanewayCombineQuantized(ncclEpHandle_t handle, const ncclEpCombineInputs_t* inputs,
+                                     const ncclEpCombineOutputs_t* outputs, const ncclEpCombineConfig_t* config,
+                                     lanewayQuantization_t quantization, cudaStream_t stream);
 
 /* HT: a forward ncclEpCombine that multiplies each row by its weight, in FP32. `inputs->topk_weights` is [N] FP32, a
  * weight for each row in either layout; an expert-major dispatch gives exactly that tensor. */
@@ -40,6 +79,12 @@ ncclResult_t lanewayCombineWeighted(ncclEpHandle_t handle, const ncclEpCombineIn
 ncclResult_t lanewayCombineWeightedBackward(ncclEpHandle_t handle, const ncclEpCombineInputs_t* forward_inputs,
                                             const ncclEpTensor_t* output_gradient,
                                             const ncclEpDispatchOutputs_t* gradients, cudaStream_t stream);
+
+/* HT: gives the handle's next routings a capacity of their own, in place of the group's `max_recv_tokens_per_rank`, or
+ * with 0 the group's again. Outputs then need only that many rows, and the group's overflow policy applies to it. Its
+ * calls never wait for the count and may be captured, also in an eager group. A change ends the handle's routing,
+ * unless that is in `handle_mem` and was made with this capacity. Local: ranks may differ. */
+ncclResult_t lanewaySetCapacity(ncclEpHandle_t handle, size_t rows);
 
 /* HT in eager mode: says that the handle's routing brings at most `rows` rows, padding included. Until its next Update,
  * its dispatches take outputs of that many rows, never wait for the count, and may be captured. If more rows come than

@@ -18,21 +18,35 @@ void listen(const CombineCall& call) {
   hearPeers(call, [&] { forOtherTeams(call.peers, [&](int team) { tendChannel(call, TeamSums{call}, team); }); });
 }
 
-template <class Format, bool kQuantizes>
-void playRole(const CombineCall& call) {
-  if (!kAcrossTeams && !kQuantizes && call.window != nullptr && Lane::warp() < call.crew.workers()) {
-    if (!awaitGreetings(call)) return;
-    if (pipe().direct) return pullSums<Format>(call);
-  }
+template <class Push, class ReduceSlice>
+void playRole(const CombineCall& call, Push push, ReduceSlice reduceSlice) {
   switch (call.crew.roleOf(Lane::warp())) {
-    case Role::kProducer: return kQuantizes ? pushQuantized(call) : pushTerms<Format>(call);
-    case Role::kConsumer: return reduceTokens<Format, kQuantizes>(call);
+    case Role::kProducer: return push();
+    case Role::kConsumer: return reduceTokens(call, reduceSlice);
     case Role::kProducersHerald: return postProgress<kProduced>(call);
     case Role::kConsumersHerald: return postCredits(call);
     case Role::kListener: return listen(call);
     case Role::kGateway:
       if constexpr (kAcrossTeams) sendChunks(call, TeamSums{call});
   }
+}
+
+template <class Element>
+void movePlain(const CombineCall& call) {
+  if (!kAcrossTeams && call.window != nullptr && Lane::warp() < call.crew.workers()) {
+    if (!awaitGreetings(call)) return;
+    if (pipe().direct) return pullSums<Element>(call);
+  }
+  playRole(
+      call, [&] { pushTerms<Element>(call); },
+      [](const Slice& slice, Addend* list) { slice.reducePlain<Element>(list); });
+}
+
+void moveQuantized(const CombineCall& call) {
+  const auto reduceSlice = [&](const Slice& slice, Addend* list) {
+    withQuantizer</*kCombining=*/true>(call.format, [&]<class Chosen>(Chosen) { slice.reduceQuantized<Chosen>(list); });
+  };
+  playRole(call, [&] { pushQuantized(call); }, reduceSlice);
 }
 
 // Collective over a warp. Nobody is to train on a failed call unawares.
@@ -48,13 +62,13 @@ bool finishTogether(const CombineCall& call) {
   return meet(call, spec::kTailSession) && peersPersist(call.peers);
 }
 
-template <class Format, bool kQuantizes>
+template <void (*kMoveRows)(const CombineCall&)>
 void combine(const CombineCall& call) {
   openPipe(call, Operation::kCombine);
   if (call.signal.flags != nullptr && pipe().failedAtEntry == 0) awaitSignal(call);
   if (pipe().failedAtEntry == 0) {
     if (call.weighing != Weighing::kNone) sendReturns(call);
-    playRole<Format, kQuantizes>(call);
+    kMoveRows(call);
   }
   Lane::sync();
   const bool completed = hasCompleted(call);
@@ -67,9 +81,9 @@ void combine(const CombineCall& call) {
 
 }  // namespace
 
-LANEWAY_KERNEL(combine_bf16, spec::kBf16Warps, CombineCall) { combine<Bf16, false>(call); }
-LANEWAY_KERNEL(combine_fp16, spec::kFp16Warps, CombineCall) { combine<Fp16, false>(call); }
-LANEWAY_KERNEL(combine_fp32, spec::kFp32Warps, CombineCall) { combine<Fp32, false>(call); }
-LANEWAY_KERNEL(combine_quantized, spec::kBf16Warps, CombineCall) { combine<Bf16, true>(call); }
+LANEWAY_KERNEL(combine_bf16, spec::kBf16Warps, CombineCall) { combine<movePlain<Bf16>>(call); }
+LANEWAY_KERNEL(combine_fp16, spec::kFp16Warps, CombineCall) { combine<movePlain<Fp16>>(call); }
+LANEWAY_KERNEL(combine_fp32, spec::kFp32Warps, CombineCall) { combine<movePlain<Fp32>>(call); }
+LANEWAY_KERNEL(combine_quantized, spec::kBf16Warps, CombineCall) { combine<moveQuantized>(call); }
 
 }  // namespace laneway::ht

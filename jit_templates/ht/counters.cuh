@@ -19,11 +19,12 @@ inline void writeCounters(const RowMap& map, const Counters& counters) {
   if (counters.totalRows.data != nullptr && Lane::thread() == 0) {
     writeCounter(counters.totalRows, 0, map.header->totalRows);
   }
-  if (counters.expertRows.data == nullptr && counters.expertOffsets.data == nullptr) return;
+  if (!counters.countExperts()) return;
   Lane::deal(map.localExperts, [&](int expert) {
     const Zone zone = map.zones[expert];
     const int32_t start = lesser(zone.start, map.capacity);
     writeCounter(counters.expertOffsets, expert, start);
+    writeCounter(counters.unpaddedRows, expert, lesser(zone.count, map.capacity - start));
     writeCounter(counters.expertRows, expert,
                  map.expertMajor ? lesser(paddedRows(map, zone.count), map.capacity - start) : zone.count);
   });
@@ -35,6 +36,7 @@ inline LANEWAY_APART void zeroCounters(const RowMap& map, const Counters& counte
   warpFor(map.localExperts, [&](int expert) {
     writeCounter(counters.expertOffsets, expert, 0);
     writeCounter(counters.expertRows, expert, 0);
+    writeCounter(counters.unpaddedRows, expert, 0);
   });
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "jit_templates/ht/slot.cuh"
+#include "jit_templates/rows/strided.cuh"
 
 namespace laneway::ht {
 
@@ -43,24 +44,34 @@ inline void fetchColumns(const DispatchCall& call, const Slot& slot, int home, c
   }
 }
 
-// Stores the slot's tile and its scales to one row.
-inline void storeRow(const DispatchCall& call, Copy& copy, const Slot& slot, int32_t row, const Tile& tile) {
-  copy.store(tileIn(call.output, call.tiling, row, tile), slot.tile(), tile.bytes, hw::Use::kOnce);
-  if (call.tiling.scaleRowBytes == 0) return;
-  char* scales = scalesIn(call.outputScales, call.tiling, row, tile);
-  const uint32_t bytes = scalesOf(call.tiling, tile).bytes;
-  if (call.alignedScales) return copy.store(scales, slot.scales(), bytes, hw::Use::kOnce);
-  LANEWAY_ROLLED
-  for (uint32_t at = 0; at < bytes; ++at) hw::storePeer(scales + at, slot.scales()[at]);
-}
-
 // Deals the rows of the token that the output has over the sharers, as `use(row)`.
 template <class Use>
-void dealRows(const DispatchCall& call, const Slot& slot, Arrival arrival, Sharer sharer, Use use) {
+void dealRows(const DispatchCall& call, const int32_t* columns, Arrival arrival, Sharer sharer, Use use) {
   sharer.deal(arrival.several ? call.map.topk : 1, [&](int column) {
-    const int32_t row = arrival.several ? slot.columns()[column] : arrival.row;
+    const int32_t row = arrival.several ? columns[column] : arrival.row;
     if (within(row, call.rows)) use(row);
   });
+}
+
+inline LANEWAY_APART void scatterToRows(const DispatchCall& call, const Strided& to, Span span, const char* from,
+                                        const int32_t* columns, Arrival arrival, Sharer sharer) {
+  scatter(
+      to, span, sharer,
+      [&]<class Word>(uint32_t offset, Word) { return *reinterpret_cast<const Word*>(from + offset); },
+      [&](auto use) { dealRows(call, columns, arrival, Sharer::alone(), use); });
+}
+
+// Stores the slot's tile and its scales to the token's rows.
+inline void storeRows(const DispatchCall& call, Copy& copy, const Delivery& delivery) {
+  const int32_t* columns = delivery.slot.columns();
+  const auto store = [&](const Strided& to, Span span, const char* from) {
+    if (!to.movesByVectors()) return scatterToRows(call, to, span, from, columns, delivery.arrival, delivery.sharer);
+    dealRows(call, columns, delivery.arrival, delivery.sharer,
+             [&](int32_t row) { copy.store(to.denseRow(row) + span.offset, from, span.bytes, hw::Use::kOnce); });
+  };
+  store(call.output, delivery.tile, delivery.slot.tile());
+  if (call.tiling.scaleRowBytes != 0)
+    store(call.outputScales, scalesOf(call.tiling, delivery.tile), delivery.slot.scales());
 }
 
 // Collective over the warp. Adds the weight of each repeat to that of the column that it repeats.
@@ -104,7 +115,7 @@ inline void deliver(const DispatchCall& call, Copy& copy, const Delivery& delive
   // A dropped token keeps its places in the zones, and they read as zeros.
   if (map.expertMajor && !warpAll(!arrival.dropped))
     copy.clear(slot.tile(), arrival.dropped ? call.tiling.recordBytes : 0, sharer);
-  dealRows(call, slot, arrival, sharer, [&](int32_t row) { storeRow(call, copy, delivery.slot, row, delivery.tile); });
+  storeRows(call, copy, delivery);
   if (call.tiling.weightBytes == 0) return;
   const int columns = carriesWeights(call.tiling, tile) ? map.topk : 0;
   mergeRepeats(delivery, columns);
@@ -130,8 +141,9 @@ inline void zeroPadding(const DispatchCall& call, const Slot& slot) {
     const int place = zone.count + index % longestPadding;
     const int32_t row = zone.start + place;
     if (place >= paddedRows(map, zone.count) || !within(row, call.rows)) continue;
-    warpFor(static_cast<int>(call.tiling.tiles),
-            [&](int step) { storeRow(call, copy, slot, row, tileAt(call.tiling, step)); });
+    Sharer::alone().deal(static_cast<int>(call.tiling.tiles), [&](int step) {
+      storeRows(call, copy, {slot, tileAt(call.tiling, step), {row, 0, false, false}, Sharer::among(1)});
+    });
     if (leadsWarp() && call.outputWeights != nullptr) call.outputWeights[row] = 0;
   }
 }

@@ -2,24 +2,24 @@
 #pragma once
 
 #include "jit_templates/ht/heralds.cuh"
+#include "jit_templates/ht/pieces.cuh"
 #include "jit_templates/ht/returns.cuh"
-#include "jit_templates/ht/terms.cuh"
 
 namespace laneway::ht {
 
-// The rows in all windows that hold one of this rank's tokens, in rank order. A term's `row` is a Visit.
+// The rows in all windows that hold one of this rank's tokens, in rank order. Each `row` is a Visit.
 inline int listVisits(const CombineCall& call, const Slot& slot, int token) {
   const int terms = termsOf(call.map, 0, token);
-  return warpCollect(slot.terms(), call.map.mostTerms, [&](int index, WeightedRow& term) {
+  return warpCollect(slot.rows(), call.map.mostTerms, [&](int index, WeightedRow& row) {
     const Visit visit = visitOf(call.map, token, index);
     if (index >= terms) return false;
-    term = {hw::bitCast<int32_t>(visit), weightOfTerm(call, 0, token, index)};
+    row = {hw::bitCast<int32_t>(visit), weightOfTerm(call, 0, token, index)};
     return offeredRow(call.tiling, visit) != nullptr;
   });
 }
 
 // The work of one warp, once the greetings have been heard.
-template <class Format>
+template <class Element>
 void pullSums(const CombineCall& call) {
   const int worker = Lane::warp();
   const SumPlan& plan = call.sums;
@@ -33,13 +33,13 @@ void pullSums(const CombineCall& call) {
     const Pieces pieces = Pieces::of(plan.directSlots, listVisits(call, slot, tile.token), tile.bytes);
     for (uint32_t round = 0; pieces.bytesIn(round) != 0; ++round) {
       // There is no ring to keep in L2, and loads that give way to what is left of one took 4% longer.
-      loadPieces(copy, slot, pieces, Sharer::among(1), round, hw::Use::kAgain, [&](WeightedRow term) {
-        const auto visit = hw::bitCast<Visit>(term.row);
+      loadPieces(copy, slot, pieces, Sharer::among(1), round, hw::Use::kAgain, [&](WeightedRow listed) {
+        const auto visit = hw::bitCast<Visit>(listed.row);
         return Origin{offeredRow(tiling, visit) + tile.offset, hopTo(call.peers, placeVisited(visit))};
       });
       copy.endLoads();
       char* to = tileIn(call.output, tiling, tile.token, tile) + pieces.offsetIn(round);
-      sumPieces<Format>(slot, pieces, round, [&](uint32_t offset, const hw::Vector& sum) {
+      sumPieces<Element>(slot, pieces, round, [&](uint32_t offset, const hw::Vector& sum) {
         hw::storeVector(to + offset, sum, hw::Use::kOnce);
       });
     }

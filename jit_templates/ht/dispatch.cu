@@ -9,7 +9,7 @@
 #include "jit_templates/ht/gradient.cuh"
 #include "jit_templates/ht/signal.cuh"
 #include "jit_templates/ht/walk.cuh"
-#include "jit_templates/rows/fp8.cuh"
+#include "jit_templates/rows/quantized.cuh"
 
 namespace laneway::ht {
 namespace {
@@ -50,45 +50,86 @@ struct Staged {
   Staged(const Tiling& tiling, const Transit& transit, const Slot& slot, const Tile& whole)
       : start(slot.scales() - transit.slots.rowsBytes),
         bytes(recordBytesOf(tiling, whole) - tiling.tileBytes + transit.slots.rowsBytes),
-        tile{whole.token, whole.index, whole.offset, lesser(whole.bytes, transit.slots.rowsBytes)} {}
+        tile{{whole.offset, lesser(whole.bytes, transit.slots.rowsBytes)}, whole.token, whole.index} {}
 
   char* start;
   uint32_t bytes;
   Tile tile;
 };
 
-// Leaves the bytes at `tile`, and their scales at `scales`.
-void quantizeTile(const char* input, uint32_t elements, Fp8 format, char* tile, char* scales) {
-  quantizeFp8(
-      elements, format, [&](uint32_t offset) { return hw::loadVector(input + offset, hw::Use::kOnce); },
-      [&](uint32_t element, const hw::Vector& packed) { *reinterpret_cast<hw::Vector*>(tile + element) = packed; },
-      [&]<class Scale>(uint32_t offset, Scale scale) { *reinterpret_cast<Scale*>(scales + offset) = scale; });
-}
+// The three kinds of rows. Each says how a stager begins and ends to fill a slot with a tile of its rank's, which jobs
+// a puller takes, and how it delivers a bundle.
+
+// Tokens and any scales, as they are.
+struct Copied {
+  static void beginFilling(const DispatchCall& call, Copy& copy, const Slot& slot, const Tile& tile) {
+    const Span scales = scalesOf(call.tiling, tile);
+    const uint32_t scaleBytes = call.inputScales.movesByVectors() ? scales.bytes : 0;
+    copy.reclaim();
+    copy.beginLoads(leadsWarp() ? tile.bytes + scaleBytes : 0);
+    if (!leadsWarp()) return;
+    copy.load(slot.tile(), tileIn(call.input, call.tiling, tile.token, tile), tile.bytes, hw::Use::kOnce);
+    copy.load(slot.scales(), call.inputScales.denseRow(tile.token) + scales.offset, scaleBytes, hw::Use::kOnce);
+  }
+  static void endFilling(const DispatchCall& call, Copy& copy, const Slot& slot, const Tile& tile) {
+    if (call.tiling.scaleRowBytes != 0 && !call.inputScales.movesByVectors())
+      gather(call.inputScales, tile.token, scalesOf(call.tiling, tile), storingAt(slot.scales()));
+    copy.endLoads();
+  }
+  // The stager delivers the tokens that its own rank needs, from the same slot.
+  static constexpr Skipped kSkipped = Skipped::kSelf;
+  static int keeper(const DispatchCall& /*call*/) { return -1; }
+  static void deliverBundle(const DispatchCall& call, Copy& copy, const Slot& /*first*/, const Bundle& /*bundle*/,
+                            const Delivery& own) {
+    deliver(call, copy, own);
+  }
+};
+
+// Tokens that the stager quantizes.
+struct Quantized : Copied {
+  static const char* inputOf(const DispatchCall& call, const Tile& tile) {
+    return call.input + (static_cast<uint64_t>(tile.token) * call.tiling.rowBytes << call.quantization.inputShift);
+  }
+  // Prefetching further ahead than this pushes the rings out of L2.
+  static void beginFilling(const DispatchCall& call, Copy& copy, const Slot& /*slot*/, const Tile& tile) {
+    if (leadsWarp() && tile.bytes != 0)
+      hw::prefetch(inputOf(call, tile) + (tile.offset << call.quantization.inputShift),
+                   tile.bytes << call.quantization.inputShift, hw::Use::kOnce);
+    copy.reclaim();
+  }
+  static void endFilling(const DispatchCall& call, Copy& /*copy*/, const Slot& slot, const Tile& tile) {
+    quantizeSpan(call.quantization, inputOf(call, tile), tile, storingAt(slot.tile()), storingAt(slot.scales()));
+  }
+};
+
+// The gradient of a weighted combine's sums; see gradient.cuh.
+struct Gradients : Copied {
+  static constexpr Skipped kSkipped = Skipped::kNone;
+  static int keeper(const DispatchCall& call) {
+    return call.tiling.tiles > 1 ? Lane::warp() - call.crew.producers : -1;
+  }
+  static void deliverBundle(const DispatchCall& call, Copy& copy, const Slot& first, const Bundle& bundle,
+                            const Delivery& /*own*/) {
+    LANEWAY_ROLLED
+    for (int holder = 0; holder < bundle.jobs; ++holder) {
+      const Job job{hw::shuffle(bundle.job.step, holder), 0, hw::shuffle(bundle.job.entry, holder)};
+      deliverGradients(call, copy, first.of(holder), tileAt(call.tiling, job.step), job.arrival());
+    }
+  }
+};
 
 // Fills the slot with the record of one of this rank's tiles, and with the token's columns.
-template <bool kComputes>
+template <class Rows>
 void makeRecord(const DispatchCall& call, Copy& copy, const Slot& slot, const Tile& tile) {
-  const Tiling& tiling = call.tiling;
-  const bool copies = !kComputes || call.fp8 == Fp8::kOff;
-  const uint32_t scaleBytes = scalesOf(tiling, tile).bytes;
-  // A quantized byte is two of the input. Prefetching further ahead than this pushes the rings out of L2.
-  const char* input =
-      call.input + (copies ? 1 : 2) * (static_cast<uint64_t>(tile.token) * tiling.rowBytes + tile.offset);
-  if (!copies && leadsWarp() && tile.bytes != 0) hw::prefetch(input, 2 * tile.bytes, hw::Use::kOnce);
-  const bool loads = copies && leadsWarp();
-  copy.reclaim();
-  copy.beginLoads(loads ? tile.bytes + scaleBytes : 0);
-  if (loads) {
-    copy.load(slot.tile(), input, tile.bytes, hw::Use::kOnce);
-    copy.load(slot.scales(), scalesIn(call.inputScales, tiling, tile.token, tile), scaleBytes, hw::Use::kOnce);
-  }
+  Rows::beginFilling(call, copy, slot, tile);
+  // One loop, so that both loads are in flight at once.
   warpFor(needsColumns(call, tile) ? call.map.topk : 0, [&](int column) {
     const int32_t entry = hw::loadEntry(columnsOf(call.map, ownSeat(call.peers), tile.token) + column);
-    if (carriesWeights(tiling, tile)) slot.weights()[column] = call.inputWeights[tile.token * call.map.topk + column];
+    if (carriesWeights(call.tiling, tile))
+      slot.weights()[column] = call.inputWeights[tile.token * call.map.topk + column];
     slot.columns()[column] = entry;
   });
-  if (!copies) quantizeTile(input, tile.bytes, call.fp8, slot.tile(), slot.scales());
-  copy.endLoads();
+  Rows::endFilling(call, copy, slot, tile);
   Copy::seal();
 }
 
@@ -108,8 +149,8 @@ Slot firstSlotOf(const DispatchCall& call) {
   return {call, puller < 0 ? Lane::warp() : call.crew.producers + puller * call.slots.bundle};
 }
 
-// Copies this rank's tokens into its ring. Those that it needs itself go to their rows from the same slot.
-template <bool kComputes>
+// Copies this rank's tokens into its ring.
+template <class Rows>
 void stageTokens(const DispatchCall& call) {
   Copy copy = warpsCopy();
   const Slot slot(call, Lane::warp());
@@ -121,7 +162,7 @@ void stageTokens(const DispatchCall& call) {
   for (uint32_t step = Lane::warp(); step < steps; step += call.crew.producers) {
     const Tile tile = tileAt(call.tiling, step);
     const Arrival arrival = arrivalOf(call.map, self, tile.token);
-    makeRecord<kComputes>(call, copy, slot, tile);
+    makeRecord<Rows>(call, copy, slot, tile);
     if (transit == &call.direct) pushTile(call, copy, slot, tile);
     const Staged staged(call.tiling, *transit, slot, tile);
     if (staged.bytes != 0 && !awaitOwnRoom(call, transit->ring, step)) return;
@@ -129,34 +170,22 @@ void stageTokens(const DispatchCall& call) {
     copy.drain();
     // Finishing now saves the herald a release.
     writtenUpTo(step + call.crew.producers < steps ? step + call.crew.producers : kFinished);
-    if (arrival.row >= 0 && call.forwardRows == nullptr)
+    if (Rows::kSkipped == Skipped::kSelf && arrival.row >= 0)
       deliver(call, copy, {slot, staged.tile, arrival, Sharer::among(1)});
   }
   writtenUpTo(kFinished);
 }
 
-// Collective over the warp.
-void deliverGradients(const DispatchCall& call, Copy& copy, const Slot& first, const Bundle& bundle) {
-  LANEWAY_ROLLED
-  for (int holder = 0; holder < bundle.jobs; ++holder) {
-    const Job job{hw::shuffle(bundle.job.step, holder), 0, hw::shuffle(bundle.job.entry, holder)};
-    deliverGradients(call, copy, first.of(holder), tileAt(call.tiling, job.step), job.arrival());
-  }
-}
-
 // Copies each token that this rank needs from the ring at its home to its final rows. The next bundle is found during
 // the loads, so that the credit goes out as soon as the ring has been read.
-template <bool kComputes>
+template <class Rows>
 void pullRows(const DispatchCall& call) {
   Copy copy = warpsCopy();
   const Transit* transit = awaitTransit(call);
   if (transit == nullptr) return;
   const Slots& slots = transit->slots;
   const Slot first(call.tiling, slots, firstSlotOf(call).tile());
-  const bool weighs = kComputes && call.forwardRows != nullptr;
-  Walk walk(call, {.bundle = slots.bundle,
-                   .skipped = weighs ? Skipped::kNone : Skipped::kSelf,
-                   .keeper = weighs && call.tiling.tiles > 1 ? Lane::warp() - call.crew.producers : -1});
+  Walk walk(call, {.bundle = slots.bundle, .skipped = Rows::kSkipped, .keeper = Rows::keeper(call)});
   Bundle next = walk.next();
   readUpTo(next.firstStep());
   while (next.jobs != 0) {
@@ -176,8 +205,7 @@ void pullRows(const DispatchCall& call) {
     next = walk.next();
     copy.endLoads();
     readUpTo(next.firstStep());
-    weighs ? deliverGradients(call, copy, first, bundle)
-           : deliver(call, copy, {slot, staged.tile, job.arrival(), sharer});
+    Rows::deliverBundle(call, copy, first, bundle, {slot, staged.tile, job.arrival(), sharer});
   }
 }
 
@@ -199,11 +227,11 @@ void listen(const DispatchCall& call) {
   });
 }
 
-template <bool kComputes>
+template <class Rows>
 void playRole(const DispatchCall& call) {
   switch (call.crew.roleOf(Lane::warp())) {
-    case Role::kProducer: return stageTokens<kComputes>(call);
-    case Role::kConsumer: return pullRows<kComputes>(call);
+    case Role::kProducer: return stageTokens<Rows>(call);
+    case Role::kConsumer: return pullRows<Rows>(call);
     case Role::kProducersHerald: return postProgress<kProduced>(call);
     case Role::kConsumersHerald: return postCredits(call);
     case Role::kListener: return listen(call);
@@ -217,18 +245,18 @@ void playRole(const DispatchCall& call) {
 LANEWAY_APART void clearOutputs(const DispatchCall& call) {
   const int64_t rows = call.rows;
   zeroCounters(call.map, call.counters);
-  fillWithNan(call.output, rows * call.tiling.rowBytes);
-  fillWithNan(call.outputScales, rows * call.tiling.scaleRowBytes);
+  fillWithNan(call.output, call.rows);
+  fillWithNan(call.outputScales, call.rows);
   fillWithNan(call.outputWeights, rows * (call.outputIds != nullptr ? call.map.topk : 1) * int64_t{sizeof(float)});
   fillWords<int64_t>(call.outputIds, rows * call.map.topk, -1);
 }
 
-template <bool kComputes>
+template <class Rows>
 void runDispatch(const DispatchCall& call) {
   openPipe(call, Operation::kDispatch);
   const bool began = pipe().failedAtEntry == 0;
   if (began) {
-    playRole<kComputes>(call);
+    playRole<Rows>(call);
     if (Lane::warp() < call.crew.workers()) zeroPadding(call, firstSlotOf(call));
     if (call.markUnusedRows) markUnusedRows(call);
     if (Lane::isLast()) {
@@ -245,8 +273,8 @@ void runDispatch(const DispatchCall& call) {
 
 }  // namespace
 
-// Quantizing and weighing need more registers than copying, so they have an entry of their own.
-LANEWAY_KERNEL(dispatch, spec::kDispatchWarps, DispatchCall) { runDispatch<false>(call); }
-LANEWAY_KERNEL(dispatch_computing, spec::kDispatchWarps, DispatchCall) { runDispatch<true>(call); }
+LANEWAY_KERNEL(dispatch, spec::kDispatchWarps, DispatchCall) { runDispatch<Copied>(call); }
+LANEWAY_KERNEL(dispatch_quantized, spec::kDispatchWarps, DispatchCall) { runDispatch<Quantized>(call); }
+LANEWAY_KERNEL(dispatch_gradients, spec::kDispatchWarps, DispatchCall) { runDispatch<Gradients>(call); }
 
 }  // namespace laneway::ht

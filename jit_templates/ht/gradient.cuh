@@ -9,7 +9,7 @@ namespace laneway::ht {
 
 // Collective over the warp. Writes `weight` times the tile to `output`, and returns this thread's part of the tile's
 // dot product with `forward`. The output may be `forward` itself.
-template <class Format>
+template <class Element>
 float weighTile(const char* tile, const char* forward, char* output, uint32_t bytes, float weight) {
   constexpr int kVectors = 4;
   constexpr uint32_t kStride = hw::kWarpWidth * kVectorBytes;
@@ -32,14 +32,14 @@ float weighTile(const char* tile, const char* forward, char* output, uint32_t by
       const uint32_t at = first + vector * kStride;
       if (at >= bytes) break;
       const hw::Vector gradient = *reinterpret_cast<const hw::Vector*>(tile + at);
-      VectorSum<Format> weighted;
+      VectorSum<Element> weighted;
       weighted.add(weight, gradient);
       // Never clipped, since loss scaling looks for gradients that overflow.
       hw::storeVector(output + at, weighted.rounded(/*clips=*/false), hw::Use::kOnce);
       LANEWAY_UNROLL
-      for (int element = 0; element < VectorSum<Format>::kElements; ++element) {
+      for (int element = 0; element < VectorSum<Element>::kElements; ++element) {
         product =
-            hw::multiplyAdd(elementOf<Format>(gradient, element), elementOf<Format>(rows[vector], element), product);
+            hw::multiplyAdd(elementOf<Element>(gradient, element), elementOf<Element>(rows[vector], element), product);
       }
     }
   }
@@ -51,16 +51,16 @@ float weighTile(const char* tile, const char* forward, char* output, uint32_t by
 inline void deliverGradients(const DispatchCall& call, Copy& copy, const Slot& slot, const Tile& tile,
                              Arrival arrival) {
   if (arrival.dropped) copy.clear(slot.tile(), call.tiling.recordBytes, Sharer::among(1));
-  dealRows(call, slot, arrival, Sharer::alone(), [&](int32_t row) {
+  dealRows(call, slot.columns(), arrival, Sharer::alone(), [&](int32_t row) {
     const char* forward = tileIn(call.forwardRows, call.tiling, row, tile);
-    char* output = tileIn(call.output, call.tiling, row, tile);
+    char* output = tileIn(call.output.data, call.tiling, row, tile);
     const float weight = call.forwardWeights[row];
     float product = 0;
     if (arrival.dropped) {
       if (leadsWarp()) copy.store(output, slot.tile(), tile.bytes, hw::Use::kOnce);
-    } else if (call.format == FormatId::kBf16) {
+    } else if (call.dtype == Dtype::kBf16) {
       product = weighTile<Bf16>(slot.tile(), forward, output, tile.bytes, weight);
-    } else if (call.format == FormatId::kFp16) {
+    } else if (call.dtype == Dtype::kFp16) {
       product = weighTile<Fp16>(slot.tile(), forward, output, tile.bytes, weight);
     } else {
       product = weighTile<Fp32>(slot.tile(), forward, output, tile.bytes, weight);

@@ -88,6 +88,10 @@ struct Counters {
   Counter expertRows;
   Counter expertOffsets;
   Counter totalRows;
+  Counter unpaddedRows;
+  constexpr bool countExperts() const {
+    return expertRows.data != nullptr || expertOffsets.data != nullptr || unpaddedRows.data != nullptr;
+  }
 };
 
 // Offsets in the window. Flags, manifests and picks have two banks each. A manifest is what one block of a home has
@@ -165,7 +169,7 @@ struct Ring {
 // How one call cuts rows into tiles and lays them out. A lane moves one tile in each step. A record in the ring is a
 // tile, its scales and, after a token's first tile, its weights.
 struct Tiling {
-  uint32_t rowBytes;
+  uint32_t rowBytes;  // as they travel in a dispatch, and as they are summed in a combine
   uint32_t tileBytes;
   uint32_t scaleRowBytes;
   uint32_t scaleTileBytes;
@@ -187,12 +191,6 @@ struct Slots {
 // One row of a sum, as a slot lists it. A dispatch lists a token's columns there.
 struct WeightedRow {
   int32_t row;
-  float weight;
-};
-
-// One row of a sum, as a reducer lists it.
-struct alignas(kVectorBytes) Addend {
-  const char* row;
   float weight;
 };
 
@@ -228,7 +226,6 @@ struct PipeCall : PipePlan {
   void* window;  // if not null, the tensor of received rows lies at `windowOffset` in it, and peers may use it there
   uint64_t windowOffset;
   const char* input;
-  char* output;
   const float* inputWeights;  // null if the call has none, or no rows
   float* outputWeights;
   uint32_t signature;  // equal on all ranks if they are in the same call
@@ -239,15 +236,15 @@ struct PipeCall : PipePlan {
 struct DispatchCall : PipeCall {
   Transit direct;  // its records lack their tiles, and its slots lie within those of each puller
   Counters counters;
-  const char* inputScales;
-  char* outputScales;
+  Strided output;
+  Strided inputScales;
+  Strided outputScales;
+  Quantization quantization;
   int64_t* outputIds;
   // The backward pass of a weighted combine: its input rows and their weights. See gradient.cuh.
   const char* forwardRows;
   const float* forwardWeights;
-  FormatId format;
-  Fp8 fp8;
-  bool alignedScales;  // each output row of them starts at a multiple of kVectorBytes
+  Dtype dtype;
   bool markUnusedRows;
   int32_t firstExpertId;  // added to local expert numbers in `outputIds`
 };
@@ -274,8 +271,10 @@ struct SumPlan {
 
 struct CombineCall : PipeCall {
   SumPlan sums;
+  char* output;
   uint64_t picksPerBatch;
   Weighing weighing;
+  FormatId format;
 };
 
 }  // namespace laneway::ht

@@ -2,8 +2,8 @@
 // one row here, the sum of its rows, or zeros if they were dropped.
 #pragma once
 
+#include "jit_templates/ht/pieces.cuh"
 #include "jit_templates/ht/sums.cuh"
-#include "jit_templates/ht/terms.cuh"
 #include "jit_templates/ht/walk.cuh"
 
 namespace laneway::ht {
@@ -20,56 +20,63 @@ inline int32_t firstColumn(const CombineCall& call, const Walk& walk, const Bund
 inline int listRows(const CombineCall& call, const Slot& slot, Sharer sharer, const Job& job, int token,
                     int32_t first) {
   const RowMap& map = call.map;
-  return sharer.collect(slot.terms(), map.localExperts, map.expertMajor ? map.topk : 1,
-                        [&](int column, WeightedRow& term) {
-                          term = {map.expertMajor ? first : job.arrival().row, 1};
+  return sharer.collect(slot.rows(), map.localExperts, map.expertMajor ? map.topk : 1,
+                        [&](int column, WeightedRow& listed) {
+                          listed = {map.expertMajor ? first : job.arrival().row, 1};
                           if (column >= sharer.threads)
-                            term.row = hw::loadEntry(columnsOf(map, job.home, token) + column);
-                          return within(term.row, call.rows) && !job.arrival().dropped;
+                            listed.row = hw::loadEntry(columnsOf(map, job.home, token) + column);
+                          return within(listed.row, call.rows) && !job.arrival().dropped;
                         });
 }
 
-// A job, as each of its sharers knows it. One that is not `wanted` has no bytes.
-struct Push {
-  Push(const CombineCall& call, const Job& job, const Tile& tile, int rows, bool wanted)
-      : pieces(wanted ? Pieces::of(call.slots, rows, tile.bytes) : Pieces{}),
-        record(recordOf(call, call.ring, job.home, job.step,
-                        lesser<uint32_t>(job.arrival().term, call.ring.recordsPerStep - 1))),
-        hop(hopTo(call.peers, placeOf(job.home))),
-        offset(tile.offset),
-        copies(pieces.terms == 1 && !job.arrival().several) {}
+// A span of a job's term, as each of its sharers knows it. One that is not `wanted` has no bytes.
+struct Term {
+  Term(const CombineCall& call, const Job& job, Span span, int rows, bool wanted = true)
+      : pieces(wanted ? Pieces::of(call.slots, rows, span.bytes) : Pieces{}),
+        offset(span.offset),
+        copies(pieces.rows == 1 && !job.arrival().several) {}
 
   // Collective over the warp. The weights are fetched while the first pieces are on their way.
   void beginRound(const CombineCall& call, Copy& copy, const Slot& slot, Sharer sharer, uint32_t round) const {
-    loadPieces(copy, slot, pieces, sharer, round, hw::Use::kOnce, [&](WeightedRow term) {
-      return Origin{tileIn(call.input, call.tiling, term.row, Tile{}) + offset, {}};
+    loadPieces(copy, slot, pieces, sharer, round, hw::Use::kOnce, [&](WeightedRow listed) {
+      return Origin{tileIn(call.input, call.tiling, listed.row, {offset, 0}), {}};
     });
     if (round != 0 || call.weighing != Weighing::kApply || copies) return;
-    sharer.deal(pieces.terms, [&](int term) { slot.terms()[term].weight = call.inputWeights[slot.terms()[term].row]; });
+    sharer.deal(pieces.rows, [&](int row) { slot.rows()[row].weight = call.inputWeights[slot.rows()[row].row]; });
   }
 
   Pieces pieces;
+  uint32_t offset;
+  bool copies;  // the term is a row as it lies in the input, and its weight is applied at its home
+};
+
+// Where a job's term goes.
+struct Target {
+  Target(const CombineCall& call, const Job& job)
+      : record(recordOf(call, call.ring, job.home, job.step,
+                        lesser<uint32_t>(job.arrival().term, call.ring.recordsPerStep - 1))),
+        hop(hopTo(call.peers, placeOf(job.home))) {}
+
   char* record;
   Hop hop;
-  uint32_t offset;  // of its tile in a row
-  bool copies;      // the term is a row as it lies in the input, and its weight is applied at its home
 };
 
 // Collective over the warp. Sums one round of each job that is not a copy, straight into its record.
-template <class Format>
-void sendSums(const CombineCall& call, Copy& copy, const Slot& first, const Push& push, bool holds, uint32_t round) {
-  const uint32_t bytes = holds && !push.copies ? push.pieces.bytesIn(round) : 0;
-  if (bytes != 0) copy.countStores(bytes, push.hop);
+template <class Element>
+void sendSums(const CombineCall& call, Copy& copy, const Slot& first, const Term& term, const Target& target,
+              bool holds, uint32_t round) {
+  const uint32_t bytes = holds && !term.copies ? term.pieces.bytesIn(round) : 0;
+  if (bytes != 0) copy.countStores(bytes, target.hop);
   LANEWAY_ROLLED
   for (uint32_t holders = hw::ballot(bytes != 0); holders != 0; holders &= holders - 1) {
     const int holder = firstAmong(holders);
-    const Pieces pieces = push.pieces.of(holder);
-    char* to = pointerOf(push.record, holder) + pieces.offsetIn(round);
+    const Pieces pieces = term.pieces.of(holder);
+    char* to = pointerOf(target.record, holder) + pieces.offsetIn(round);
     const auto store = [&](uint32_t offset, const hw::Vector& sum) {
       hw::storeVector(to + offset, sum, hw::Use::kKept);
     };
-    pieces.terms == 2 ? sumPair<Format>(first.of(holder), pieces, round, call.weighing == Weighing::kApply, store)
-                      : sumPieces<Format>(first.of(holder), pieces, round, store);
+    pieces.rows == 2 ? sumPair<Element>(first.of(holder), pieces, round, call.weighing == Weighing::kApply, store)
+                     : sumPieces<Element>(first.of(holder), pieces, round, store);
   }
   // The lists may then be overwritten.
   hw::syncWarp();
@@ -77,61 +84,90 @@ void sendSums(const CombineCall& call, Copy& copy, const Slot& first, const Push
 
 // Sends each token's term home. Its rows are loaded before the wait for room, which keeps DRAM out of the ring's cycle.
 // The reducers read a single row of a home on this rail where it lies.
-template <class Format>
+template <class Element>
 void pushTerms(const CombineCall& call) {
   Copy copy = warpsCopy();
   const Slot first(call, Lane::warp() * call.slots.bundle);
   Walk walk(call, {call.slots.bundle, call.map.expertMajor ? Skipped::kNone : Skipped::kRail, lagOf(call)});
   Bundle next = walk.next();
   int32_t column = firstColumn(call, walk, next);
-  bool copied = false;
   while (next.jobs != 0) {
     const Job job = next.job;
     const Sharer sharer = walk.sharerOf(next);
     const Slot slot = first.of(sharer.job);
     const Tile tile = walk.tileOf(job);
     const bool inPlace = !job.arrival().several && placeOf(job.home) == ownPlace(call.peers);
-    const Push push(call, job, tile, listRows(call, slot, sharer, job, tile.token, column),
+    const Target target(call, job);
+    const Term term(call, job, tile, listRows(call, slot, sharer, job, tile.token, column),
                     !inPlace && sharer.hasPart());
     // Only a copy holds its slot until it has landed. Sums travel while the next loads do.
-    if (copied) copy.drain();
-    copied = push.copies && sharer.leads();
+    copy.drainCopies();
     bool last = false;
     for (uint32_t round = 0; !last; ++round) {
-      push.beginRound(call, copy, slot, sharer, round);
+      term.beginRound(call, copy, slot, sharer, round);
       if (round == 0) {
         copy.drain();
         writtenUpTo(next.firstStep());
       }
-      last = warpAll(push.pieces.bytesIn(round + 1) == 0);
+      last = warpAll(term.pieces.bytesIn(round + 1) == 0);
       if (last) {
         next = walk.next();
         column = firstColumn(call, walk, next);
       }
       copy.endLoads();
       if (round == 0 && !awaitRoomOn(call, job.home, job.step)) return;
-      if (round == 0 && copied) copy.store(push.record, slot.tile(), push.pieces.tileBytes, hw::Use::kKept, push.hop);
-      sendSums<Format>(call, copy, first, push, sharer.leads(), round);
+      if (round == 0 && term.copies && sharer.leads())
+        copy.store(target.record, slot.tile(), term.pieces.tileBytes, hw::Use::kKept, target.hop);
+      sendSums<Element>(call, copy, first, term, target, sharer.leads(), round);
     }
   }
   copy.drain();
   writtenUpTo(kFinished);
 }
 
-// Collective over the warp. Adds a piece at the start of the slot to the MXFP8 record in its spare room.
-inline void quantizePiece(const Slot& slot, const Pieces& pieces, uint32_t round) {
-  const uint32_t offset = pieces.offsetIn(round);
-  char* values = slot.spare() + offset / 2;
-  char* scales = slot.spare() + mxScalesOffset(pieces.tileBytes) + offset / 2 / kElementsPerScaleByte;
-  quantizeFp8<2>(
-      pieces.bytesIn(round) / 2, Fp8::kMx,
-      [&](uint32_t at) { return *reinterpret_cast<const hw::Vector*>(slot.tile() + at); },
-      [&](uint32_t element, const hw::Vector& packed) { *reinterpret_cast<hw::Vector*>(values + element) = packed; },
-      // Infinity takes the last exponent and turns the rest of its block to zeros. One more makes those NaN in the sum.
-      [&](uint32_t at, auto scale) { scales[at] = static_cast<char>(scale == 254 ? 255 : scale); });
+// Collective over the warp. Brings a piece of a term to the start of the slot. The last record has then landed, and the
+// pusher has reached `step`.
+inline Span bringPiece(const CombineCall& call, Copy& copy, const Slot& slot, const Term& term, uint32_t step,
+                       uint32_t round) {
+  Copy::seal();
+  term.beginRound(call, copy, slot, Sharer::among(1), round);
+  if (round == 0) {
+    copy.drain();
+    writtenUpTo(step);
+  }
+  copy.endLoads();
+  if (!term.copies) sumPieces<Bf16>(slot, term.pieces, round, storingAt(slot.tile()));
+  hw::syncWarp();
+  return {term.pieces.offsetIn(round), term.pieces.bytesIn(round)};
 }
 
-// The same as `pushTerms` for MXFP8 records, one at a time. This rank's own terms take the ring too.
+// Collective over the warp. Makes a tile's record in the slot's spare room.
+template <class Quantizer>
+void quantizeTerm(const CombineCall& call, Copy& copy, const Slot& slot, const Job& job, const Term& term) {
+  const uint32_t tileBytes = term.pieces.tileBytes;
+  // As many as the registers hold.
+  constexpr int kPasses = Quantizer::format().bits / 4;
+  float rowScale = 1;
+  bool held = false;  // the slot has all of the term
+  if constexpr (Quantizer::format().hasRowScale) {
+    const Term row(call, job, {0, call.tiling.rowBytes}, term.pieces.rows);
+    float largest = 0;
+    for (uint32_t round = 0; row.pieces.bytesIn(round) != 0; ++round) {
+      const Span piece = bringPiece(call, copy, slot, row, job.step, round);
+      largest = greater(largest, Quantizer::largestFinite(piece.bytes / 2, loadingAt(slot.tile())));
+    }
+    rowScale = Quantizer::rowScaleFor(largest);
+    held = call.tiling.tiles == 1 && row.pieces.bytesIn(1) == 0;
+  }
+  for (uint32_t round = 0; term.pieces.bytesIn(round) != 0; ++round) {
+    const Span piece = held ? Span{0, tileBytes} : bringPiece(call, copy, slot, term, job.step, round);
+    Quantizer::template encodeRecord<kPasses>(tileBytes, piece, rowScale, loadingAt(slot.tile()),
+                                              storingAt(slot.spare()));
+  }
+  Copy::seal();
+}
+
+// The same as `pushTerms` for quantized records, one at a time. This rank's own terms take the ring too.
 inline void pushQuantized(const CombineCall& call) {
   Copy copy = warpsCopy();
   const Slot slot(call, Lane::warp());
@@ -140,25 +176,15 @@ inline void pushQuantized(const CombineCall& call) {
     const Job& job = bundle.job;
     const Tile tile = walk.tileOf(job);
     const int rows = listRows(call, slot, Sharer::among(1), job, tile.token, firstColumn(call, walk, bundle));
-    const Push push(call, job, tile, rows, /*wanted=*/true);
-    const Pieces& pieces = push.pieces;
-    for (uint32_t round = 0; pieces.bytesIn(round) != 0; ++round) {
-      push.beginRound(call, copy, slot, Sharer::among(1), round);
-      if (round == 0) {
-        copy.drain();
-        writtenUpTo(job.step);
-      }
-      copy.endLoads();
-      const auto keep = [&](uint32_t at, const hw::Vector& sum) {
-        *reinterpret_cast<hw::Vector*>(slot.tile() + at) = sum;
-      };
-      if (!push.copies) sumPieces<Bf16>(slot, pieces, round, keep);
-      hw::syncWarp();
-      quantizePiece(slot, pieces, round);
-      Copy::seal();
-    }
+    const Term term(call, job, tile, rows);
+    uint32_t bytes = 0;
+    withQuantizer</*kCombining=*/true>(call.format, [&]<class Chosen>(Chosen) {
+      quantizeTerm<Chosen>(call, copy, slot, job, term);
+      bytes = Chosen::format().recordBytes(tile.bytes / 2);
+    });
     if (!awaitRoomOn(call, job.home, job.step)) return;
-    if (leadsWarp()) copy.store(push.record, slot.spare(), mxRecordBytes(pieces.tileBytes), hw::Use::kAgain, push.hop);
+    const Target target(call, job);
+    if (leadsWarp()) copy.store(target.record, slot.spare(), bytes, hw::Use::kAgain, target.hop);
   }
   copy.drain();
   writtenUpTo(kFinished);

@@ -5,6 +5,14 @@
 
 namespace laneway::ht {
 
+// For `gather` and the quantizers, to and from shared memory.
+inline auto storingAt(char* start) {
+  return [start]<class Word>(uint32_t offset, const Word& word) { *reinterpret_cast<Word*>(start + offset) = word; };
+}
+inline auto loadingAt(const char* start) {
+  return [start](uint32_t offset) { return *reinterpret_cast<const hw::Vector*>(start + offset); };
+}
+
 class Slot {
  public:
   Slot(const Tiling& tiling, const Slots& slots, char* start) : tiling_(tiling), slots_(slots), tile_(start) {}
@@ -19,7 +27,7 @@ class Slot {
   char* scales() const { return spare(); }
   float* weights() const { return reinterpret_cast<float*>(spare() + (tiling_.weightsOffset - tiling_.tileBytes)); }
   int32_t* columns() const { return reinterpret_cast<int32_t*>(tile_ + slots_.listOffset); }
-  WeightedRow* terms() const { return reinterpret_cast<WeightedRow*>(tile_ + slots_.listOffset); }
+  WeightedRow* rows() const { return reinterpret_cast<WeightedRow*>(tile_ + slots_.listOffset); }
 
  private:
   const Tiling& tiling_;

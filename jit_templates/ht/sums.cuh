@@ -8,8 +8,7 @@
 #include "jit_templates/ht/gateway.cuh"
 #include "jit_templates/ht/returns.cuh"
 #include "jit_templates/ht/slot.cuh"
-#include "jit_templates/rows/fp8.cuh"
-#include "jit_templates/rows/reduce.cuh"
+#include "jit_templates/rows/quantized.cuh"
 
 namespace laneway::ht {
 
@@ -80,17 +79,16 @@ inline void prefetchOwnRow(const CombineCall& call, const Sources& sources, cons
                lesser(call.sums.slices.bytes, tile.bytes - begin), hw::Use::kOnce);
 }
 
-// One warp's part of one sum: bytes `begin` to `end` of the tile. All calls are collective over the warp.
+// One warp's part of one sum: a span of the tile. All calls are collective over the warp.
 class Slice {
  public:
-  Slice(const CombineCall& call, const Sum& sum, const Sources& sources, const char* records, uint32_t begin)
+  Slice(const CombineCall& call, const Sum& sum, const Sources& sources, const char* records, uint32_t slice)
       : call_(call),
         sum_(sum),
         own_(hw::bitCast<Arrival>(sources.ownArrival)),
         tile_(tileAt(call.tiling, sum.tileStep)),
         records_(records),
-        begin_(begin),
-        end_(lesser(begin + call.sums.slices.bytes, tile_.bytes)),
+        span_(cut(slice, call.sums.slices.bytes, tile_.bytes)),
         terms_(static_cast<int>(lesser(sources.terms, call.ring.recordsPerStep))),
         trips_(call.map, tile_.token),
         tripCount_(sum_.leaves ? 0 : trips_.count()),
@@ -98,6 +96,11 @@ class Slice {
                     ? call.peers.localWindow + recordAt(call.layout.outboxes, call.networkRing, sum.team, sum.tileStep)
                     : tileIn(call.output, call.tiling, tile_.token, tile_)) {}
 
+  auto storer() const {
+    return [this](uint32_t offset, const hw::Vector& sum) {
+      hw::storeVector(output_ + offset, sum, sum_.leaves ? hw::Use::kAgain : hw::Use::kOnce);
+    };
+  }
   bool needed() const { return !sum_.leaves || terms_ != 0; }
 
   // Waits for room in the outbox, or for the other teams' sums. Returns false if the group has failed.
@@ -110,7 +113,7 @@ class Slice {
   }
 
   // A single row of this rank's own is read where it lies, or left out if it was dropped.
-  template <class Format>
+  template <class Element>
   void reducePlain(Addend* list) const {
     const int addends = warpCollect(list, terms_ + tripCount_, [&](int term, Addend& addend) {
       addend = addendOf(term);
@@ -118,41 +121,24 @@ class Slice {
       addend.row = tileIn(call_.input, call_.tiling, own_.row, tile_);
       return own_.row < call_.rows && !own_.dropped;
     });
-    reduce<Format, kLaterTerms, kFirstTerms>(
-        addends, begin_, end_,
-        [&](int index, uint32_t offset) { return hw::loadVector(list[index].row + offset, hw::Use::kOnce); },
-        [](int index) { return index; }, [&](uint32_t offset, const hw::Vector& sum) { store(offset, sum); },
-        [&](VectorSum<Format>& sum, int index, const hw::Vector& loaded) { sum.add(list[index].weight, loaded); });
+    reduce<Element, kLaterTerms, kFirstTerms>(span_, storer(), PlainTerms<Element>{list, addends});
   }
 
-  // For MXFP8 records, which this rank's own terms have too. The other teams' sums are BF16.
+  // This rank's own terms are quantized records too. The other teams' sums are BF16.
+  template <class Quantizer>
   void reduceQuantized(Addend* list) const {
-    const int addends = warpCollect(list, terms_ + tripCount_, [&](int term, Addend& addend) {
+    warpCollect(list, terms_ + tripCount_, [&](int term, Addend& addend) {
       addend = addendOf(term);
+      if (!fromOtherTeam(term)) addend = Quantizer::addendOf(addend.row, tile_.bytes, addend.weight);
       return true;
     });
-    reduce<Bf16, kLaterTerms, kFirstTerms>(
-        addends, begin_, end_,
-        [&](int index, uint32_t offset) {
-          const char* record = list[index].row;
-          if (fromOtherTeam(index)) return hw::loadVector(record + offset, hw::Use::kOnce);
-          const uint64_t bytes = hw::loadPeer(reinterpret_cast<const uint64_t*>(record + offset / 2));
-          const auto* scales = reinterpret_cast<const uint8_t*>(record + mxScalesOffset(tile_.bytes));
-          return hw::Vector{{static_cast<uint32_t>(bytes), static_cast<uint32_t>(bytes >> 32),
-                             hw::loadPeer(scales + offset / 2 / kElementsPerScaleByte), 0}};
-        },
-        [](int index) { return index; }, [&](uint32_t offset, const hw::Vector& sum) { store(offset, sum); },
-        [&](VectorSum<Bf16>& sum, int index, const hw::Vector& loaded) {
-          if (fromOtherTeam(index)) return sum.add(1, loaded);
-          sum.add(hw::bitCast<float>(loaded.words[2] << 23) * list[index].weight, [&](int element) {
-            return hw::widenE4m3(static_cast<uint8_t>(loaded.words[element / 4] >> element % 4 * 8));
-          });
-        });
+    reduce<Bf16, kLaterTerms, kFirstTerms>(span_, storer(), typename Quantizer::Terms{list, terms_, tile_.bytes},
+                                           PlainTerms<Bf16>{list + terms_, tripCount_});
   }
 
   // Each team sends home the gradients of its own columns and zeros for the rest, so the home can merge their bits.
   void passGradients() const {
-    if (begin_ != 0 || !carriesGradients(call_, tile_)) return;
+    if (span_.offset != 0 || !carriesGradients(call_, tile_)) return;
     const int home = railSeat(call_.peers, sum_.team);
     auto* returns = reinterpret_cast<uint32_t*>(returnsOf(call_, home, tile_.token));
     warpFor(call_.map.topk, [&](int column) {
@@ -177,26 +163,22 @@ class Slice {
   Addend addendOf(int term) const {
     return {termAt(term), fromOtherTeam(term) ? 1 : weightOfTerm(call_, sum_.team, tile_.token, term)};
   }
-  void store(uint32_t offset, const hw::Vector& sum) const {
-    hw::storeVector(output_ + offset, sum, sum_.leaves ? hw::Use::kAgain : hw::Use::kOnce);
-  }
 
   const CombineCall& call_;
   Sum sum_;
   Arrival own_;
   Tile tile_;
   const char* records_;
-  uint32_t begin_;
-  uint32_t end_;
+  Span span_;
   int terms_;
   Trips trips_;
   int tripCount_;
   char* output_;
 };
 
-// The reducers take the slices of all tiles in turn.
-template <class Format, bool kQuantizes>
-void reduceTokens(const CombineCall& call) {
+// The reducers take the slices of all tiles in turn, as `reduceSlice(slice, list)`.
+template <class ReduceSlice>
+void reduceTokens(const CombineCall& call, ReduceSlice reduceSlice) {
   const uint32_t reducer = Lane::warp() - call.crew.producers;
   // Across teams it has also written the outbox.
   const auto doneUpTo = [](uint32_t step) { kAcrossTeams ? writtenUpTo(step) : readUpTo(step); };
@@ -211,19 +193,20 @@ void reduceTokens(const CombineCall& call) {
     const Sources sources = ahead;
     doneUpTo(step);
     ahead = sourcesOf(call, Sum(call, sumOf(index + call.crew.consumers)));
-    const uint32_t begin = (index - sumOf(index) * slices.count) * slices.bytes;
-    if constexpr (spec::kRanks <= 2 && !kAcrossTeams) prefetchOwnRow(call, sources, tileAt(call.tiling, step), begin);
+    const uint32_t part = index - sumOf(index) * slices.count;
+    if constexpr (spec::kRanks <= 2 && !kAcrossTeams)
+      prefetchOwnRow(call, sources, tileAt(call.tiling, step), part * slices.bytes);
     if (!awaitTeam(call, kProduced, step + 1)) return;
     if (kAcrossTeams && !sources.exist) continue;
     const Sum sum(call, sumOf(index));
-    const Slice slice(call, sum, sources, recordOf(call, call.ring, railSeat(call.peers, sum.team), step), begin);
+    const Slice slice(call, sum, sources, recordOf(call, call.ring, railSeat(call.peers, sum.team), step), part);
     if constexpr (kAcrossTeams) {
       // Even a step without a record needs its credit, since it adds to its chunk's signal.
       if (!slice.awaitNetwork()) return;
       if (!slice.needed()) continue;
       slice.passGradients();
     }
-    kQuantizes ? slice.reduceQuantized(list) : slice.reducePlain<Format>(list);
+    reduceSlice(slice, list);
   }
   doneUpTo(kFinished);
 }

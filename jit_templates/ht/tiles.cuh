@@ -5,27 +5,25 @@
 
 namespace laneway::ht {
 
-// The part of a token's row, or of its scales, that a lane moves in one step. It is empty if the other is much longer.
-struct Tile {
+// The part of a token's row that a lane moves in one step. It is empty if the scales are much longer than the row.
+struct Tile : Span {
   int token;
   uint32_t index;
-  uint32_t offset;
-  uint32_t bytes;
 };
 
-inline Tile cut(int token, uint32_t index, uint32_t tileBytes, uint32_t rowBytes) {
+inline Span cut(uint32_t index, uint32_t tileBytes, uint32_t rowBytes) {
   const uint32_t offset = lesser(index * tileBytes, rowBytes);
-  return {token, index, offset, lesser(tileBytes, rowBytes - offset)};
+  return {offset, lesser(tileBytes, rowBytes - offset)};
 }
 
-// Token t belongs to lane t mod Lane::kCount.
+// Tokens are dealt over the lanes in turn.
 inline Tile tileAt(const Tiling& tiling, uint32_t step) {
   const uint32_t row = tiling.byTiles.divide(step);
-  return cut(static_cast<int>(row * Lane::kCount + Lane::number()), step - row * tiling.tiles, tiling.tileBytes,
-             tiling.rowBytes);
+  const uint32_t index = step - row * tiling.tiles;
+  return {cut(index, tiling.tileBytes, tiling.rowBytes), static_cast<int>(row * Lane::kCount + Lane::number()), index};
 }
-inline Tile scalesOf(const Tiling& tiling, const Tile& tile) {
-  return cut(tile.token, tile.index, tiling.scaleTileBytes, tiling.scaleRowBytes);
+inline Span scalesOf(const Tiling& tiling, const Tile& tile) {
+  return cut(tile.index, tiling.scaleTileBytes, tiling.scaleRowBytes);
 }
 
 // This lane's tokens in a batch, and the steps that it takes for them.
@@ -33,12 +31,8 @@ inline int laneTokens(int batch) { return divideUp(batch - Lane::number(), Lane:
 inline uint32_t stepsFor(const Tiling& tiling, int batch) { return laneTokens(batch) * tiling.tiles; }
 
 template <class Byte>
-Byte* tileIn(Byte* tensor, const Tiling& tiling, int row, const Tile& tile) {
+Byte* tileIn(Byte* tensor, const Tiling& tiling, int row, Span tile) {
   return tensor + static_cast<uint64_t>(row) * tiling.rowBytes + tile.offset;
-}
-template <class Byte>
-Byte* scalesIn(Byte* tensor, const Tiling& tiling, int row, const Tile& tile) {
-  return tensor + static_cast<uint64_t>(row) * tiling.scaleRowBytes + scalesOf(tiling, tile).offset;
 }
 
 }  // namespace laneway::ht

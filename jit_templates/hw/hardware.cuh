@@ -347,6 +347,23 @@ inline float widenE4m3(uint8_t byte) {
   return widenFp16(static_cast<uint16_t>(halves));
 }
 
+// The same for E2M1, on a GPU that has it. Only code for that very architecture may use it.
+#if __CUDA_ARCH__ >= 1000 && defined(__CUDA_ARCH_SPECIFIC__)
+#define LANEWAY_HAS_E2M1
+inline uint32_t packE2m1(float low, float high) {
+  uint32_t pair = 0;
+  asm("{ .reg .b8 pair; cvt.rn.satfinite.e2m1x2.f32 pair, %1, %2; cvt.u32.u8 %0, pair; }"
+      : "=r"(pair)
+      : "f"(high), "f"(low));
+  return pair;
+}
+inline float widenE2m1(uint8_t pair, int half) {
+  uint32_t halves = 0;
+  asm("{ .reg .b8 pair; cvt.u8.u32 pair, %1; cvt.rn.f16x2.e2m1x2 %0, pair; }" : "=r"(halves) : "r"(uint32_t{pair}));
+  return widenFp16(static_cast<uint16_t>(halves >> 16 * half));
+}
+#endif
+
 // a * b + c, rounded once.
 inline float multiplyAdd(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 

@@ -3,7 +3,7 @@
 #include "jit_templates/ll/jobs.cuh"
 #include "jit_templates/ll/move.cuh"
 #include "jit_templates/ll/outbox.cuh"
-#include "jit_templates/rows/nvfp4.cuh"
+#include "jit_templates/rows/quantized.cuh"
 
 namespace laneway::ll {
 namespace {
@@ -17,11 +17,6 @@ char* recordOn(const CombineCall& call, int home, int sender, int token, int col
          (static_cast<uint64_t>(token) * call.recordsPerToken + place) * call.recordBytes;
 }
 
-const char* inputRow(const CombineCall& call, int32_t row) {
-  return call.input + static_cast<uint64_t>(row) * call.rowBytes;
-}
-Fp4Record fp4RecordOf(const CombineCall& call) { return {call.rowBytes / 2 / kFp4Block}; }
-
 bool staysInPlace(const CombineCall& call, int rank) { return call.readsOwnRows && rank == call.peers.rank; }
 
 // Opens a number of the row map that must be -1 or below `end`. Any other spoils the call, and counts as -1.
@@ -30,68 +25,6 @@ int32_t opened(const CombineCall& call, int32_t word, int32_t end) {
   if (isSound(number, end)) return number;
   spoil();
   return -1;
-}
-
-struct Return {
-  int32_t row;
-  int32_t column;
-};
-
-template <bool kFp4>
-void sendTile(const CombineCall& call, int home, int token, Span span) {
-  if (staysInPlace(call, home) || !isActive(home) || call.inputRows == 0) return;
-  auto* returns = warpList<Return>(call.map.topk);
-  const int count = warpCollect(returns, call.map.topk, [&](int column, Return& found) {
-    found = {opened(call, rowsOf(call.map, home, token)[column], call.inputRows), column};
-    return found.row >= 0;
-  });
-  LANEWAY_ROLLED
-  for (int index = 0; index < count; ++index) {
-    const int32_t row = returns[index].row;
-    const auto make = [&](char* record) {
-      if constexpr (kFp4) {
-        quantizeFp4(inputRow(call, row), fp4RecordOf(call),
-                    call.inputScales == nullptr ? nullptr : call.inputScales + row, record);
-      } else {
-        move(
-            inputRow(call, row) + span.offset, hw::Use::kOnce, span.bytes, call.inputAligned, 1,
-            [&](int /*copy*/) { return record + span.offset; }, isNear(call, home) ? hw::Use::kKept : hw::Use::kAgain);
-      }
-    };
-    char* record = recordOn(call, home, call.peers.rank, token, returns[index].column);
-    if (isNear(call, home)) {
-      make(record);
-    } else if constexpr (kAcrossTeams) {
-      sendThroughOutbox(call, home, record - exchange().inboxes[home], kFp4 ? fp4RecordOf(call).bytes() : call.rowBytes,
-                        make);
-    }
-  }
-}
-
-// With masks, a flag tells a home how many of its tokens the sender knows of. Unless that is all, the sender had masked
-// it at the dispatch and has no rows for it.
-template <bool kFp4>
-int listTerms(const CombineCall& call, int token, Addend* terms) {
-  const int self = call.peers.rank;
-  return warpCollect(terms, call.map.topk, [&](int column, Addend& term) {
-    const int index = token * call.map.topk + column;
-    const int32_t makerWord = call.map.makers[index];
-    const int32_t ownWord = rowsOf(call.map, self, token)[column];
-    term.weight = call.weights.data == nullptr ? 1 : weightAt(call.weights, index);
-    const int maker = opened(call, makerWord, spec::kRanks);
-    if (maker < 0 || (spec::kMasks && exchange().batches[maker] != call.tokens)) return false;
-    if (staysInPlace(call, maker)) {
-      const int32_t ownRow = opened(call, ownWord, call.inputRows);
-      term.row = inputRow(call, greater(ownRow, 0));
-      return ownRow >= 0;
-    }
-    term.row = recordOn(call, self, maker, token, column);
-    if constexpr (kFp4) {
-      const float inverse = 1 / hw::loadPeer(reinterpret_cast<const float*>(term.row + fp4RecordOf(call).rowScale()));
-      term.inverseScale = isFinite(inverse) ? inverse : 1;
-    }
-    return true;
-  });
 }
 
 void storeResult(const CombineCall& call, int token, uint32_t offset, const hw::Vector& result) {
@@ -111,38 +44,114 @@ void discardRecords(const CombineCall& call, const Addend* terms, int count, Spa
   warpFor(count * kLines, [&](int index) {
     const char* row = terms[index / kLines].row;
     const uint32_t offset = index % kLines * kLineBytes;
-    const bool inInput = row >= call.input && row < inputRow(call, call.inputRows);
+    const bool inInput = row >= call.input.data && row < call.input.denseRow(call.inputRows);
     if (!inInput && offset < span.bytes) hw::discardLine(row + span.offset + offset);
   });
 }
 
-template <class Format, bool kFp4>
-void reduceSlice(const CombineCall& call, const Addend* terms, int count, int token, Span span) {
-  const auto load = [&](int term, uint32_t offset) {
-    const char* row = terms[term].row;
-    if constexpr (!kFp4) return hw::loadVector(row + offset, hw::Use::kOnce);
-    const auto* scales = reinterpret_cast<const uint8_t*>(row + fp4RecordOf(call).blockScales());
-    return hw::Vector{{hw::loadPeer(reinterpret_cast<const uint32_t*>(row) + offset / kVectorBytes),
-                       hw::loadPeer(scales + offset / 2 / kFp4Block), 0, 0}};
-  };
-  const auto add = [&](VectorSum<Format>& sum, int term, const hw::Vector& loaded) {
-    if constexpr (!kFp4) return sum.add(terms[term].weight, loaded);
-    const float scale = hw::widenE4m3(static_cast<uint8_t>(loaded.words[1])) * terms[term].inverseScale;
-    sum.add(scale * terms[term].weight, [&](int element) { return widenE2m1(loaded.words[0] >> 4 * element); });
-  };
-  reduce<Format, kFp4 ? kTerms / 2 : kTerms>(
-      count, span.offset, span.offset + span.bytes, load, [](int term) { return term; },
-      [&](uint32_t offset, const hw::Vector& result) { storeResult(call, token, offset, result); }, add);
-  if constexpr (!kFp4) discardRecords(call, terms, count, span);
+// The two kinds of records. Each makes a span of a row's record, lists a record, and sums the listed ones.
+
+template <class Element>
+struct PlainRecords {
+  static constexpr bool kWhole = false;
+  static void make(const CombineCall& call, int32_t row, Span span, char* record, hw::Use use) {
+    moveOut(call.input, row, span, 1, [&](int /*copy*/) { return record + span.offset; }, use);
+  }
+  static Addend addendOf(const CombineCall& /*call*/, const char* record, float weight) { return {record, weight}; }
+  template <class Store>
+  static void sum(const CombineCall& call, const Addend* list, int count, Span span, Store store) {
+    reduce<Element, kTerms>(span, store, PlainTerms<Element>{list, count});
+    discardRecords(call, list, count, span);
+  }
+};
+
+// One warp makes a whole record, since a row's scale needs all of it. Listing one reads that scale.
+struct QuantizedRecords {
+  static constexpr bool kWhole = true;
+  static void make(const CombineCall& call, int32_t row, Span span, char* record, hw::Use /*use*/) {
+    const auto load = [&](uint32_t offset) {
+      return hw::loadVector(call.input.denseRow(row) + offset, hw::Use::kAgain);
+    };
+    withQuantizer</*kCombining=*/true>(call.format, [&]<class Chosen>(Chosen) {
+      float rowScale = call.rowScales != nullptr ? call.rowScales[row] : 1;
+      if constexpr (Chosen::format().hasRowScale) {
+        if (call.rowScales == nullptr || !isFinite(rowScale))
+          rowScale = Chosen::rowScaleFor(Chosen::largestFinite(call.rowBytes / 2, load));
+      }
+      Chosen::template encodeRecord<4>(call.rowBytes, span, rowScale, load,
+                                       storingAt(1, [&](int /*copy*/) { return record; }));
+    });
+  }
+  static Addend addendOf(const CombineCall& call, const char* record, float weight) {
+    Addend addend{};
+    withQuantizer</*kCombining=*/true>(
+        call.format, [&]<class Chosen>(Chosen) { addend = Chosen::addendOf(record, call.rowBytes, weight); });
+    return addend;
+  }
+  template <class Store>
+  static void sum(const CombineCall& call, const Addend* list, int count, Span span, Store store) {
+    withQuantizer</*kCombining=*/true>(call.format, [&]<class Chosen>(Chosen) {
+      reduce<Bf16, kTerms / 2>(span, store, typename Chosen::Terms{list, count, call.rowBytes});
+    });
+  }
+};
+
+struct Return {
+  int32_t row;
+  int32_t column;
+};
+
+template <class Records>
+void sendTile(const CombineCall& call, int home, int token, Span span) {
+  if (staysInPlace(call, home) || !isActive(home) || call.inputRows == 0) return;
+  auto* returns = warpList<Return>(call.map.topk);
+  const int count = warpCollect(returns, call.map.topk, [&](int column, Return& found) {
+    found = {opened(call, rowsOf(call.map, home, token)[column], call.inputRows), column};
+    return found.row >= 0;
+  });
+  LANEWAY_ROLLED
+  for (int index = 0; index < count; ++index) {
+    const int32_t row = returns[index].row;
+    const hw::Use use = isNear(call, home) ? hw::Use::kKept : hw::Use::kAgain;
+    const auto make = [&](char* record) { Records::make(call, row, span, record, use); };
+    char* record = recordOn(call, home, call.peers.rank, token, returns[index].column);
+    if (isNear(call, home)) {
+      make(record);
+    } else if constexpr (kAcrossTeams) {
+      sendThroughOutbox(call, home, record - exchange().inboxes[home],
+                        Records::kWhole ? combinedBytes(call.format, call.rowBytes) : call.rowBytes, make);
+    }
+  }
+}
+
+// With masks, a flag tells a home how many of its tokens the sender knows of. Unless that is all, the sender had masked
+// it at the dispatch and has no rows for it.
+template <class Records>
+int listTerms(const CombineCall& call, int token, Addend* terms) {
+  const int self = call.peers.rank;
+  return warpCollect(terms, call.map.topk, [&](int column, Addend& term) {
+    const int index = token * call.map.topk + column;
+    const int32_t makerWord = call.map.makers[index];
+    const int32_t ownWord = rowsOf(call.map, self, token)[column];
+    const float weight = call.weights.data == nullptr ? 1 : weightAt(call.weights, index);
+    const int maker = opened(call, makerWord, spec::kRanks);
+    if (maker < 0 || (spec::kMasks && exchange().batches[maker] != call.tokens)) return false;
+    if (staysInPlace(call, maker)) {
+      const int32_t ownRow = opened(call, ownWord, call.inputRows);
+      term = {call.input.denseRow(greater(ownRow, 0)), weight};
+      return ownRow >= 0;
+    }
+    term = Records::addendOf(call, recordOn(call, self, maker, token, column), weight);
+    return true;
+  });
 }
 
 // This lane's part of the output, cut into what a warp sums in one pass.
 class Slices {
  public:
-  // The sender of an NVFP4 row needs all of it, so lanes cannot share it.
-  Slices(const CombineCall& call, bool fp4)
+  Slices(const CombineCall& call, bool mayShare)
       : call_(call),
-        share_(shareOf(call.tokens, !fp4)),
+        share_(shareOf(call.tokens, mayShare)),
         perTile_(divideUp(share_.shareBytes(call.tileBytes), kPassBytes)),
         perToken_(perTile_ * call.tiles) {}
 
@@ -163,22 +172,24 @@ class Slices {
 };
 
 // Collective over the lane.
-template <class Format, bool kFp4>
+template <class Records>
 void receive(const CombineCall& call) {
   // A warp lists its first terms while the flags are on their way, unless the list depends on what comes.
-  bool awaited = spec::kMasks || kFp4;
+  bool awaited = spec::kMasks || Records::kWhole;
   if (awaited && !awaitFlags(call)) return;
-  const Slices slices(call, kFp4);
+  const Slices slices(call, !Records::kWhole);
   Addend* terms = warpList<Addend>(call.map.topk);
   LANEWAY_ROLLED
   for (int slice = Lane::warp(); slice < slices.count() || !awaited; slice = nextJob(1)) {
     const bool real = slice < slices.count();
     const int token = slices.token(slice);
     const Span span = slices.span(slice);
-    const int count = real ? listTerms<kFp4>(call, token, terms) : 0;
+    const int count = real ? listTerms<Records>(call, token, terms) : 0;
     if (!awaited && !awaitFlags(call)) return;
     awaited = true;
-    if (real) reduceSlice<Format, kFp4>(call, terms, count, token, span);
+    if (real)
+      Records::sum(call, terms, count, span,
+                   [&](uint32_t offset, const hw::Vector& sum) { storeResult(call, token, offset, sum); });
   }
 }
 
@@ -205,7 +216,7 @@ bool openRowMap(const CombineCall& call, const RowMapHeader& header) {
   return false;
 }
 
-template <class Format, bool kFp4>
+template <class Records>
 void combine(const CombineCall& call) {
   prefetchRows(call);
   // All ranks must return the rows of the same dispatch.
@@ -213,22 +224,22 @@ void combine(const CombineCall& call) {
   openExchange(call, header.dispatch);
   const bool begins = openRowMap(call, header);
   if (begins && call.sends) {
-    forEachTile(0, call.peers.rank, static_cast<int>(call.tiles), /*mayShare=*/!kFp4,
+    forEachTile(0, call.peers.rank, static_cast<int>(call.tiles), /*mayShare=*/!Records::kWhole,
                 [&](int home, const Share& share, int token, uint32_t tile) {
-                  sendTile<kFp4>(call, home, token, share.partOf(tile, call.tileBytes, call.rowBytes));
+                  sendTile<Records>(call, home, token, share.partOf(tile, call.tileBytes, call.rowBytes));
                 });
     postFlags(call, [](int home) { return exchange().batches[home]; }, [] {});
   }
-  if (begins && call.receives) receive<Format, kFp4>(call);
+  if (begins && call.receives) receive<Records>(call);
   // Nobody is to use a failed call unawares.
   closeExchange(call, /*writer=*/false, [&] { fillWithNan(call.output, int64_t{call.tokens} * call.rowBytes); });
 }
 
 }  // namespace
 
-LANEWAY_KERNEL(combine_bf16, kWarps, CombineCall) { combine<Bf16, false>(call); }
-LANEWAY_KERNEL(combine_fp16, kWarps, CombineCall) { combine<Fp16, false>(call); }
-LANEWAY_KERNEL(combine_fp32, kWarps, CombineCall) { combine<Fp32, false>(call); }
-LANEWAY_KERNEL(combine_quantized, kWarps, CombineCall) { combine<Bf16, true>(call); }
+LANEWAY_KERNEL(combine_bf16, kWarps, CombineCall) { combine<PlainRecords<Bf16>>(call); }
+LANEWAY_KERNEL(combine_fp16, kWarps, CombineCall) { combine<PlainRecords<Fp16>>(call); }
+LANEWAY_KERNEL(combine_fp32, kWarps, CombineCall) { combine<PlainRecords<Fp32>>(call); }
+LANEWAY_KERNEL(combine_quantized, kWarps, CombineCall) { combine<QuantizedRecords>(call); }
 
 }  // namespace laneway::ll

@@ -5,7 +5,7 @@
 // For another team the record is made at home and then put, to the relay or, if it is pushed, to each receiver.
 #include "jit_templates/ll/move.cuh"
 #include "jit_templates/ll/picks.cuh"
-#include "jit_templates/rows/fp8.cuh"
+#include "jit_templates/rows/quantized.cuh"
 
 namespace laneway::ll {
 namespace {
@@ -20,12 +20,6 @@ Tile tileAt(const DispatchCall& call, const Share& share, uint32_t index) {
   const bool scales = index >= call.tokenPart.tiles;
   const Part& part = scales ? call.scalePart : call.tokenPart;
   return {share.partOf(index - (scales ? call.tokenPart.tiles : 0), part.tileBytes, part.rowBytes), part};
-}
-
-// The scales that the library works out for a tile. They travel with it, since only its lane knows when they are
-// there.
-Tile fp8ScalesOf(const DispatchCall& call, const Span& tokens) {
-  return {{tokens.offset / kElementsPerScaleByte, tokens.bytes / kElementsPerScaleByte}, call.scalePart};
 }
 
 int tileCount(const DispatchCall& call) { return static_cast<int>(call.tokenPart.tiles + call.scalePart.tiles); }
@@ -79,37 +73,55 @@ int listTargets(const DispatchCall& call, const Part& part, int token, char** ta
   });
 }
 
-void sendQuantized(const DispatchCall& call, int token, const Tile& tile) {
-  char** targets = warpList<char*>(call.map.topk);
-  char** scaleTargets = targets + call.map.topk;
-  const int copies = listTargets(call, call.tokenPart, token, targets);
-  const int scaleCopies = listTargets(call, call.scalePart, token, scaleTargets);
-  const char* input = tile.part.input + 2 * (static_cast<uint64_t>(token) * tile.part.rowBytes + tile.offset);
-  quantizeFp8(
-      tile.bytes, call.fp8, [&](uint32_t offset) { return hw::loadVector(input + offset, hw::Use::kOnce); },
-      [&](uint32_t element, const hw::Vector& packed) {
-        LANEWAY_ROLLED
-        for (int copy = 0; copy < copies; ++copy)
-          hw::storeVector(targets[copy] + tile.offset + element, packed, hw::Use::kAgain);
-      },
-      [&]<class Scale>(uint32_t offset, Scale scale) {
-        LANEWAY_ROLLED
-        for (int copy = 0; copy < scaleCopies; ++copy) {
-          hw::storePeer(reinterpret_cast<Scale*>(scaleTargets[copy] + tile.offset / kElementsPerScaleByte + offset),
-                        scale);
-        }
-      });
+// Where a tile lies once the flags have come.
+const char* recordFrom(const DispatchCall& call, int home, int token, const Tile& tile) {
+  return recordIn(call, regionOn(call, call.pushes ? call.peers.rank : home, home), token, tile.part) + tile.offset;
 }
 
-void sendCopied(const DispatchCall& call, int token, const Tile& tile) {
-  const Part& part = tile.part;
-  char** targets = warpList<char*>(call.map.topk);
-  const int copies = listTargets(call, part, token, targets);
-  move(
-      part.input + static_cast<uint64_t>(token) * part.rowBytes + tile.offset, hw::Use::kOnce, tile.bytes,
-      part.inputAligned && (part.window == nullptr || part.outputAligned), copies,
-      [&](int copy) { return targets[copy] + tile.offset; }, hw::Use::kAgain);
-}
+// The two kinds of rows. Each sends a tile, and receives one into the listed rows. Both are collective over the warp.
+
+struct Copied {
+  static void send(const DispatchCall& call, int token, const Tile& tile) {
+    char** targets = warpList<char*>(call.map.topk);
+    const int copies = listTargets(call, tile.part, token, targets);
+    moveOut(
+        tile.part.input, token, tile, copies, [&](int copy) { return targets[copy] + tile.offset; }, hw::Use::kAgain);
+  }
+  static void receive(const DispatchCall& call, int home, int token, const Tile& tile, const int32_t* rows,
+                      int copies) {
+    // All receivers read a record soon after each other. Only the many stores of expert-major could evict it meanwhile.
+    const hw::Use use = call.map.expertMajor ? hw::Use::kAgain : hw::Use::kOnce;
+    if (tile.part.window == nullptr)
+      moveIn(recordFrom(call, home, token, tile), use, tile.part.output, tile, rows, copies);
+  }
+};
+
+// A tile's scales travel with it, since only its lane knows when they are there.
+struct Quantized {
+  static Tile scalesOf(const DispatchCall& call, Span values) {
+    const auto before = [&](uint32_t byte) {
+      return byte == call.tokenPart.rowBytes ? call.scalePart.rowBytes : call.byValuesPerScale.divide(byte);
+    };
+    return {{before(values.offset), before(values.offset + values.bytes) - before(values.offset)}, call.scalePart};
+  }
+  static void send(const DispatchCall& call, int token, const Tile& tile) {
+    const auto storing = [&](const Tile& part, char** targets) {
+      return storingAt(listTargets(call, part.part, token, targets),
+                       [targets, offset = part.offset](int copy) { return targets[copy] + offset; });
+    };
+    char** targets = warpList<char*>(call.map.topk);
+    const auto storeValues = storing(tile, targets);
+    const auto storeScale = storing(scalesOf(call, tile), targets + call.map.topk);
+    quantizeSpan(call.quantization, tile.part.input.denseRow(token), tile, storeValues, storeScale);
+  }
+  static void receive(const DispatchCall& call, int home, int token, const Tile& tile, const int32_t* rows,
+                      int copies) {
+    Copied::receive(call, home, token, tile, rows, copies);
+    const Tile scales = scalesOf(call, tile);
+    if (scales.part.window == nullptr)
+      moveInByWords(recordFrom(call, home, token, scales), scales.part.output, scales, rows, copies);
+  }
+};
 
 // Starts the loads that would otherwise follow each other: the ids, and this lane's first weights and tokens.
 void prefetchInputs(const DispatchCall& call, Share share) {
@@ -121,10 +133,9 @@ void prefetchInputs(const DispatchCall& call, Share share) {
     const int index = share.first * call.map.topk + column;
     hw::prefetchLine(static_cast<const char*>(call.inputWeights.data) + index * (call.inputWeights.narrow ? 2 : 4));
   }
-  const uint32_t bytes = call.tokenPart.rowBytes * (call.fp8 == Fp8::kOff ? 1 : 2);
-  if (!leadsWarp() || Lane::warp() >= share.tokens || share.index() != 0 || !call.tokenPart.inputAligned) return;
-  hw::prefetch(call.tokenPart.input + static_cast<uint64_t>(share.first + Lane::warp()) * bytes,
-               lesser(bytes, 4 * kLargestTile), hw::Use::kAgain);
+  const Strided& input = call.tokenPart.input;
+  if (!leadsWarp() || Lane::warp() >= share.tokens || share.index() != 0 || !input.movesByVectors()) return;
+  hw::prefetch(input.denseRow(share.first + Lane::warp()), lesser(input.rowBytes, 4 * kLargestTile), hw::Use::kAgain);
 }
 
 // Collective over the lane. Puts this lane's records to the other teams.
@@ -150,7 +161,7 @@ void putRecords(const DispatchCall& call, const Share& share) {
 }
 
 // Collective over the lane. Returns false if the group has failed.
-template <bool kQuantizes>
+template <class Rows>
 bool send(const DispatchCall& call, const BatchOrder& order) {
   if (isDirect(call)) greet(call);
   order.count();
@@ -165,11 +176,8 @@ bool send(const DispatchCall& call, const BatchOrder& order) {
   }
   const Share share = shareOf(call.tokens);
   const int tiles = tileCount(call);
-  forEachJob(0, share.tokens * tiles, [&](int job) {
-    const int token = share.first + job / tiles;
-    if constexpr (kQuantizes) return sendQuantized(call, token, tileAt(call, share, job % tiles));
-    sendCopied(call, token, tileAt(call, share, job % tiles));
-  });
+  forEachJob(0, share.tokens * tiles,
+             [&](int job) { Rows::send(call, share.first + job / tiles, tileAt(call, share, job % tiles)); });
   if constexpr (kAcrossTeams) putRecords(call, share);
   postFlags(call, [&](int /*rank*/) { return call.tokens; }, [&] { order.sendAcross(); });
   return true;
@@ -233,9 +241,8 @@ void notePick(const DispatchCall& call, int home, int token, const char* picks, 
   if (expert >= 0) hw::tally(call.peers.state->expertTokens() + expert, 1);
 }
 
-template <bool kQuantizes>
+template <class Rows>
 void receiveTile(const DispatchCall& call, int home, const Share& share, int token, uint32_t index) {
-  const int self = call.peers.rank;
   const bool describes = index == 0 && share.index() == 0;
   const char* picks = regionFrom(call, home) + picksOffset(call, share, token);
   int32_t* rows = warpList<int32_t>(call.map.topk);
@@ -247,20 +254,7 @@ void receiveTile(const DispatchCall& call, int home, const Share& share, int tok
     return row >= 0;
   });
   if (copies == 0) return;
-  const Tile own = tileAt(call, share, index);
-  // All receivers read a record soon after each other. Only the many stores of expert-major could evict it meanwhile.
-  const hw::Use recordUse = call.map.expertMajor ? hw::Use::kAgain : hw::Use::kOnce;
-  LANEWAY_ROLLED
-  for (int pass = 0; pass < (kQuantizes ? 2 : 1); ++pass) {
-    const Tile tile = pass == 0 ? own : fp8ScalesOf(call, own);
-    const Part& part = tile.part;
-    if (part.window != nullptr) continue;
-    move(
-        recordIn(call, regionOn(call, call.pushes ? self : home, home), token, part) + tile.offset, recordUse,
-        tile.bytes, part.outputAligned, copies,
-        [&](int copy) { return part.output + static_cast<uint64_t>(rows[copy]) * part.rowBytes + tile.offset; },
-        hw::Use::kOnce);
-  }
+  Rows::receive(call, home, token, tileAt(call, share, index), rows, copies);
   if (!describes || call.map.expertMajor) return;
   warpFor(call.map.topk, [&](int column) { describeRow(call, rows[0], column, kept[column]); });
 }
@@ -279,7 +273,7 @@ void closeBlocks(const DispatchCall& call) {
   }
 }
 
-template <bool kQuantizes>
+template <class Rows>
 void receive(const DispatchCall& call) {
   const int self = call.peers.rank;
   if (Lane::isLast()) {
@@ -290,7 +284,7 @@ void receive(const DispatchCall& call) {
   if (!call.placement.hasExperts(self)) return;
   if (call.map.expertMajor) placeHomes(call);
   forEachTile(1, self, tileCount(call), /*mayShare=*/true, [&](int home, const Share& share, int token, uint32_t tile) {
-    receiveTile<kQuantizes>(call, home, share, token, tile);
+    receiveTile<Rows>(call, home, share, token, tile);
   });
   if (!call.map.expertMajor) closeBlocks(call);
 }
@@ -310,22 +304,22 @@ uint32_t windowsDigest(const DispatchCall& call) {
   return isDirect(call) ? (keyOf(call.tokenPart) * kMultiplier + keyOf(call.scalePart)) * kMultiplier >> 40 : 0;
 }
 
-template <bool kQuantizes>
+template <class Rows>
 void moveRows(const DispatchCall& call) {
   if (call.sends) prefetchInputs(call, shareOf(call.tokens));
   openExchange(call, windowsDigest(call));
   if (isDirect(call) && Lane::warp() == kWarps - 2 && leadsWarp()) beginWriting(call.peers);
   const BatchOrder order(call);
   Lane::sync();
-  const bool sent = !exchange().failedAtEntry && (!call.sends || send<kQuantizes>(call, order));
-  if (sent && call.receives && awaitFlags(call)) receive<kQuantizes>(call);
+  const bool sent = !exchange().failedAtEntry && (!call.sends || send<Rows>(call, order));
+  if (sent && call.receives && awaitFlags(call)) receive<Rows>(call);
   closeExchange(call, /*writer=*/isDirect(call), [&] { clearOutputs(call); });
 }
 
 }  // namespace
 
 // Quantizing needs every register, so it has an entry of its own.
-LANEWAY_KERNEL(dispatch, kWarps, DispatchCall) { moveRows<false>(call); }
-LANEWAY_KERNEL(dispatch_computing, kWarps, DispatchCall) { moveRows<true>(call); }
+LANEWAY_KERNEL(dispatch, kWarps, DispatchCall) { moveRows<Copied>(call); }
+LANEWAY_KERNEL(dispatch_quantized, kWarps, DispatchCall) { moveRows<Quantized>(call); }
 
 }  // namespace laneway::ll

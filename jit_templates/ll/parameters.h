@@ -66,18 +66,20 @@ struct RowMap {
   bool expertMajor;
 };
 
-// The tokens or the scales of a dispatch.
-struct Part {
-  const char* input;
-  char* output;
-  void* window;  // if not null, senders write straight to the output, which lies at `windowOffset` in it
-  uint64_t windowOffset;
+// Equal tiles of a row, which a warp moves in whole passes.
+struct Cut {
   uint32_t rowBytes;
-  uint32_t recordOffset;
   uint32_t tiles;
   uint32_t tileBytes;
-  bool inputAligned;  // the rows start and end at multiples of kVectorBytes
-  bool outputAligned;
+  uint32_t recordOffset;
+};
+
+// The tokens or the scales of a dispatch.
+struct Part : Cut {
+  Strided input;
+  Strided output;
+  void* window;  // if not null, senders write straight to the output, which lies at `windowOffset` in it
+  uint64_t windowOffset;
 };
 
 struct Weights {
@@ -85,13 +87,17 @@ struct Weights {
   bool narrow;  // BF16 in place of FP32
 };
 
-struct DispatchCall : ExchangeCall {
-  RowMap map;
-  Part tokenPart;
-  Part scalePart;
-  uint64_t picks;  // offsets in a region, which starts with int32_t[lane or, from another team, place][count]
+// Offsets in a region, which starts with int32_t[lane or, from another team, place][count].
+struct RegionLayout {
+  uint64_t picks;
   uint64_t records;
   uint32_t recordBytes;
+};
+
+struct DispatchCall : ExchangeCall, RegionLayout {
+  RowMap map;
+  Part tokenPart;
+  Part scalePart;  // it has no tiles if the kernel makes it, since the scales then travel with their values
   Divisor byTopk;
   Placement placement;
   Ids ids;
@@ -101,35 +107,29 @@ struct DispatchCall : ExchangeCall {
   int32_t* counters;  // expert-major: rows of each expert; rank-major: rows from each rank, or null
   int32_t tokens;
   int32_t firstExpertId;  // added to local expert numbers in `outputIds`
-  Fp8 fp8;
-  bool pushes;  // records go to their receivers; otherwise they stay at home and are pulled
+  Quantization quantization;
+  Divisor byValuesPerScale;  // in bytes
+  bool pushes;               // records go to their receivers; otherwise they stay at home and are pulled
 };
 
-struct CombineCall : ExchangeCall {
-  RowMap map;
-  const char* input;
-  const float* inputScales;  // NVFP4: the caller's scale of each row, or null
-  char* output;
-  Weights weights;  // null in the rank-major layout
-  uint32_t rowBytes;
-  uint32_t tiles;
-  uint32_t tileBytes;
+struct CombinePlan : Cut {
   uint32_t recordBytes;
   uint64_t senderBytes;  // the distance between the records of two senders; 0 if they share them
   int32_t recordsPerToken;
-  int32_t tokens;
-  int32_t inputRows;
   bool recordPerColumn;  // otherwise there is one for each sender
-  bool inputAligned;
-  bool outputAligned;
-  bool readsOwnRows;  // this rank sums its own rows from the input, and makes no records of them
 };
 
-// One row of a combine's sum, as a warp lists it in shared memory. A dispatch lists destinations in the same room.
-struct Addend {
-  const char* row;
-  float weight;
-  float inverseScale;  // NVFP4
+struct CombineCall : ExchangeCall, CombinePlan {
+  RowMap map;
+  Strided input;
+  const float* rowScales;  // the caller's scale of each row, or null
+  char* output;
+  Weights weights;  // null in the rank-major layout
+  int32_t tokens;
+  int32_t inputRows;
+  FormatId format;
+  bool outputAligned;
+  bool readsOwnRows;  // this rank sums its own rows from the input, and makes no records of them
 };
 
 // In a small batch, 2 to this power lanes share each token; see share.cuh.

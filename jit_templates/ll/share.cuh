@@ -6,12 +6,6 @@
 
 namespace laneway::ll {
 
-// Bytes of a row.
-struct Span {
-  uint32_t offset;
-  uint32_t bytes;
-};
-
 // A run of tokens. In a small batch several lanes have the same token, and each takes a share of every tile of it,
 // since one SM would take longer over the copies than everything else in the call does.
 struct Share : Run {

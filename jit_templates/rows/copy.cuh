@@ -5,7 +5,7 @@
 
 namespace laneway {
 
-// Any thread may call `load`, `store`, `countStores` and `drain` on its own. The other calls are collective over the
+// Any thread may call `load`, `store`, `countStores` and the drains on its own. The other calls are collective over the
 // warp.
 class Copy {
  public:
@@ -41,6 +41,11 @@ class Copy {
   void drain() {
     hw::awaitStoresLanded();
     stores_.await();
+    copying_ = false;
+  }
+  // The same, but a paced link need not have carried what `countStores` told it of.
+  void drainCopies() {
+    if (!spec::kPaced || copying_) drain();
   }
 
   // Starts a round in which this thread will load `bytes` in all. Their place must have been reclaimed if a store has
@@ -66,6 +71,7 @@ class Copy {
     const int64_t now = pacersTime();
     hw::bulkStore(to, from, bytes, use);
     stores_.bookStore(hop, bytes, now);
+    copying_ = true;
   }
 
   // Tells a paced link of bytes that the warp is about to store from its registers.
@@ -82,6 +88,7 @@ class Copy {
  private:
   uint64_t* counter_ = nullptr;
   uint32_t rounds_ = 0;
+  bool copying_ = false;
   Pacer loads_;
   Pacer stores_;
 };

@@ -2,18 +2,19 @@
 #pragma once
 
 #include "jit_templates/group/threads.cuh"
+#include "jit_templates/rows/format.h"
 #include "spec.h"
 
 namespace laneway {
 
-// A sum beyond the format becomes its largest finite value. NaN fails both tests and stays.
+// A sum beyond the dtype becomes its largest finite value. NaN fails both tests and stays.
 constexpr float clip(float sum, float largest) {
   if (sum > largest) return largest;
   return sum < -largest ? -largest : sum;
 }
 
-// A format says how to widen and narrow the elements in one 32-bit word, and how to add two such words. That gives the
-// same bits as adding in fp32 and narrowing, since fp32 has over twice the digits of a 16-bit format.
+// A dtype says how to widen and narrow the elements in one 32-bit word, and how to add two such words. That gives the
+// same bits as adding in fp32 and narrowing, since fp32 has over twice the digits of a 16-bit dtype.
 struct Bf16 {
   static constexpr int kPerWord = 2;
   static constexpr float kLargest = 0x1.FEp127F;
@@ -37,16 +38,16 @@ struct Fp32 {
   static uint32_t add(uint32_t a, uint32_t b) { return hw::bitCast<uint32_t>(widen(a, 0) + widen(b, 0)); }
 };
 
-template <class Format>
+template <class Element>
 float elementOf(const hw::Vector& vector, int element) {
-  return Format::widen(vector.words[element / Format::kPerWord], element % Format::kPerWord);
+  return Element::widen(vector.words[element / Element::kPerWord], element % Element::kPerWord);
 }
 
 // The running sums of one vector. They start at +0, so adding a vector of zeros never changes a bit.
-template <class Format>
+template <class Element>
 class VectorSum {
  public:
-  static constexpr int kElements = 4 * Format::kPerWord;
+  static constexpr int kElements = 4 * Element::kPerWord;
 
   // Adds `weight` times `valueOf(element)` to each sum.
   template <class ValueOf>
@@ -57,19 +58,19 @@ class VectorSum {
     }
   }
   void add(float weight, const hw::Vector& term) {
-    add(weight, [&](int element) { return elementOf<Format>(term, element); });
+    add(weight, [&](int element) { return elementOf<Element>(term, element); });
   }
 
-  // Only the 16-bit formats clip.
+  // Only the 16-bit dtypes clip.
   hw::Vector rounded(bool clips = spec::kClip) const {
     hw::Vector result;
     LANEWAY_UNROLL
     for (int word = 0; word < 4; ++word) {
-      float pair[]{sums_[word * Format::kPerWord], sums_[(word + 1) * Format::kPerWord - 1]};
-      if constexpr (Format::kPerWord == 2) {
-        for (float& sum : pair) sum = clips ? clip(sum, Format::kLargest) : sum;
+      float pair[]{sums_[word * Element::kPerWord], sums_[(word + 1) * Element::kPerWord - 1]};
+      if constexpr (Element::kPerWord == 2) {
+        for (float& sum : pair) sum = clips ? clip(sum, Element::kLargest) : sum;
       }
-      result.words[word] = Format::narrow(pair);
+      result.words[word] = Element::narrow(pair);
     }
     return result;
   }
@@ -78,53 +79,59 @@ class VectorSum {
   float sums_[kElements] = {};
 };
 
-struct AddPlain {
-  template <class Sum>
-  void operator()(Sum& sum, float weight, const hw::Vector& loaded) const {
-    sum.add(weight, loaded);
-  }
+// The terms of a sum are a type with a `count`, a `load(term, offset)` of what a vector of the result takes from one
+// row, and an `add(sum, term, loaded)`. These are listed rows of the result's own dtype.
+template <class Element>
+struct PlainTerms {
+  const Addend* list;
+  int count;
+
+  hw::Vector load(int term, uint32_t offset) const { return hw::loadVector(list[term].row + offset, hw::Use::kOnce); }
+  void add(VectorSum<Element>& sum, int term, const hw::Vector& loaded) const { sum.add(list[term].weight, loaded); }
 };
 
 // Adds from 1 to `kCount` terms from `first`, whose loads are all in flight at once.
-template <int kCount, class Sum, class OffsetOf, class Load, class Weigh, class Add>
-void addTerms(Sum (&sums)[kVectorsPerThread], int first, int terms, OffsetOf offsetOf, Load load, Weigh weigh,
-              Add add) {
+template <int kCount, class Sum, class Terms, class OffsetOf>
+void addTerms(Sum (&sums)[kVectorsPerThread], const Terms& terms, int first, OffsetOf offsetOf) {
   // Left undefined, these would be taken for live all through the loops around, and spill.
-  hw::Vector loaded[kCount][kVectorsPerThread] = {};
-  decltype(weigh(0)) weights[kCount];
+  decltype(terms.load(0, 0)) loaded[kCount][kVectorsPerThread] = {};
   LANEWAY_UNROLL
   for (int term = 0; term < kCount; ++term) {
-    if (term != 0 && first + term >= terms) break;
+    if (term != 0 && first + term >= terms.count) break;
     LANEWAY_UNROLL
     for (int vector = 0; vector < kVectorsPerThread; ++vector)
-      loaded[term][vector] = load(first + term, offsetOf(vector));
-    weights[term] = weigh(first + term);
+      loaded[term][vector] = terms.load(first + term, offsetOf(vector));
   }
   LANEWAY_UNROLL
   for (int term = 0; term < kCount; ++term) {
-    if (term != 0 && first + term >= terms) break;
+    if (term != 0 && first + term >= terms.count) break;
     LANEWAY_UNROLL
-    for (int vector = 0; vector < kVectorsPerThread; ++vector) add(sums[vector], weights[term], loaded[term][vector]);
+    for (int vector = 0; vector < kVectorsPerThread; ++vector)
+      terms.add(sums[vector], first + term, loaded[term][vector]);
   }
 }
 
-// Sums bytes `begin` to `end` of `terms` rows over the warp. `load(term, offset)` gives a vector of a row, `add` adds
-// it with `weigh(term)`, and `store(offset, vector)` takes a result. A thread has the loads of `kTerms` rows in flight.
-// Before those come `kFirstTerms` rows, which can be more, since no sums take registers yet.
-template <class Format, int kTerms, int kFirstTerms = 0, class Load, class Weigh, class Store, class Add = AddPlain>
-void reduce(int terms, uint32_t begin, uint32_t end, Load load, Weigh weigh, Store store, Add add = {}) {
+// Sums a span of `terms`, and then of any `more`, over the warp. `store(offset, vector)` takes the results. A thread
+// has the loads of `kTerms` rows in flight. Before those come `kFirstTerms` rows, which can be more, since no sums take
+// registers yet.
+template <class Element, int kTerms, int kFirstTerms = 0, class Store, class Terms, class... More>
+void reduce(Span span, Store store, const Terms& terms, const More&... more) {
   constexpr uint32_t kStride = hw::kWarpWidth * kVectorBytes;
+  const uint32_t end = span.offset + span.bytes;
   LANEWAY_ROLLED
-  for (uint32_t at = begin + hw::thread() * kVectorBytes; at < end; at += kVectorsPerThread * kStride) {
+  for (uint32_t at = span.offset + hw::thread() * kVectorBytes; at < end; at += kVectorsPerThread * kStride) {
     // A vector beyond the end repeats the first, which costs less than a branch around each load.
     const auto offsetOf = [&](int vector) { return at + vector * kStride < end ? at + vector * kStride : at; };
-    VectorSum<Format> sums[kVectorsPerThread];
+    VectorSum<Element> sums[kVectorsPerThread];
+    const auto addFrom = [&](int first, const auto& some) {
+      LANEWAY_ROLLED
+      for (; first < some.count; first += kTerms) addTerms<kTerms>(sums, some, first, offsetOf);
+    };
     if constexpr (kFirstTerms != 0) {
-      if (terms != 0) addTerms<kFirstTerms>(sums, 0, terms, offsetOf, load, weigh, add);
+      if (terms.count != 0) addTerms<kFirstTerms>(sums, terms, 0, offsetOf);
     }
-    LANEWAY_ROLLED
-    for (int first = kFirstTerms; first < terms; first += kTerms)
-      addTerms<kTerms>(sums, first, terms, offsetOf, load, weigh, add);
+    addFrom(kFirstTerms, terms);
+    (addFrom(0, more), ...);
     LANEWAY_UNROLL
     for (int vector = 0; vector < kVectorsPerThread; ++vector) {
       if (at + vector * kStride < end) store(at + vector * kStride, sums[vector].rounded());

@@ -33,16 +33,16 @@ void checkPipe(const PipePlan& pipe, const Rings& rings, int mostWarps) {
   CHECK(pipe.slots.listOffset >= pipe.tiling.recordBytes);
 }
 
-void checkDispatch(const Plan& group, CallShape shape, RowShape rows) {
+void checkDispatch(const Plan& group, CallShape shape, RowSizes rows) {
   CAPTURE(rows.bytes, rows.scaleBytes);
   shape.rows = rows;
   const auto [pipe, direct, sharedBytes] = planDispatch(group, shape);
   const Rings& rings = group.window.dispatch[shape.pass].rings;
-  checkPipe(pipe, rings, group.kernels[group.dispatch(false)].warps);
+  checkPipe(pipe, rings, group.kernels[group.kernel(Entry::kDispatch)].warps);
   checkRing(direct.ring, rings);
   CHECK(direct.slots.bundle * direct.slots.bytes <= pipe.slots.bundle * pipe.slots.bytes);
   CHECK((pipe.ring.depth % kChunks == 0 || !group.config.acrossTeams()));
-  CHECK(pipe.slots.bytes >= pipe.slots.listOffset + rows.topk * sizeof(int32_t));
+  CHECK(pipe.slots.bytes >= pipe.slots.listOffset + shape.topk * sizeof(int32_t));
   CHECK(sharedBytes <= static_cast<size_t>(group.config.device.sharedBytes));
 }
 
@@ -54,19 +54,20 @@ void checkSums(const Tiling& tiling, const Slots& slots, int terms) {
 
 void checkCombine(const Plan& group, const CallShape& shape) {
   const GroupConfig& config = group.config;
-  const int topk = shape.rows.topk;
+  const int topk = shape.topk;
   const auto [pipe, sums, sharedBytes] = planCombine(group, shape);
   const PipeLayout& layout = group.window.combine[shape.pass];
-  checkPipe(pipe, layout.rings, group.kernels[group.combine(shape.format)].warps);
+  checkPipe(pipe, layout.rings, group.kernels[group.kernel(shape.entry)].warps);
   CHECK(pipe.slots.rowsBytes >= pipe.tiling.recordBytes);
   checkSums(pipe.tiling, pipe.slots, shape.expertMajor ? std::min(topk, config.localExperts()) : 1);
   CHECK(pipe.slots.listOffset - pipe.slots.rowsBytes >=
-        (shape.rows.quantized ? mxRecordBytes(pipe.tiling.tileBytes) : 0));
+        (shape.rows.quantizes() ? combinedBytes(shape.rows.format, pipe.tiling.tileBytes) : 0));
   if (config.acrossTeams()) checkRing(pipe.networkRing, layout.inboxes);
   if (shape.offersWindow) checkSums(sums.directTiling, sums.directSlots, std::min(topk, config.teamSize));
   CHECK(sharedBytes <= static_cast<size_t>(config.device.sharedBytes));
   // Another rank has another batch, and may offer no window.
-  const PipePlan other = planCombine(group, {shape.rows, shape.pass, 1, false, shape.expertMajor}).pipe;
+  const PipePlan other =
+      planCombine(group, {shape.rows, shape.topk, shape.entry, shape.pass, 1, false, shape.expertMajor}).pipe;
   CHECK((other.tiling.tileBytes == pipe.tiling.tileBytes && other.ring.depth == pipe.ring.depth));
 }
 
@@ -76,16 +77,18 @@ void checkCalls(const Plan& group, Pass pass) {
     for (const int topk : {1, 9, config.maxTopk}) {
       if (bytes > config.maxRowBytes) continue;
       CAPTURE(bytes, topk);
-      const CallShape shape{{bytes, topk}, pass, kMaxTokens, /*offersWindow=*/topk != 9};
-      checkDispatch(group, shape, {.bytes = bytes, .topk = topk, .weights = true});
+      const CallShape shape{{bytes}, topk, Entry::kDispatch, pass, kMaxTokens, /*offersWindow=*/topk != 9};
+      checkDispatch(group, shape, {bytes});
       if (bytes > 16) {
-        checkDispatch(group, shape, {.bytes = 16, .topk = topk, .scaleBytes = bytes - 16, .weights = true});
-        checkDispatch(group, shape, {.bytes = bytes - 16, .topk = topk, .scaleBytes = 16, .weights = true});
-        checkDispatch(group, shape, {bytes / 2, topk, bytes / 64, /*weights=*/true, /*quantized=*/true});
+        checkDispatch(group, shape, {16, bytes - 16});
+        checkDispatch(group, shape, {bytes - 16, 9});
       }
-      checkCombine(group, shape);
-      for (const bool quantized : {false, true})
-        checkCombine(group, {{.bytes = bytes, .topk = topk, .quantized = quantized}, pass, kMaxTokens, false, true});
+      for (const FormatId format : {FormatId::kFp8, FormatId::kMxFp8, FormatId::kNvFp4, FormatId::kFp8Ue8m0})
+        checkDispatch(group, shape, RowSizes::quantized(format, bytes / 2));
+      checkCombine(group, {{bytes}, topk, Entry::kCombineBf16, pass, kMaxTokens, shape.offersWindow});
+      for (const FormatId format : {FormatId::kPlain, FormatId::kMxFp8, FormatId::kNvFp4})
+        checkCombine(group,
+                     {{bytes, 0, format}, topk, combineEntry(Dtype::kBf16, format), pass, kMaxTokens, false, true});
     }
   }
 }
@@ -165,8 +168,9 @@ TEST_CASE("the rings follow the link, and an eighth of a rank has those of the w
   const auto depths = [](const char* link, const char* sms, int architecture) {
     const Plan group(resolvedFor(kDeepSeekV3, {{"LANEWAY_LINK_GBPS", link}, {"NCCL_EP_COMM_SMS", sms}},
                                  {132, architecture, kH100.sharedBytes}));
-    const CallShape shape{{.bytes = 14336, .topk = 8}};
-    return std::pair(planDispatch(group, shape).pipe.ring.depth, planCombine(group, shape).pipe.ring.depth);
+    const auto shapeOf = [](Entry entry) { return CallShape{{14336}, 8, entry}; };
+    return std::pair(planDispatch(group, shapeOf(Entry::kDispatch)).pipe.ring.depth,
+                     planCombine(group, shapeOf(Entry::kCombineBf16)).pipe.ring.depth);
   };
   const auto hopper = depths("", "16", 90);
   CHECK(depths("370", "16", 90) == hopper);
@@ -246,9 +250,9 @@ TEST_CASE("the DevComm follows the SM count, in one team and across several") {
 TEST_CASE("the SM counts are baked into the programs") {
   const Plan plan(resolvedFor(
       kDeepSeekV3, {{"NCCL_EP_DISPATCH_SMS", "24"}, {"NCCL_EP_COMBINE_SMS", "5"}, {"NCCL_EP_COMBINE_BWD_SMS", "7"}}));
-  CHECK_THAT(plan.kernels[plan.combine(FormatId::kFp16, kBackward)].program.spec, contains("#define NBLOCKS 7\n"));
-  CHECK_THAT(plan.kernels[plan.dispatch(true)].program.spec, contains("#define NBLOCKS 24\n"));
-  CHECK_THAT(plan.kernels[plan.combine(FormatId::kBf16)].program.spec,
+  CHECK_THAT(plan.kernels[plan.kernel(Entry::kCombineFp16, kBackward)].program.spec, contains("#define NBLOCKS 7\n"));
+  CHECK_THAT(plan.kernels[plan.kernel(Entry::kDispatchQuantized)].program.spec, contains("#define NBLOCKS 24\n"));
+  CHECK_THAT(plan.kernels[plan.kernel(Entry::kCombineBf16)].program.spec,
              contains("#define NBLOCKS 5\n") && contains("kTailSession = 24,"));
 }
 

@@ -1,6 +1,5 @@
 #include <cstdlib>
 #include <future>
-#include <regex>
 
 #include "engine/api/compatibility.h"
 #include "runtime/format.h"
@@ -85,22 +84,31 @@ TEST_CASE("every template compiles with the real NVRTC") {
   }
 }
 
-// The two 16-bit combines of high throughput spill 8 bytes, and may spill no more.
-TEST_CASE("the kernels of the usual shape spill no further registers") {
+TEST_CASE("the kernels of the usual shape spill no registers") {
   GroupConfig config = resolvedFor(kDeepSeekV3);
   std::vector programs{programWith("route", config), programWith("dispatch", config)};
   config.lowLatency = true;
   programs.push_back(programWith("dispatch", config));
-  const std::regex known("function 'combine_(bf|fp)16', 8 bytes spill stores");
-  for (Program& program : programs) {
+  for (Program& program : programs)
     program.options = {"--ptxas-options=--warn-on-spills", "--ptxas-options=--warning-as-error"};
-    try {
-      checkCompiles({program});
-    } catch (const Error& error) {
-      CHECK_THAT(error.what(), contains("jit_templates/ht/combine.cu") && contains("spill stores"));
-      CHECK_THAT(std::regex_replace(error.what(), known, ""), !contains("spill stores"));
-    }
+  checkCompiles(programs);
+}
+
+TEST_CASE("FP4 takes the GPU's own instructions from Blackwell on") {
+  std::vector<Program> programs;
+  for (const int architecture : {90, 100, 103, 120}) {
+    Program& program =
+        programs.emplace_back(programWith("route", resolvedFor({}, {}, {132, architecture, kH100.sharedBytes})));
+    program.files = {"spec.h"};
+    program.spec += formatted(R"(
+      #include "jit_templates/rows/nvfp4.cuh"
+      #if defined(LANEWAY_HAS_E2M1) != {:d}
+      #error
+      #endif
+      __global__ void convert(float* at) {{ *at = laneway::widenE2m1(laneway::packE2m1(at[0], at[1]), 1); }})",
+                              architecture >= 100);
   }
+  checkCompiles(programs);
 }
 
 TEST_CASE("line info is compiled in on request") {

@@ -111,9 +111,9 @@ void makeBadTrainingCalls(Layer& layer, ncclEpHandle_t handle, CUstream stream) 
                                     stream);
   };
   lanewayQuantization_t unknown = LANEWAY_QUANT_MXFP8;
-  storeNumber(unknown, 3);
-  expectError(quantize(unknown), kArgument, "quantization is 3");
-  expectError(quantize(LANEWAY_QUANT_FP8_BLOCK128), kArgument, "multiple of 256");
+  storeNumber(unknown, 5);
+  expectError(quantize(unknown), kArgument, "quantization is 5");
+  expectError(quantize(LANEWAY_QUANT_NONE), kArgument, "needs one");
   expectError(quantize(LANEWAY_QUANT_MXFP8), kArgument, "must be e4m3");
   call.receivedTokens.datatype = ncclFloat8e4m3;
   expectError(quantize(LANEWAY_QUANT_MXFP8), kArgument, "outputs.scales is NULL");

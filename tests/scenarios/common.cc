@@ -57,6 +57,22 @@ void checkBothLayouts(const Trial& trial, Shape shape, const std::function<void(
   }
 }
 
+void checkShapes(const Trial& trial, const std::vector<Shape>& shapes, const CallStyle& style) {
+  Shape largest = trial.fit(shapes.front());
+  largest.expertMajor = true;
+  const OwnedGroup group = createGroup(trial.rank, testConfigFor(largest));
+  for (const Shape& given : shapes) {
+    for (const bool expertMajor : {false, true}) {
+      Shape shape = trial.fit(given);
+      shape.expertMajor = expertMajor;
+      shape.capacity = largest.rowCapacity();
+      during(formatted("formats {} and {}, {} scales", static_cast<int>(shape.dispatchedAs()),
+                       static_cast<int>(shape.combinedAs), shape.scalesPerRow()),
+             [&] { checkOn(trial, group, Workload(shape, trial.seed), style); });
+    }
+  }
+}
+
 void expectError(ncclResult_t result, ncclResult_t code, std::string_view words) {
   const std::string_view message = result == ncclSuccess ? "" : lanewayGetLastError();
   expect(result == code && message.find(words) != std::string_view::npos,

@@ -25,6 +25,8 @@ std::vector<Scenario> backwardScenarios();
 std::vector<Scenario> gradientScenarios();
 std::vector<Scenario> windowScenarios();
 std::vector<Scenario> recipeScenarios();
+std::vector<Scenario> scaleScenarios();
+std::vector<Scenario> capacityScenarios();
 std::vector<Scenario> signalScenarios();
 std::vector<Scenario> handleScenarios();
 std::vector<Scenario> modeScenarios();
@@ -55,6 +57,9 @@ void checkOn(const Trial& trial, const OwnedGroup& group, const Workload& worklo
 // The same on a new group, once in each layout. `edit` may change the workload.
 void checkBothLayouts(const Trial& trial, Shape shape, const std::function<void(Workload&)>& edit = {},
                       int sms = kUsualSms, const CallStyle& style = {});
+
+// The same for several shapes, on one group that is made for the first.
+void checkShapes(const Trial& trial, const std::vector<Shape>& shapes, const CallStyle& style = {});
 
 // What this rank did to each peer's memory since the last call, on the emulator. It fails if that includes polls.
 std::vector<LanewayLinkTraffic> takeTraffic(const Trial& trial);

@@ -136,7 +136,7 @@ std::vector<Scenario> incidentScenarios() {
       {"ranks update with different top-k", 2, topkDiffers, kFixedRanks},
       {"a trap is named on the other ranks", 2, trapTravels, kFatal | kProcessesOnly | kProtocol},
       {"overflow traps", 1, overflowTraps, kFatal | kFixedRanks,
-       "rank 0 receives 160 rows, but max_recv_tokens_per_rank is 100"},
+       "rank 0 receives 160 rows, but its capacity, usually max_recv_tokens_per_rank, is 100"},
   };
 }
 

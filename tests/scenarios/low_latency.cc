@@ -21,11 +21,13 @@ void lanesShareTokens(const Trial& trial) {
     for (int home = 0; home < workload.shape().ranks; ++home)
       workload.shortenBatch(home, std::array{1, 3, 8, 9}[home % 4]);
   };
-  for (const Shape& shape :
-       {Shape{.tokens = 9, .hidden = 7168},
-        {.tokens = 9, .hidden = 4203},
-        {.tokens = 9, .hidden = 2688, .fp4Combine = true, .dispatchRecipe = NCCL_EP_DISP_QUANT_DS_FP8E3M4}}) {
-    checkBothLayouts(trial, shape, shorten, /*sms=*/16, {.sendOnly = shape.fp4Combine});
+  for (const Shape& shape : {Shape{.tokens = 9, .hidden = 7168},
+                             {.tokens = 9, .hidden = 4203},
+                             {.tokens = 9,
+                              .hidden = 2688,
+                              .combinedAs = LANEWAY_QUANT_NVFP4,
+                              .dispatchRecipe = NCCL_EP_DISP_QUANT_DS_FP8E3M4}}) {
+    checkBothLayouts(trial, shape, shorten, /*sms=*/16, {.sendOnly = shape.quantizes()});
   }
 }
 
@@ -85,18 +87,9 @@ void completeOnAnotherStream(const Trial& trial) {
   layer.checkDispatch();
 }
 
-void fp4Combine(const Trial& trial) {
-  for (const int hidden : {16, 1552}) checkBothLayouts(trial, {.tokens = 6, .hidden = hidden, .fp4Combine = true});
-  const Shape shape{.tokens = 6, .fp4Combine = true};
-  checkBothLayouts(trial, shape, [](Workload& workload) {
-    workload.drawValuesFrom(std::array{6.0F, 6.0F, 0.25F, -0.75F, 1.25F, 1.75F, 2.5F, -3.5F, 5.0F});
-  });
-  checkBothLayouts(trial, shape, [](Workload& workload) { workload.drawValuesFrom(std::array{0.0F}); });
-}
-
 // With half of the scale that the library would derive, rows of sixes still come out exact. With none, they are zeros.
 void fp4WithCallersScales(const Trial& trial) {
-  const Shape shape = trial.fit({.tokens = 6, .fp4Combine = true});
+  const Shape shape = trial.fit({.tokens = 6, .combinedAs = LANEWAY_QUANT_NVFP4});
   Workload workload(shape, trial.seed);
   workload.drawValuesFrom(std::array{6.0F});
   const OwnedGroup group = createGroup(trial.rank, testConfigFor(shape));
@@ -243,8 +236,12 @@ void repeatsBeyondTheRoom(const Trial& trial) {
     std::ranges::copy(std::array{1, 0, 0, 0, 2, 0, 0, 0, 3, 0, 0, 0, 0, 0, 0, 0}, padded.ids(home).begin());
   checkOn(trial, createGroup(trial.rank, testConfigFor(shape)), padded);
   for (const int topk : {3, 35}) {
-    shape = trial.fit(
-        {.tokens = 21, .hidden = 16, .experts = 40, .topk = topk, .expertMajor = true, .fp4Combine = topk == 3});
+    shape = trial.fit({.tokens = 21,
+                       .hidden = 16,
+                       .experts = 40,
+                       .topk = topk,
+                       .expertMajor = true,
+                       .combinedAs = topk == 3 ? LANEWAY_QUANT_NVFP4 : LANEWAY_QUANT_NONE});
     Workload crowded(shape, trial.seed);
     for (int home = 0; home < shape.ranks; ++home) {
       for (int64_t& id : crowded.ids(home)) id = id % 4 == 0 ? id : id % 2 * 13;
@@ -264,7 +261,7 @@ void fp4CornerCases(const Trial& trial) {
                     .topk = 2,
                     .expertMajor = true,
                     .lowLatency = true,
-                    .fp4Combine = true};
+                    .combinedAs = LANEWAY_QUANT_NVFP4};
   Workload workload(shape, trial.seed);
   std::ranges::copy(std::array{0, 1}, workload.ids(0).begin());
   const OwnedGroup group = createGroup(trial.rank, testConfigFor(shape));
@@ -315,7 +312,6 @@ std::vector<Scenario> lowLatencyScenarios() {
       {"a send waits for nobody and does all of the sending", 4, sendOnly, kLowLatency | kProtocol},
       {"ncclEpComplete on another stream", 2, completeOnAnotherStream, kLowLatency | kProcessesOnly},
       {"lanes share the tokens of a small batch", 4, lanesShareTokens, kLowLatency | kProtocol | kHeavy | kWideWarps},
-      {"NVFP4 combine", 4, fp4Combine, kLowLatency},
       {"NVFP4 with the caller's scales", 4, fp4WithCallersScales, kLowLatency},
       {"outputs in windows", 4, windowOutputs, kLowLatency | kProtocol},
       {"zero_copy demands a window", 4, zeroCopyDemandsAWindow, kLowLatency},

@@ -51,9 +51,12 @@ Workload drawWorkload(Dice& dice, Shape shape) {
     shape.weighted = dice.oneIn(3) && (shape.expertMajor || !shape.backward);
   }
   if (shape.dtype == ncclBfloat16 && !(shape.weighted && shape.backward) && dice.oneIn(2)) {
-    shape.hidden = 32 * (1 + dice.upTo(kMostRowBytes / 64 - 1));
-    shape.quantization = LANEWAY_QUANT_MXFP8;
-    shape.mxCombine = !shape.lowLatency && dice.oneIn(2);
+    shape.hidden = 8 * (1 + dice.upTo(kMostRowBytes / 16 - 1));
+    shape.combinedAs = dice.among({LANEWAY_QUANT_NONE, LANEWAY_QUANT_MXFP8, LANEWAY_QUANT_NVFP4});
+    shape.quantization = dice.among(
+        {LANEWAY_QUANT_FP8_BLOCK128, LANEWAY_QUANT_FP8_BLOCK128_UE8M0, LANEWAY_QUANT_MXFP8, LANEWAY_QUANT_NVFP4});
+    shape.columnMajorScales = dice.oneIn(2);
+    shape.packedScales = shape.quantization != LANEWAY_QUANT_FP8_BLOCK128 && dice.oneIn(2);
   }
   Workload workload(shape, dice.upTo(1 << 30));
   for (int home = 0; home < shape.ranks; ++home) {
@@ -115,8 +118,8 @@ size_t tokensWithRows(const Received& received, int home) {
 
 Workload withPlainRows(const Workload& workload) {
   Shape shape = workload.shape();
-  shape.backward = shape.weighted = shape.mxCombine = false;
-  shape.quantization.reset();
+  shape.backward = shape.weighted = shape.columnMajorScales = shape.packedScales = false;
+  shape.quantization = shape.combinedAs = LANEWAY_QUANT_NONE;
   return workload.routedAs(shape);
 }
 

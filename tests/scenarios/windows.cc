@@ -16,7 +16,7 @@ void everyMode(const Trial& trial) {
   for (const Shape& shape : std::initializer_list<Shape>{{},
                                                          {.dtype = ncclFloat16, .backward = true},
                                                          {.dtype = ncclFloat32, .weighted = true},
-                                                         {.mxCombine = true},
+                                                         {.combinedAs = LANEWAY_QUANT_MXFP8},
                                                          {.dispatchRecipe = NCCL_EP_DISP_QUANT_FWD},
                                                          {.hidden = 96, .quantization = LANEWAY_QUANT_MXFP8}}) {
     checkBothLayouts(

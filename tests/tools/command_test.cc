@@ -37,10 +37,13 @@ TEST_CASE("an emulated benchmark gives traffic and no times") {
   CHECK_THAT(laneway(smallBench("--emulate")).output, contains("there are no times"));
 }
 
-TEST_CASE("the benchmark verifies each training mode, and its result names the mode") {
+TEST_CASE("the benchmark verifies each mode, and its result names the mode") {
   using Keys = std::vector<const char*>;
   for (const auto& [options, keys] : {std::pair("--window --weighted --fp8", Keys{"window", "weighted", "fp8"}),
                                       {"--backward --mxfp8 --eager", Keys{"backward", "mxfp8", "eager"}},
+                                      {"--nvfp4-dispatch --nvfp4", Keys{"nvfp4_dispatch", "nvfp4"}},
+                                      {"--algorithm ll --ue8m0 --column-major-scales --mxfp8-combine",
+                                       Keys{"ue8m0", "column_major_scales", "mxfp8_combine"}},
                                       {"--backward --weighted --mxfp8-combine --layout expert-major",
                                        Keys{"backward", "weighted", "mxfp8_combine"}}}) {
     const Finished bench = laneway(
@@ -62,14 +65,14 @@ TEST_CASE("a benchmark on a GPU gives times", "[gpu]") {
 
 TEST_CASE("a sweep runs every combination that it can, and shows its progress") {
   const Finished sweep = laneway(
-      "bench --emulate --json --ranks 2 --preset granite3-1b,gpt-oss-120b,qwen3-30b --fp8 --tokens 1..3 --skew 0,1");
+      "bench --emulate --json --ranks 2 --preset granite3-1b,mixtral-8x7b,qwen3-30b --topk 9 --tokens 1..3 --skew 0,1");
   std::vector<std::string> cases;
   for (const auto& result : resultsOf(sweep))
     cases.push_back(formatted("{} {} {}", result["preset"].dump(), result["skew"].dump(), result["tokens"].dump()));
   REQUIRE(cases.size() == 12);
   CHECK(cases[5] == "\"granite3-1b\" 1.0 3");
   CHECK(cases[7] == "\"qwen3-30b\" 0.0 2");
-  CHECK_THAT(sweep.output, contains("[12/12] 3 tokens") && contains("leaving out gpt-oss-120b, 1 tokens: --fp8"));
+  CHECK_THAT(sweep.output, contains("[12/12] 3 tokens") && contains("leaving out mixtral-8x7b, 1 tokens: --topk"));
   CHECK_THAT(laneway(smallBench("--emulate --sms 1,16")).output,
              contains("64, 2 of 2           0   16      20  Laneway"));
 }
@@ -98,7 +101,7 @@ TEST_CASE("bad options are refused with their cause") {
                                        {"--algorithm ll --backward", "need --algorithm ht"},
                                        {"--weighted --backward", "needs --layout expert-major"},
                                        {"--team-size 3", "does not divide the 8 ranks"},
-                                       {"--fp8 --hidden 2880", "a multiple of 128"},
+                                       {"--fp8 --hidden 2884", "a multiple of 8"},
                                        {"--root 127.0.0.1", "needs a launcher"},
                                        {"--eager --graph", "cannot run in a --graph"},
                                        {"--tokens 262144 --hidden 1048576", "Use fewer tokens"}}) {

@@ -37,20 +37,33 @@ void forOwnPieces(const FanCall& call, int warps, Visit visit) {
   });
 }
 
-template <class Format>
+// The others of one row.
+template <class Element>
+struct Others {
+  const FanCall& call;
+  uint64_t first;
+  int count;
+
+  struct Loaded {
+    hw::Vector vector;
+    float weight;
+  };
+  Loaded load(int term, uint32_t offset) const {
+    return {hw::loadVector(call.input + uint64_t{call.rowBytes} * call.others[first + term] + offset, hw::Use::kAgain),
+            call.weights[first + term]};
+  }
+  void add(VectorSum<Element>& sum, int /*term*/, const Loaded& loaded) const { sum.add(loaded.weight, loaded.vector); }
+};
+
+template <class Element>
 void sumRows(const FanCall& call) {
   constexpr int kTermsInFlight = 8;
   forOwnPieces(call, kSumWarps, [&](uint64_t row, uint32_t begin, uint32_t end) {
-    const int32_t* terms = call.others + row * call.fan;
-    reduce<Format, kTermsInFlight>(
-        call.counts[row], begin, end,
-        [&](int term, uint32_t offset) {
-          return hw::loadVector(call.input + uint64_t{call.rowBytes} * terms[term] + offset, hw::Use::kAgain);
-        },
-        [&](int term) { return call.weights[row * call.fan + term]; },
-        [&](uint32_t offset, const hw::Vector& sum) {
-          hw::storeVector(call.output + row * call.rowBytes + offset, sum, hw::Use::kOnce);
-        });
+    const auto store = [&](uint32_t offset, const hw::Vector& sum) {
+      hw::storeVector(call.output + row * call.rowBytes + offset, sum, hw::Use::kOnce);
+    };
+    reduce<Element, kTermsInFlight>({begin, end - begin}, store,
+                                    Others<Element>{call, row * call.fan, call.counts[row]});
   });
 }
 

@@ -124,9 +124,11 @@ void BenchCommand::declareModes(CLI::App& app) {
   app.add_flag("--backward", shape.backward, "ht: the backward pass of both calls");
   app.add_flag("--weighted", shape.weighted,
                "ht: apply weights in combine; with --backward, dispatch makes its gradients");
-  app.add_flag("--mxfp8-combine", shape.mxCombine, "ht: quantize in combine");
   app.add_flag("--eager", shape.eager, "ht: size the outputs to the routing, in a group without a capacity");
-  app.add_flag("--nvfp4", shape.fp4Combine, "ll: quantize in combine");
+  addFormatFlags(app, shape.combinedAs,
+                 {{"--mxfp8-combine", LANEWAY_QUANT_MXFP8, "Quantize to MXFP8 in combine"},
+                  {"--nvfp4", LANEWAY_QUANT_NVFP4, "Quantize to NVFP4 in combine"}});
+  app.add_flag("--column-major-scales", shape.columnMajorScales, "Receive a dispatch's scales transposed");
   app.add_option("--alignment", shape.alignment, "Pads each expert-major zone to a multiple of this")
       ->check(CLI::Range(1, 1 << 16));
   app.add_option("--rounds", rounds.count, "Timed rounds")->check(CLI::Range(1, kMostRounds))->capture_default_str();
@@ -213,7 +215,7 @@ void BenchCommand::adjust(Case& chosen) const {
   require(!shape.eager || !options_.rounds.graph, "--eager cannot run in a --graph.");
   require(
       !options_.baselines.any() || !(shape.backward || shape.weighted || shape.eager || shape.quantizes() ||
-                                     shape.mxCombine || shape.fp4Combine),
+                                     shape.combinedAs != LANEWAY_QUANT_NONE),
       "the baselines move plain rows forward, so they take neither --backward, --weighted, --eager nor quantization.");
   require(!options_.baselines.any() || shape.rowBytes() % kVectorBytes == 0,
           "the baselines need rows of a multiple of {} bytes. Change --hidden.", kVectorBytes);

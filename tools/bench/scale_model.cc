@@ -8,6 +8,7 @@
 #include "runtime/error.h"
 #include "tools/baselines/paced_copy.h"
 #include "tools/bench/timing.h"
+#include "tools/traffic_model.h"
 
 namespace laneway {
 namespace {
@@ -54,9 +55,9 @@ PerStep<size_t> busiestBytes(const Workload& workload) {
     }
   }
   const size_t rows = std::max(std::ranges::max(sent), std::ranges::max(received));
-  const size_t quantized = shape.hidden + shape.hidden / kElementsPerScaleByte;
-  return {0, rows * (shape.quantizes() ? quantized : shape.rowBytes()),
-          rows * (shape.mxCombine ? quantized : shape.rowBytes())};
+  const RowSizes dispatched = dispatchedRows(shape);
+  return {0, rows * (dispatched.bytes + dispatched.scaleBytes),
+          rows * combinedBytes(static_cast<FormatId>(shape.combinedAs), static_cast<uint32_t>(shape.rowBytes()))};
 }
 
 SelfCheck checkLink(const Rank& rank, const Pacing& pacing) {

@@ -12,17 +12,6 @@ namespace {
 constexpr size_t kGuardBytes = 256;
 constexpr size_t kBlockBytes = size_t{16} << 20;
 
-size_t elementBytesOf(ncclDataType_t dtype) {
-  switch (dtype) {
-    case ncclUint8:
-    case ncclFloat8e4m3: return 1;
-    case ncclBfloat16:
-    case ncclFloat16: return 2;
-    case ncclInt64: return 8;
-    default: return 4;
-  }
-}
-
 struct Bf16 {
   Bf16() = default;
   explicit Bf16(double value) { ElementType(ncclBfloat16).write(static_cast<float>(value), bytes.data()); }

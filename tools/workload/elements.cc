@@ -23,6 +23,18 @@ int fractionBitsOf(ncclDataType_t dtype) {
 
 }  // namespace
 
+size_t elementBytesOf(ncclDataType_t dtype) {
+  if (dtype == ncclFloat4x2) return 1;
+  switch (dtype) {
+    case ncclUint8:
+    case ncclFloat8e4m3: return 1;
+    case ncclBfloat16:
+    case ncclFloat16: return 2;
+    case ncclInt64: return 8;
+    default: return 4;
+  }
+}
+
 ElementType::ElementType(ncclDataType_t dtype)
     : bytes_(dtype == ncclFloat32 ? 4 : 2),
       fractionBits_(fractionBitsOf(dtype)),

@@ -1,12 +1,15 @@
 // The token dtypes as plain numbers. It shares no code with the kernels or the emulator, which it checks.
 #pragma once
 
-#include <nccl.h>
+#include <nccl_ep.h>
 
 #include <cmath>
 #include <cstddef>
 
 namespace laneway {
+
+// Of any dtype that a test uses.
+size_t elementBytesOf(ncclDataType_t dtype);
 
 class ElementType {
  public:

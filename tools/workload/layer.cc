@@ -28,6 +28,26 @@ std::vector<size_t> rowWeightSizes(const Shape& shape, bool perColumn) {
 
 bool weighsBackward(const Shape& shape) { return shape.weighted && shape.backward; }
 
+bool isFp4(const Shape& shape) { return shape.quantization == LANEWAY_QUANT_NVFP4; }
+ncclDataType_t receivedDtype(const Shape& shape) {
+  if (isFp4(shape)) return ncclFloat4x2;
+  return shape.quantizes() ? ncclFloat8e4m3 : shape.dtype;
+}
+
+// Where the interface of NCCL EP has a way, that is taken.
+bool needsOptions(const Shape& shape, const CallStyle& style) {
+  const bool unusual =
+      !shape.quantizes() &&
+      (shape.scaleBytes() % 16 != 0 || elementBytesOf(shape.forwardedDtype) != 4 || shape.forwardedDtype == ncclInt32);
+  return unusual || isFp4(shape) || shape.columnMajorScales || shape.packedScales || style.countsUnpadded;
+}
+ncclEpCombQuant_t combineRecipe(const Shape& shape) {
+  if (shape.combinedAs != (shape.lowLatency ? LANEWAY_QUANT_NVFP4 : LANEWAY_QUANT_MXFP8) ||
+      shape.hidden % blockOf(shape.combinedAs) != 0)
+    return NCCL_EP_COMB_QUANT_NONE;
+  return shape.lowLatency ? NCCL_EP_COMB_QUANT_NVFP4 : NCCL_EP_COMB_QUANT_MXFP8;
+}
+
 ncclDataType_t weightDtype(const Shape& shape) { return shape.narrowWeights ? ncclBfloat16 : ncclFloat32; }
 
 }  // namespace
@@ -52,7 +72,8 @@ CounterTensors::CounterTensors(const Stream& stream, const Shape& shape, const C
     : expertRows(stream, shape.expertMajor && !shape.lowLatency ? style.counterDtype : ncclInt32,
                  sizes(shape.layout() == NCCL_EP_LAYOUT_RANK_MAJOR ? shape.ranks : shape.localExperts())),
       offsets(stream, style.counterDtype, sizes(shape.localExperts())),
-      total(stream, style.counterDtype, sizes(1)) {
+      total(stream, style.counterDtype, sizes(1)),
+      unpadded(stream, style.counterDtype, sizes(style.countsUnpadded ? shape.localExperts() : 0)) {
   (shape.layout() == NCCL_EP_LAYOUT_RANK_MAJOR ? info.src_rank_counters : info.expert_counters) = expertRows.get();
   info.recv_topk_idx_kind = style.globalIds ? NCCL_EP_EXPERT_ID_GLOBAL : NCCL_EP_EXPERT_ID_AUTO;
   if (shape.lowLatency) return;
@@ -68,14 +89,14 @@ Layer::Layer(const Rank& rank, const Workload& workload, const CallStyle& style)
 Layer::Layer(const Rank& rank, const Shape& shape, const CallStyle& style)
     : ids(rank.stream(), style.idDtype, sizes(shape.tokens, shape.topk)),
       tokens(rank.stream(), shape.dtype, sizes(shape.tokens, shape.hidden)),
-      scales(rank.stream(), ncclFloat32, sizes(shape.tokens, shape.scalesPerRow())),
+      scales(rank.stream(), shape.scaleDtype(), sizes(shape.tokens, shape.quantizes() ? 0 : shape.scalesPerRow())),
+      globalScale(rank.stream(), ncclFloat32, sizes(1)),
       weights(rank.stream(), weightDtype(shape), sizes(shape.tokens, shape.topk)),
-      receivedTokens(rank.stream(), shape.quantizes() ? ncclFloat8e4m3 : shape.dtype,
-                     receivedSizes(shape, shape.hidden), style.tokensInWindow ? rank.comm() : nullptr,
-                     style.skippedBytes),
-      receivedScales(rank.stream(), shape.mxDispatch() ? ncclUint8 : ncclFloat32,
-                     receivedSizes(shape, shape.scalesPerRow()), style.scalesInWindow ? rank.comm() : nullptr,
-                     style.skippedBytes),
+      receivedTokens(rank.stream(), receivedDtype(shape), receivedSizes(shape, shape.hidden / (isFp4(shape) ? 2 : 1)),
+                     style.tokensInWindow ? rank.comm() : nullptr, style.skippedBytes),
+      receivedScales(rank.stream(), shape.packedScales ? ncclInt32 : shape.scaleDtype(),
+                     receivedSizes(shape, shape.packedScales ? (shape.scalesPerRow() + 3) / 4 : shape.scalesPerRow()),
+                     style.scalesInWindow ? rank.comm() : nullptr, style.skippedBytes),
       receivedWeights(rank.stream(), weightDtype(shape), rowWeightSizes(shape, !weighsBackward(shape))),
       receivedIds(rank.stream(), shape.lowLatency ? ncclInt32 : ncclInt64, receivedIdSizes(shape)),
       results(rank.stream(), shape.dtype, receivedSizes(shape, shape.hidden),
@@ -89,6 +110,7 @@ Layer::Layer(const Rank& rank, const Shape& shape, const CallStyle& style)
       rank_(rank),
       style_(style) {
   fillStructs(shape);
+  if (isFp4(shape)) globalScale.writeNumbers([](size_t /*index*/) { return kGlobalScale; });
 }
 
 void Layer::fillStructs(const Shape& shape) {
@@ -109,10 +131,9 @@ void Layer::fillStructs(const Shape& shape) {
   combineOutputs.tokens = combined.get();
   combineOutputs.topk_weights = shape.backward ? weightGradients.get() : given(weighsInCombine, weights);
   dispatchConfig.send_only = combineConfig.send_only = style_.sendOnly ? 1 : 0;
-  dispatchConfig.quant_recipe = shape.dispatchRecipe;
+  if (!needsOptions(shape, style_)) dispatchConfig.quant_recipe = shape.dispatchRecipe;
   dispatchConfig.round_scales = shape.roundScales ? 1 : 0;
-  combineConfig.quant_recipe = shape.fp4Combine ? NCCL_EP_COMB_QUANT_NVFP4 : NCCL_EP_COMB_QUANT_NONE;
-  if (shape.mxCombine) combineConfig.quant_recipe = NCCL_EP_COMB_QUANT_MXFP8;
+  combineConfig.quant_recipe = combineRecipe(shape);
   dispatchConfig.pass_direction = combineConfig.pass_direction = shape.backward ? NCCL_EP_BWD_PASS : NCCL_EP_FWD_PASS;
   if (shape.lowLatency) updateCounters.info = NCCL_EP_LAYOUT_INFO_INIT;
 }
@@ -169,12 +190,28 @@ void Layer::load(const Workload& workload) {
   for (const DeviceTensor* output : {&receivedTokens, &receivedScales, &receivedWeights, &combined, &weightGradients})
     output->poison();
   for (const CounterTensors* counters : {&updateCounters, &dispatchCounters}) {
-    for (const DeviceTensor* output : {&counters->expertRows, &counters->offsets, &counters->total}) output->poison();
+    for (const DeviceTensor* output :
+         {&counters->expertRows, &counters->offsets, &counters->total, &counters->unpadded})
+      output->poison();
   }
 }
 
 void Layer::update(const OwnedHandle& handle) const {
   expectSuccess(ncclEpUpdateHandle(handle.get(), ids.get(), &updateCounters.info, rank_.stream().get()));
+}
+
+lanewayDispatchOptions_t Layer::dispatchOptions(std::vector<size_t>& strides) const {
+  const Shape& shape = workload().shape();
+  lanewayDispatchOptions_t options{};
+  options.size = sizeof(options);
+  options.quantization = shape.dispatchedAs();
+  if (isFp4(shape)) options.global_scale = globalScale.get();
+  if (style_.countsUnpadded) options.unpadded_counters = dispatchCounters.unpadded.get();
+  const size_t* extents = receivedScales.get()->sizes;
+  strides = shape.lowLatency ? std::vector<size_t>{extents[1] * extents[2], 1, extents[1]}
+                             : std::vector<size_t>{1, extents[0]};
+  if (shape.columnMajorScales) options.output_scale_strides = strides.data();
+  return options;
 }
 
 void Layer::startDispatch(const OwnedHandle& handle) const {
@@ -184,10 +221,15 @@ void Layer::startDispatch(const OwnedHandle& handle) const {
     return expectSuccess(
         lanewayCombineWeightedBackward(handle.get(), &combineInputs, tokens.get(), &dispatchOutputs, stream));
   }
-  if (shape.quantization) {
+  if (needsOptions(shape, style_)) {
+    std::vector<size_t> strides;
+    const lanewayDispatchOptions_t options = dispatchOptions(strides);
+    return expectSuccess(lanewayDispatch(handle.get(), &dispatchInputs, &dispatchOutputs, &dispatchCounters.info,
+                                         &dispatchConfig, &options, stream));
+  }
+  if (shape.quantization != LANEWAY_QUANT_NONE) {
     return expectSuccess(lanewayDispatchQuantized(handle.get(), &dispatchInputs, &dispatchOutputs,
-                                                  &dispatchCounters.info, &dispatchConfig, *shape.quantization,
-                                                  stream));
+                                                  &dispatchCounters.info, &dispatchConfig, shape.quantization, stream));
   }
   auto* call = ncclEpDispatch;
   if (shape.attentionRanks != 0) call = hasExperts() ? ncclEpAfRecv : ncclEpAfDispatch;
@@ -196,6 +238,10 @@ void Layer::startDispatch(const OwnedHandle& handle) const {
 
 void Layer::startCombine(const OwnedHandle& handle) const {
   const Shape& shape = workload().shape();
+  if (shape.combinedAs != LANEWAY_QUANT_NONE && combineRecipe(shape) == NCCL_EP_COMB_QUANT_NONE) {
+    return expectSuccess(lanewayCombineQuantized(handle.get(), &combineInputs, &combineOutputs, &combineConfig,
+                                                 shape.combinedAs, rank_.stream().get()));
+  }
   auto* call = shape.weighted && !shape.backward ? lanewayCombineWeighted : ncclEpCombine;
   if (shape.attentionRanks != 0) call = hasExperts() ? ncclEpAfReturn : ncclEpAfCombine;
   expectSuccess(call(handle.get(), &combineInputs, &combineOutputs, &combineConfig, rank_.stream().get()));

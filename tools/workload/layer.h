@@ -20,6 +20,7 @@ struct CallStyle {
   bool scalesInWindow = false;
   bool resultsInWindow = false;
   size_t skippedBytes = 0;  // at the start of each of those three
+  bool countsUnpadded = false;
 };
 
 void writeTokens(const DeviceTensor& tokens, const Workload& workload, int home);
@@ -33,6 +34,7 @@ struct CounterTensors {
   DeviceTensor expertRows;  // rank-major: rows from each rank
   DeviceTensor offsets;
   DeviceTensor total;
+  DeviceTensor unpadded;
   ncclEpLayoutInfo_t info = NCCL_EP_LAYOUT_INFO_INIT;
 };
 
@@ -70,6 +72,7 @@ class Layer {
   DeviceTensor ids;
   DeviceTensor tokens;
   DeviceTensor scales;
+  DeviceTensor globalScale;
   DeviceTensor weights;
   DeviceTensor receivedTokens;
   DeviceTensor receivedScales;
@@ -100,7 +103,10 @@ class Layer {
   void adopt(const Workload& workload);
   void writeResultWeights() const;
   void checkCounters(const CounterTensors& counters, const std::vector<int>& expertRows) const;
+  lanewayDispatchOptions_t dispatchOptions(std::vector<size_t>& strides) const;
   void checkReceivedTokens() const;
+  void checkRow(const char* name, size_t index, std::span<const char> bytes, std::vector<char> Payload::* part) const;
+  void checkReceivedScales() const;
   void checkReceivedMetadata() const;
   void checkRankMajorMetadata() const;
   void checkRowWeightGradients() const;

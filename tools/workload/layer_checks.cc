@@ -42,21 +42,41 @@ void Layer::checkUpdate() const {
   if (!workload().shape().lowLatency) checkCounters(updateCounters, received().rowsAfterUpdate);
 }
 
+// A row that is longer than its payload ends with zeros.
+void Layer::checkRow(const char* name, size_t index, std::span<const char> bytes,
+                     std::vector<char> Payload::* part) const {
+  if (index >= received().rows.size() || !received().rows[index].written)
+    return expect(isPoison(bytes), "unused row {} of the {} was written", index, name);
+  const ReceivedRow& row = received().rows[index];
+  auto wanted = row.real() ? reference_->delivered(row).*part : std::vector<char>();
+  wanted.resize(bytes.size());
+  expect(std::memcmp(bytes.data(), wanted.data(), bytes.size()) == 0, "row {} of the {} is not token {} of rank {}",
+         index, name, row.token, row.home);
+}
+
 void Layer::checkReceivedTokens() const {
-  const auto check = [&](const char* name, const DeviceTensor& tensor, std::vector<char> Payload::* part) {
-    tensor.readRows([&](size_t index, std::span<const char> bytes) {
-      if (index >= received().rows.size() || !received().rows[index].written) {
-        return expect(isPoison(bytes), "unused row {} of the {} was written", index, name);
-      }
-      const ReceivedRow& row = received().rows[index];
-      const auto wanted = row.real() ? reference_->delivered(row).*part : std::vector<char>(bytes.size());
-      expect(std::memcmp(bytes.data(), wanted.data(), bytes.size()) == 0, "row {} of the {} is not token {} of rank {}",
-             index, name, row.token, row.home);
-    });
-    expect(tensor.guardsIntact(), "memory beside the {} was written", name);
-  };
-  check("received tokens", receivedTokens, &Payload::token);
-  check("received scales", receivedScales, &Payload::scales);
+  receivedTokens.readRows(
+      [&](size_t index, std::span<const char> bytes) { checkRow("received tokens", index, bytes, &Payload::token); });
+  expect(receivedTokens.guardsIntact(), "memory beside the received tokens was written");
+}
+
+void Layer::checkReceivedScales() const {
+  const Shape& shape = workload().shape();
+  std::vector<char> all;
+  receivedScales.readRows(
+      [&](size_t /*index*/, std::span<const char> bytes) { all.insert(all.end(), bytes.begin(), bytes.end()); });
+  const size_t rows = all.empty() ? 0 : receivedScales.rows();
+  const size_t element = elementBytesOf(receivedScales.get()->datatype);
+  // Each block of column-major scales is transposed. Row-major ones are blocks of one row.
+  size_t blockRows = shape.lowLatency ? shape.blockRows() : rows;
+  if (!shape.columnMajorScales) blockRows = 1;
+  for (size_t index = 0; index < rows; ++index) {
+    std::vector<char> row(all.size() / rows);
+    const char* first = &all[index / blockRows * blockRows * row.size() + index % blockRows * element];
+    for (size_t at = 0; at < row.size(); at += element) std::memcpy(&row[at], first + at * blockRows, element);
+    checkRow("received scales", index, row, &Payload::scales);
+  }
+  expect(receivedScales.guardsIntact(), "memory beside the received scales was written");
 }
 
 void Layer::checkRankMajorMetadata() const {
@@ -111,6 +131,7 @@ void Layer::checkRowWeightGradients() const {
 void Layer::checkDispatch() const {
   rank_.stream().synchronize();
   checkReceivedTokens();
+  checkReceivedScales();
   if (!hasExperts()) return;
   if (workload().shape().backward) {
     if (workload().shape().weighted) checkRowWeightGradients();
@@ -119,6 +140,7 @@ void Layer::checkDispatch() const {
   if (!workload().shape().lowLatency) checkReceivedMetadata();
   if (workload().shape().layout() == NCCL_EP_LAYOUT_RANK_MAJOR) checkRankMajorMetadata();
   checkCounters(dispatchCounters, received().rowsAfterDispatch);
+  if (style_.countsUnpadded) expectNumbers("unpadded_counters", dispatchCounters.unpadded, received().unpaddedRows);
 }
 
 void Layer::checkResultsUnchanged() const {

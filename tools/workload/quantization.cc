@@ -46,8 +46,13 @@ bool allFinite(std::span<const float> values) {
   return std::ranges::all_of(values, [](float value) { return std::isfinite(value); });
 }
 
-constexpr size_t kMxBlock = 32;
-constexpr size_t kFp4Block = 16;
+// Calls `visit(first, block)`. The last may be short.
+template <class Visit>
+void forEachBlock(std::span<const float> row, lanewayQuantization_t quantization, Visit visit) {
+  const size_t size = blockOf(quantization);
+  for (size_t first = 0; first < row.size(); first += size)
+    visit(first, row.subspan(first, std::min(size, row.size() - first)));
+}
 
 char e4m3Byte(float value) { return static_cast<char>(e4m3Code(value) + (std::signbit(value) ? 128 : 0)); }
 
@@ -57,30 +62,47 @@ int mxExponent(std::span<const float> block) {
   return wanted == 0 ? 0 : std::max(static_cast<int>(std::ceil(std::log2(double{wanted}))) + 127, 1);
 }
 
-}  // namespace
-
-Payload asFp8(std::span<const float> row, bool roundScales) {
-  constexpr size_t kBlock = 128;
+Payload asFp8(std::span<const float> row, bool roundScales, bool asExponents) {
   Payload payload;
-  for (size_t first = 0; first < row.size(); first += kBlock) {
-    const float largest = std::max(1e-4F, largestSize(row.subspan(first, kBlock)));
+  forEachBlock(row, LANEWAY_QUANT_FP8_BLOCK128, [&](size_t /*first*/, std::span<const float> block) {
+    const float largest = std::max(1e-4F, largestSize(block));
     float scale = largest * (1.0F / 448);
     if (roundScales) scale = static_cast<float>(std::exp2(std::ceil(std::log2(double{scale}))));
     const float multiplier = roundScales ? 1 / scale : 448 / largest;
-    for (const char byte : std::bit_cast<std::array<char, sizeof(float)>>(scale)) payload.scales.push_back(byte);
-    for (const float value : row.subspan(first, kBlock)) payload.token.push_back(e4m3Byte(value * multiplier));
-  }
+    if (asExponents) {
+      payload.scales.push_back(static_cast<char>(std::ilogb(scale) + 127));
+    } else {
+      for (const char byte : std::bit_cast<std::array<char, sizeof(float)>>(scale)) payload.scales.push_back(byte);
+    }
+    for (const float value : block) payload.token.push_back(e4m3Byte(value * multiplier));
+  });
   return payload;
 }
 
 Payload asMxfp8(std::span<const float> row) {
   Payload payload;
-  for (size_t first = 0; first < row.size(); first += kMxBlock) {
-    const int exponent = mxExponent(row.subspan(first, kMxBlock));
+  forEachBlock(row, LANEWAY_QUANT_MXFP8, [&](size_t /*first*/, std::span<const float> block) {
+    const int exponent = mxExponent(block);
     const float multiplier = std::ldexp(1.0F, 127 - exponent);
     payload.scales.push_back(static_cast<char>(exponent));
-    for (const float value : row.subspan(first, kMxBlock)) payload.token.push_back(e4m3Byte(value * multiplier));
-  }
+    for (const float value : block) payload.token.push_back(e4m3Byte(value * multiplier));
+  });
+  return payload;
+}
+
+constexpr char kE4m3Nan = 127;
+
+// A block whose scale is 0 or NaN has only zeros.
+Payload asNvfp4(std::span<const float> row, float rowScale) {
+  Payload payload{std::vector<char>(row.size() / 2), {}};
+  forEachBlock(row, LANEWAY_QUANT_NVFP4, [&](size_t first, std::span<const float> block) {
+    const char scale = allFinite(block) ? e4m3Byte(rowScale * (largestSize(block) / 6)) : kE4m3Nan;
+    payload.scales.push_back(scale);
+    for (size_t index = first; index < first + block.size() && scale != 0 && scale != kE4m3Nan; ++index) {
+      const int code = nearest(kE2m1, row[index] / (kE4m3[scale] / rowScale)) + (std::signbit(row[index]) ? 8 : 0);
+      payload.token[index / 2] = static_cast<char>(payload.token[index / 2] | code << index % 2 * 4);
+    }
+  });
   return payload;
 }
 
@@ -88,37 +110,50 @@ void addAsMxfp8(std::span<float> sum, std::span<const float> row, float weight) 
   const Payload payload = asMxfp8(row);
   for (size_t index = 0; index < row.size(); ++index) {
     const auto byte = static_cast<unsigned char>(payload.token[index]);
-    const auto exponent = static_cast<unsigned char>(payload.scales[index / kMxBlock]);
+    const auto exponent = static_cast<unsigned char>(payload.scales[index / blockOf(LANEWAY_QUANT_MXFP8)]);
     const float scale = exponent == 0 ? 0 : std::ldexp(1.0F, exponent - 127);
     sum[index] = std::fma(std::copysign(kE4m3[byte % 128], row[index]), scale * weight, sum[index]);
   }
 }
 
+void addAsNvfp4(std::span<float> sum, std::span<const float> row, float weight) {
+  const float rowScale = fp4RowScale(row);
+  const float inverse = std::isinf(1 / rowScale) ? 1 : 1 / rowScale;
+  const Payload payload = asNvfp4(row, rowScale);
+  for (size_t index = 0; index < row.size(); ++index) {
+    const char byte = payload.scales[index / blockOf(LANEWAY_QUANT_NVFP4)];
+    const float scale = byte == kE4m3Nan ? std::nanf("") : kE4m3[byte];
+    const float value = std::copysign(kE2m1[payload.token[index / 2] >> index % 2 * 4 & 7], row[index]);
+    sum[index] = std::fma(value, scale * inverse * weight, sum[index]);
+  }
+}
+
+}  // namespace
+
+int blockOf(lanewayQuantization_t quantization) {
+  if (quantization == LANEWAY_QUANT_NVFP4) return 16;
+  return quantization == LANEWAY_QUANT_MXFP8 ? 32 : 128;
+}
+
+Payload quantized(std::span<const float> row, lanewayQuantization_t quantization, bool roundScales) {
+  if (quantization == LANEWAY_QUANT_NVFP4) return asNvfp4(row, kGlobalScale);
+  if (quantization == LANEWAY_QUANT_MXFP8) return asMxfp8(row);
+  const bool asExponents = quantization == LANEWAY_QUANT_FP8_BLOCK128_UE8M0;
+  return asFp8(row, roundScales || asExponents, asExponents);
+}
+
 float fp4RowScale(std::span<const float> row) {
   float largest = 0;
-  for (size_t first = 0; first < row.size(); first += kFp4Block) {
-    if (allFinite(row.subspan(first, kFp4Block)))
-      largest = std::max(largest, largestSize(row.subspan(first, kFp4Block)));
-  }
+  forEachBlock(row, LANEWAY_QUANT_NVFP4, [&](size_t /*first*/, std::span<const float> block) {
+    if (allFinite(block)) largest = std::max(largest, largestSize(block));
+  });
   return std::isinf(2688 / largest) ? 0 : 2688 / largest;
 }
 
-void addAsFp4(std::span<float> sum, std::span<const float> row, float weight) {
-  const float rowScale = fp4RowScale(row);
-  const float inverse = std::isinf(1 / rowScale) ? 1 : 1 / rowScale;
-  for (size_t first = 0; first < row.size(); first += kFp4Block) {
-    const std::span block = row.subspan(first, kFp4Block);
-    if (!allFinite(block)) {
-      std::ranges::fill(sum.subspan(first, kFp4Block), std::nanf(""));
-      continue;
-    }
-    const float scale = kE4m3[e4m3Code(rowScale * (largestSize(block) / 6))];
-    // A scale of 0 makes every term of the block 0.
-    for (size_t index = first; index < first + kFp4Block && scale != 0; ++index) {
-      const float value = std::copysign(kE2m1[nearest(kE2m1, row[index] / (scale / rowScale))], row[index]);
-      sum[index] = std::fma(value, scale * inverse * weight, sum[index]);
-    }
-  }
+void addThrough(lanewayQuantization_t quantization, std::span<float> sum, std::span<const float> row, float weight) {
+  if (quantization == LANEWAY_QUANT_NVFP4) return addAsNvfp4(sum, row, weight);
+  if (quantization == LANEWAY_QUANT_MXFP8) return addAsMxfp8(sum, row, weight);
+  for (size_t index = 0; index < sum.size(); ++index) sum[index] = std::fma(row[index], weight, sum[index]);
 }
 
 }  // namespace laneway

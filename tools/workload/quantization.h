@@ -1,6 +1,8 @@
 // The quantized formats as plain formulas. They share no code with the kernels or the emulator, which they check.
 #pragma once
 
+#include <laneway/extensions.h>
+
 #include <span>
 #include <vector>
 
@@ -11,19 +13,19 @@ struct Payload {
   std::vector<char> scales;
 };
 
-// E4M3 bytes, and an FP32 scale for each 128 of them.
-Payload asFp8(std::span<const float> row, bool roundScales);
+// The values that share a scale.
+int blockOf(lanewayQuantization_t quantization);
 
-// E4M3 bytes, and an exponent byte for each 32 of them.
-Payload asMxfp8(std::span<const float> row);
+// What every dispatch passes for NVFP4.
+constexpr float kGlobalScale = 2.625;
 
-// Adds the weighted row as it comes out of MXFP8.
-void addAsMxfp8(std::span<float> sum, std::span<const float> row, float weight);
+// A row as a dispatch delivers it.
+Payload quantized(std::span<const float> row, lanewayQuantization_t quantization, bool roundScales);
 
-// The scale that NVFP4 derives for a row.
+// The scale that an NVFP4 combine derives for a row.
 float fp4RowScale(std::span<const float> row);
 
-// Adds the weighted row as it comes out of NVFP4.
-void addAsFp4(std::span<float> sum, std::span<const float> row, float weight);
+// Adds the weighted row as it comes out of a combine's format.
+void addThrough(lanewayQuantization_t quantization, std::span<float> sum, std::span<const float> row, float weight);
 
 }  // namespace laneway

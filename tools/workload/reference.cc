@@ -66,9 +66,11 @@ Received layOutByExpert(const std::vector<ReceivedRow>& arrivals, const Shape& s
   }
   Received received;
   for (std::vector<ReceivedRow>& zone : zones) {
+    const size_t unpadded = zone.size();
     while (zone.size() % shape.alignment != 0) zone.emplace_back();
     received.totalRows += static_cast<int>(zone.size());
     zone.resize(std::min(zone.size(), capacity - received.rows.size()));
+    received.unpaddedRows.push_back(static_cast<int>(std::min(unpadded, zone.size())));
     received.offsets.push_back(static_cast<int>(received.rows.size()));
     received.rowsAfterUpdate.push_back(static_cast<int>(zone.size()));
     received.rows.insert(received.rows.end(), zone.begin(), zone.end());
@@ -118,10 +120,6 @@ Received layOut(const Workload& workload, int rank) {
   return received;
 }
 
-void add(std::vector<float>& sum, std::span<const float> term, float weight) {
-  for (size_t index = 0; index < sum.size(); ++index) sum[index] = std::fma(term[index], weight, sum[index]);
-}
-
 void round(std::vector<float>& sum, const Shape& shape) {
   const ElementType type(shape.dtype);
   for (float& value : sum) value = type.round(value, shape.clip);
@@ -143,7 +141,7 @@ Reference::Reference(const Workload& workload) : workload_(workload) {
 Payload Reference::delivered(const ReceivedRow& row) const {
   const Shape& shape = workload_.shape();
   const RowData token = workload_.token(row.home, row.token);
-  if (shape.quantizes()) return shape.mxDispatch() ? asMxfp8(token.values) : asFp8(token.values, shape.roundScales);
+  if (shape.quantizes()) return quantized(token.values, shape.dispatchedAs(), shape.roundScales);
   const std::span scales = workload_.scales(row.home, row.token);
   Payload payload{{token.bytes.begin(), token.bytes.end()}, {scales.begin(), scales.end()}};
   if (!shape.backward || !shape.weighted) return payload;
@@ -203,7 +201,7 @@ std::vector<float> Reference::sumByColumn(int home, int token) const {
     if (std::ranges::find(kept, maker) == kept.end()) continue;
     const std::span row = workload_.result(home, token, maker).values;
     const float weight = weightInSum(home, token, column);
-    shape.fp4Combine ? addAsFp4(sum, row, weight) : add(sum, row, weight);
+    addThrough(shape.combinedAs, sum, row, weight);
   }
   return sum;
 }
@@ -224,7 +222,7 @@ std::vector<float> Reference::sumByRank(int home, int token, std::span<const int
     if (team == teamOf(home)) continue;
     std::vector<float> partial = sumInTeam(home, token, makersByRank);
     round(partial, shape);
-    add(sum, partial, 1);
+    addThrough(LANEWAY_QUANT_NONE, sum, partial, 1);
   }
   return sum;
 }
@@ -234,7 +232,7 @@ std::vector<float> Reference::sumInTeam(int home, int token,
   const Shape& shape = workload_.shape();
   std::vector<float> sum(shape.hidden);
   const auto addTerm = [&](std::span<const float> term, float weight) {
-    shape.mxCombine ? addAsMxfp8(sum, term, weight) : add(sum, term, weight);
+    addThrough(shape.combinedAs, sum, term, weight);
   };
   const auto weightOf = [&](int maker) {
     return shape.weighted && !shape.backward ? workload_.rowWeight(home, token, maker) : 1;
@@ -245,7 +243,8 @@ std::vector<float> Reference::sumInTeam(int home, int token,
       continue;
     }
     std::vector<float> partial(shape.hidden);
-    for (const int maker : own) add(partial, workload_.result(home, token, maker).values, weightOf(maker));
+    for (const int maker : own)
+      addThrough(LANEWAY_QUANT_NONE, partial, workload_.result(home, token, maker).values, weightOf(maker));
     round(partial, shape);
     addTerm(partial, 1);
   }

@@ -34,6 +34,7 @@ struct Received {
   std::vector<int> rowsAfterUpdate;    // `expert_counters`
   std::vector<int> rowsAfterDispatch;  // the same without dropped flat rows; rank-major: `src_rank_counters`
   std::vector<int> offsets;
+  std::vector<int> unpaddedRows;
 };
 
 class Reference {

@@ -4,6 +4,7 @@
 #include <bit>
 #include <limits>
 
+#include "tools/workload/quantization.h"
 #include "tools/workload/router.h"
 
 namespace laneway {
@@ -19,8 +20,14 @@ ncclEpLayout_t Shape::layout() const {
 }
 
 int Shape::scalesPerRow() const {
-  if (quantizes()) return hidden / (mxDispatch() ? 32 : 128);
+  if (quantizes()) return (hidden + blockOf(dispatchedAs()) - 1) / blockOf(dispatchedAs());
   return dispatchRecipe == NCCL_EP_DISP_QUANT_FWD ? forwardedScales : 0;
+}
+
+ncclDataType_t Shape::scaleDtype() const {
+  if (!quantizes()) return forwardedDtype;
+  if (dispatchedAs() == LANEWAY_QUANT_FP8_BLOCK128) return ncclFloat32;
+  return quantization == LANEWAY_QUANT_NVFP4 ? ncclFloat8e4m3 : ncclUint8;
 }
 
 int Shape::rowCapacity() const {
@@ -42,7 +49,7 @@ ncclEpGroupConfig_t groupConfigFor(const Shape& shape) {
   config.max_dispatch_tokens_per_rank = shape.tokens;
   config.max_recv_tokens_per_rank = shape.lowLatency || shape.eager ? 0 : shape.rowCapacity();
   config.max_token_bytes =
-      static_cast<unsigned>(shape.rowBytes() + (shape.quantizes() ? 0 : shape.scalesPerRow() * sizeof(float)));
+      static_cast<unsigned>(shape.rowBytes() + (shape.quantizes() ? 0 : (shape.scaleBytes() + 15) / 16 * 16));
   // Most frameworks leave it unset, which allows up to 64.
   config.num_topk = shape.topk > 64 || shape.eager ? shape.topk : 0;
   return config;
@@ -53,7 +60,7 @@ Workload::Workload(const Shape& shape, uint64_t seed)
       seed_(seed),
       ids_(shape.ranks),
       rowStarts_(std::max(kFewestRowStarts, std::bit_ceil(static_cast<size_t>(shape.ranks) * shape.tokens))),
-      values_(rowStarts_ + shape.hidden + 2 * shape.scalesPerRow()) {
+      values_(rowStarts_ + shape.hidden + shape.scaleBytes()) {
   std::mt19937_64 random(seed);
   Router router(shape, random);
   for (std::vector<int64_t>& ids : ids_) ids = router.nextBatch();
@@ -100,7 +107,7 @@ float Workload::weight(int home, int token, int column) const {
 }
 
 std::span<const char> Workload::scales(int home, int token) const {
-  return std::span(bytes_).subspan(hash(home, token, -2) % rowStarts_, shape_.scalesPerRow() * sizeof(float));
+  return std::span(bytes_).subspan(hash(home, token, -2) % rowStarts_, shape_.scaleBytes());
 }
 
 // An odd factor permutes the starts.

@@ -4,7 +4,6 @@
 #include <laneway/extensions.h>
 
 #include <cstdint>
-#include <optional>
 #include <set>
 #include <span>
 #include <vector>
@@ -30,17 +29,20 @@ struct Shape {
   bool backward = false;  // then the tokens and the results stand for gradients
   bool weighted =
       false;  // the combine is, or backward its gradients are made in place of a dispatch; then it is expert-major
-  bool mxCombine = false;
   // For low latency.
   bool lowLatency = false;
   int attentionRanks = 0;
   bool narrowWeights = false;  // BF16 in place of FP32
-  bool fp4Combine = false;
-  // For a dispatch in both.
+  // For both.
+  lanewayQuantization_t combinedAs = LANEWAY_QUANT_NONE;
   ncclEpDispQuant_t dispatchRecipe = NCCL_EP_DISP_QUANT_NONE;
-  std::optional<lanewayQuantization_t> quantization{};
+  lanewayQuantization_t quantization = LANEWAY_QUANT_NONE;
   bool roundScales = false;
-  int forwardedScales = 12;  // FP32
+  int forwardedScales = 12;
+  ncclDataType_t forwardedDtype = ncclFloat32;
+  // Of the received scales.
+  bool columnMajorScales = false;
+  bool packedScales = false;  // four bytes in an int32
 
   ncclEpLayout_t layout() const;
   int localExperts() const { return experts / (ranks - attentionRanks); }
@@ -49,9 +51,13 @@ struct Shape {
     return id < 0 || id >= experts ? -1 : attentionRanks + static_cast<int>(id) / localExperts();
   }
   size_t rowBytes() const { return hidden * ElementType(dtype).bytes(); }
-  bool quantizes() const { return quantization || dispatchRecipe == NCCL_EP_DISP_QUANT_DS_FP8E3M4; }
-  bool mxDispatch() const { return quantization == LANEWAY_QUANT_MXFP8; }
+  lanewayQuantization_t dispatchedAs() const {
+    return dispatchRecipe == NCCL_EP_DISP_QUANT_DS_FP8E3M4 ? LANEWAY_QUANT_FP8_BLOCK128 : quantization;
+  }
+  bool quantizes() const { return dispatchedAs() != LANEWAY_QUANT_NONE; }
   int scalesPerRow() const;
+  ncclDataType_t scaleDtype() const;
+  size_t scaleBytes() const { return scalesPerRow() * elementBytesOf(scaleDtype()); }
   int rowCapacity() const;
   // Low latency has a block of rows for each expert or each home.
   int blockRows() const { return expertMajor ? ranks * tokens : tokens; }

@@ -9,18 +9,18 @@
 
 namespace laneway::ht {
 
-// How the listed terms of one sum pass through a slot. A thread without a sum has no bytes.
+// How the listed rows of one sum pass through a slot. A thread without a sum has no bytes.
 struct Pieces {
-  int terms = 0;
+  int rows = 0;
   uint32_t tileBytes = 0;
   uint32_t pieceBytes = 0;
 
   // As few pieces as fit, of about equal size.
-  static Pieces of(const Slots& slots, int terms, uint32_t tileBytes) {
+  static Pieces of(const Slots& slots, int rows, uint32_t tileBytes) {
     const uint32_t lines = divideUp(tileBytes, kLineBytes);
     const uint32_t room = slots.rowsBytes / kLineBytes;
-    if (terms * lines <= room) return {terms, tileBytes, lines * kLineBytes};
-    return {terms, tileBytes, divideUp(lines, divideUp(lines, room / terms)) * kLineBytes};
+    if (greater(rows, 1) * lines <= room) return {rows, tileBytes, lines * kLineBytes};
+    return {rows, tileBytes, divideUp(lines, divideUp(lines, room / greater(rows, 1))) * kLineBytes};
   }
 
   uint32_t offsetIn(uint32_t round) const { return round * pieceBytes; }
@@ -28,11 +28,11 @@ struct Pieces {
 
   // Collective over the warp. The pieces of another thread.
   Pieces of(int thread) const {
-    return {hw::shuffle(terms, thread), hw::shuffle(tileBytes, thread), hw::shuffle(pieceBytes, thread)};
+    return {hw::shuffle(rows, thread), hw::shuffle(tileBytes, thread), hw::shuffle(pieceBytes, thread)};
   }
 };
 
-// Where a term's tile lies.
+// Where a row's tile lies.
 struct Origin {
   const char* tile;
   Hop hop;
@@ -43,25 +43,33 @@ template <class OriginOf>
 void loadPieces(Copy& copy, const Slot& slot, const Pieces& pieces, Sharer sharer, uint32_t round, hw::Use use,
                 OriginOf originOf) {
   const uint32_t bytes = pieces.bytesIn(round);
-  copy.beginLoads(sharer.leads() ? pieces.terms * bytes : 0);
-  sharer.deal(bytes == 0 ? 0 : pieces.terms, [&](int term) {
-    const Origin origin = originOf(slot.terms()[term]);
-    copy.load(slot.tile() + term * pieces.pieceBytes, origin.tile + pieces.offsetIn(round), bytes, use, origin.hop);
+  copy.beginLoads(sharer.leads() ? pieces.rows * bytes : 0);
+  sharer.deal(bytes == 0 ? 0 : pieces.rows, [&](int row) {
+    const Origin origin = originOf(slot.rows()[row]);
+    copy.load(slot.tile() + row * pieces.pieceBytes, origin.tile + pieces.offsetIn(round), bytes, use, origin.hop);
   });
 }
 
+// One piece of each listed row, for `reduce`.
+template <class Element>
+struct SlotTerms {
+  const Slot& slot;
+  int count;
+  uint32_t pieceBytes;
+
+  hw::Vector load(int row, uint32_t offset) const { return loadingAt(slot.tile())(row * pieceBytes + offset); }
+  void add(VectorSum<Element>& sum, int row, const hw::Vector& loaded) const {
+    sum.add(slot.rows()[row].weight, loaded);
+  }
+};
+
 // Collective over the warp, for one slot. `store(offset, vector)` takes the sums, with offsets in the piece.
-template <class Format, class Store>
+template <class Element, class Store>
 void sumPieces(const Slot& slot, const Pieces& pieces, uint32_t round, Store store) {
-  reduce<Format, 1, 1>(
-      pieces.terms, 0, pieces.bytesIn(round),
-      [&](int term, uint32_t offset) {
-        return *reinterpret_cast<const hw::Vector*>(slot.tile() + term * pieces.pieceBytes + offset);
-      },
-      [&](int term) { return slot.terms()[term].weight; }, store);
+  reduce<Element, 1, 1>({0, pieces.bytesIn(round)}, store, SlotTerms<Element>{slot, pieces.rows, pieces.pieceBytes});
 }
 
-// Collective over the warp. Stores `add(a, b)` of the vectors of a slot's two terms.
+// Collective over the warp. Stores `add(a, b)` of the vectors of a slot's two rows.
 template <class Add, class Store>
 void addPieces(const Slot& slot, const Pieces& pieces, uint32_t round, Add add, Store store) {
   constexpr uint32_t kStride = hw::kWarpWidth * kVectorBytes;
@@ -79,19 +87,19 @@ void addPieces(const Slot& slot, const Pieces& pieces, uint32_t round, Add add, 
   }
 }
 
-// `sumPieces` for two terms, which is the usual sum of several. Without weights it takes a fifth of the instructions,
+// `sumPieces` for two rows, which is the usual sum of several. Without weights it takes a fifth of the instructions,
 // and may give -0 for 0, so the result must go into another sum.
-template <class Format, class Store>
+template <class Element, class Store>
 void sumPair(const Slot& slot, const Pieces& pieces, uint32_t round, bool weighted, Store store) {
   const auto addWords = [](hw::Vector a, const hw::Vector& b) {
     LANEWAY_UNROLL
-    for (int word = 0; word < 4; ++word) a.words[word] = Format::add(a.words[word], b.words[word]);
+    for (int word = 0; word < 4; ++word) a.words[word] = Element::add(a.words[word], b.words[word]);
     return a;
   };
   if (!weighted && !spec::kClip) return addPieces(slot, pieces, round, addWords, store);
-  const float weights[]{slot.terms()[0].weight, slot.terms()[1].weight};
+  const float weights[]{slot.rows()[0].weight, slot.rows()[1].weight};
   const auto addWeighted = [&](const hw::Vector& a, const hw::Vector& b) {
-    VectorSum<Format> sum;
+    VectorSum<Element> sum;
     sum.add(weights[0], a);
     sum.add(weights[1], b);
     return sum.rounded();
