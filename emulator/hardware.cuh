@@ -219,7 +219,7 @@ inline uint32_t largerBf16Sizes(uint32_t a, uint32_t b) {
 inline uint32_t packE4m3(float low, float high) {
   return emulator::narrowE4m3(low) | uint32_t{emulator::narrowE4m3(high)} << 8;
 }
-using emulator::widenE4m3;
+inline float widenE4m3(uint16_t pair, int half = 0) { return emulator::widenE4m3(pair >> 8 * half); }
 inline float multiplyAdd(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 
 template <class To, class From>

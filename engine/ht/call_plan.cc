@@ -78,7 +78,8 @@ Crew dispatchCrew(const Plan& group, const CallShape& shape) {
   const int workers = group.workersOf(shape.entry);
   int stagers = (3 * workers + 2) / (3 + 2 * std::clamp(group.config.ranks - 1, 1, 4));
   if (group.config.ranks > 4) stagers = std::min(stagers, kEnoughStagers);
-  if (shape.rows.quantizes()) stagers = std::max(stagers, 2 * workers / 5);
+  if (shape.rows.quantizes())
+    stagers = std::max(stagers, 2 * workers / (formatOf(shape.rows.format).bits == 8 ? 5 : 3));
   if (shape.entry == Entry::kDispatchGradients) stagers = std::max(stagers / 3, 1);
   if (shape.offersWindow) stagers = std::max(stagers, workers / 2);
   return {.producers = stagers, .consumers = workers - stagers, .gateways = group.gateways};

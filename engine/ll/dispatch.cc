@@ -41,6 +41,7 @@ class DispatchBuilder {
       return;
     }
     const Tensor tokens = payload.outputTokens(3);
+    requireReceivedShape(tokens, handle_, tokens.columns());
     // A quantizer stores whole units.
     addOutput(call.tokenPart, tokens, tokens.strided(space_, sizes.bytes, alignment), sizes.bytes % alignment == 0);
     if (sizes.scaleBytes == 0) return;
@@ -49,6 +50,7 @@ class DispatchBuilder {
     call.byValuesPerScale =
         Divisor::of(std::max(format.valueBytes(format.block) / format.scaleBytes(format.block), 1U));
     const Tensor scales = payload.outputScales(3);
+    requireReceivedShape(scales, handle_, scales.columns());
     const Strided rows = payload.placeScales(scales, space_);
     addOutput(call.scalePart, scales, rows, scales.isDense() && rows.padding == 0);
   }
@@ -83,7 +85,6 @@ class DispatchBuilder {
 
  private:
   void addOutput(Part& part, const Tensor& output, const Strided& rows, bool mayBeDirect) {
-    requireReceivedShape(output, handle_, output.columns());
     part.output = rows;
     if (call.map.expertMajor) return;
     require(!output.isWindow() || output.liesInWindow(space_),

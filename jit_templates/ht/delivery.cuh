@@ -53,12 +53,12 @@ void dealRows(const DispatchCall& call, const int32_t* columns, Arrival arrival,
   });
 }
 
-inline LANEWAY_APART void scatterToRows(const DispatchCall& call, const Strided& to, Span span, const char* from,
+inline LANEWAY_APART void scatterToRows(const DispatchCall& call, const Strided& tensor, Span span, const char* from,
                                         const int32_t* columns, Arrival arrival, Sharer sharer) {
-  scatter(
-      to, span, sharer,
-      [&]<class Word>(uint32_t offset, Word) { return *reinterpret_cast<const Word*>(from + offset); },
-      [&](auto use) { dealRows(call, columns, arrival, Sharer::alone(), use); });
+  const Strided to = tensor;  // in registers, since any store might change the other
+  const auto load = [&]<class Word>(uint32_t offset, Word) { return *reinterpret_cast<const Word*>(from + offset); };
+  dealRows(call, columns, arrival, Sharer::alone(),
+           [&](int32_t row) { scatter(to, span, sharer, load, [&](auto use) { use(row); }); });
 }
 
 // Stores the slot's tile and its scales to the token's rows.

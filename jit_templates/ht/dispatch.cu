@@ -38,12 +38,9 @@ struct StagedRecords {
   }
 };
 
-// Collective over the warp. Returns null if the group has failed.
-const Transit* awaitTransit(const DispatchCall& call) {
-  if (kAcrossTeams || call.window == nullptr) return &call;
-  if (!awaitGreetings(call)) return nullptr;
-  return pipe().direct ? &call.direct : &call;
-}
+// Collective over the warp. After it `pipe().direct` is valid. Returns false if the group has failed.
+bool awaitTransit(const DispatchCall& call) { return kAcrossTeams || call.window == nullptr || awaitGreetings(call); }
+const Transit& transitOf(const DispatchCall& call) { return !kAcrossTeams && pipe().direct ? call.direct : call; }
 
 // The part of a record in a slot that takes the ring, and the part of its tile among that.
 struct Staged {
@@ -156,17 +153,17 @@ void stageTokens(const DispatchCall& call) {
   const Slot slot(call, Lane::warp());
   const int self = ownSeat(call.peers);
   const uint32_t steps = stepsFor(call.tiling, call.tokens);
-  const Transit* transit = awaitTransit(call);
-  if (transit == nullptr) return;
+  if (!awaitTransit(call)) return;
+  const Transit& transit = transitOf(call);
   writtenUpTo(Lane::warp());
   for (uint32_t step = Lane::warp(); step < steps; step += call.crew.producers) {
     const Tile tile = tileAt(call.tiling, step);
     const Arrival arrival = arrivalOf(call.map, self, tile.token);
     makeRecord<Rows>(call, copy, slot, tile);
-    if (transit == &call.direct) pushTile(call, copy, slot, tile);
-    const Staged staged(call.tiling, *transit, slot, tile);
-    if (staged.bytes != 0 && !awaitOwnRoom(call, transit->ring, step)) return;
-    if (leadsWarp()) copy.store(recordOf(call, transit->ring, self, step), staged.start, staged.bytes, hw::Use::kAgain);
+    if (!kAcrossTeams && pipe().direct) pushTile(call, copy, slot, tile);
+    const Staged staged(call.tiling, transit, slot, tile);
+    if (staged.bytes != 0 && !awaitOwnRoom(call, transit.ring, step)) return;
+    if (leadsWarp()) copy.store(recordOf(call, transit.ring, self, step), staged.start, staged.bytes, hw::Use::kAgain);
     copy.drain();
     // Finishing now saves the herald a release.
     writtenUpTo(step + call.crew.producers < steps ? step + call.crew.producers : kFinished);
@@ -181,9 +178,9 @@ void stageTokens(const DispatchCall& call) {
 template <class Rows>
 void pullRows(const DispatchCall& call) {
   Copy copy = warpsCopy();
-  const Transit* transit = awaitTransit(call);
-  if (transit == nullptr) return;
-  const Slots& slots = transit->slots;
+  if (!awaitTransit(call)) return;
+  const Transit& transit = transitOf(call);
+  const Slots& slots = transit.slots;
   const Slot first(call.tiling, slots, firstSlotOf(call).tile());
   Walk walk(call, {.bundle = slots.bundle, .skipped = Rows::kSkipped, .keeper = Rows::keeper(call)});
   Bundle next = walk.next();
@@ -195,11 +192,11 @@ void pullRows(const DispatchCall& call) {
     const Slot slot = first.of(sharer.job);
     const Tile tile = tileAt(call.tiling, job.step);
     if (!awaitProduced(call, job.home, job.step)) return;
-    const Staged staged(call.tiling, *transit, slot, tile);
+    const Staged staged(call.tiling, transit, slot, tile);
     const uint32_t bytes = sharer.leads() ? staged.bytes : 0;
     copy.reclaim();
     copy.beginLoads(bytes);
-    copy.load(staged.start, recordOf(call, transit->ring, job.home, job.step), bytes, hw::Use::kAgain,
+    copy.load(staged.start, recordOf(call, transit.ring, job.home, job.step), bytes, hw::Use::kAgain,
               hopTo(call.peers, placeOf(job.home)));
     fetchColumns(call, slot, job.home, tile, sharer);
     next = walk.next();

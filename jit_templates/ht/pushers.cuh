@@ -126,10 +126,9 @@ void pushTerms(const CombineCall& call) {
 }
 
 // Collective over the warp. Brings a piece of a term to the start of the slot. The last record has then landed, and the
-// pusher has reached `step`.
+// pusher has reached `step`. The slot must be sealed before the next piece.
 inline Span bringPiece(const CombineCall& call, Copy& copy, const Slot& slot, const Term& term, uint32_t step,
                        uint32_t round) {
-  Copy::seal();
   term.beginRound(call, copy, slot, Sharer::among(1), round);
   if (round == 0) {
     copy.drain();
@@ -155,6 +154,7 @@ void quantizeTerm(const CombineCall& call, Copy& copy, const Slot& slot, const J
     for (uint32_t round = 0; row.pieces.bytesIn(round) != 0; ++round) {
       const Span piece = bringPiece(call, copy, slot, row, job.step, round);
       largest = greater(largest, Quantizer::largestFinite(piece.bytes / 2, loadingAt(slot.tile())));
+      Copy::seal();
     }
     rowScale = Quantizer::rowScaleFor(largest);
     held = call.tiling.tiles == 1 && row.pieces.bytesIn(1) == 0;
@@ -163,8 +163,8 @@ void quantizeTerm(const CombineCall& call, Copy& copy, const Slot& slot, const J
     const Span piece = held ? Span{0, tileBytes} : bringPiece(call, copy, slot, term, job.step, round);
     Quantizer::template encodeRecord<kPasses>(tileBytes, piece, rowScale, loadingAt(slot.tile()),
                                               storingAt(slot.spare()));
+    Copy::seal();
   }
-  Copy::seal();
 }
 
 // The same as `pushTerms` for quantized records, one at a time. This rank's own terms take the ring too.

@@ -341,10 +341,10 @@ inline uint32_t packE4m3(float low, float high) {
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   return pair;
 }
-inline float widenE4m3(uint8_t byte) {
+inline float widenE4m3(uint16_t pair, int half = 0) {
   uint32_t halves = 0;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<uint16_t>(byte)));
-  return widenFp16(static_cast<uint16_t>(halves));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return widenFp16(static_cast<uint16_t>(halves >> 16 * half));
 }
 
 // The same for E2M1, on a GPU that has it. Only code for that very architecture may use it.

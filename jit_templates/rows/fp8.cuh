@@ -25,7 +25,9 @@ struct E4m3Codec {
                        << at % 4 * 8;
     return Codes{words[1]} << 32 | words[0];
   }
-  static float widen(Codes codes, int value) { return hw::widenE4m3(static_cast<uint8_t>(codes >> 8 * value)); }
+  static float widen(Codes codes, int value) {
+    return hw::widenE4m3(static_cast<uint16_t>(codes >> value / 2 * 16), value % 2);
+  }
 
   // The least power of two that covers a size, as UE8M0. Only infinity has the last exponent, and no other value beside
   // it survives.

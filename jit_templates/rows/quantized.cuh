@@ -13,7 +13,7 @@ struct Quantizer : Codec<kId> {
   using Own = Codec<kId>;
   static constexpr RowFormat format() { return formatOf(kId); }
 
-  // A thread has the loads of `kPasses` units in flight. The values end with zeros, up to a whole unit.
+  // A thread has the loads of `kPasses` units in flight. It stores whole units, also at the end of the row.
   template <int kPasses, class Load, class StoreValues, class StoreScale>
   static void encode(uint32_t values, float rowScale, bool roundScales, Load load, StoreValues storeValues,
                      StoreScale storeScale) {
@@ -24,7 +24,7 @@ struct Quantizer : Codec<kId> {
     LANEWAY_ROLLED
     for (uint32_t first = 0; first < values; first += kPasses * kStride) {
       const auto startOf = [&](int pass) { return first + pass * kStride + hw::thread() * kUnitValues; };
-      Unit units[kPasses] = {};
+      Unit units[kPasses];
       float largest[kPasses];
       LANEWAY_UNROLL
       for (int pass = 0; pass < kPasses; ++pass) loadUnit(units[pass], startOf(pass), values, load);
@@ -66,7 +66,7 @@ struct Quantizer : Codec<kId> {
     static_assert(format().block == kUnitValues);
     float largest = 0;
     warpFor(static_cast<int>(divideUp(values, kUnitValues)), [&](int index) {
-      Unit unit = {};
+      Unit unit;
       loadUnit(unit, index * kUnitValues, values, load);
       if (const float size = Own::largestIn(unit); isFinite(size)) largest = greater(largest, size);
     });
@@ -104,10 +104,11 @@ struct Quantizer : Codec<kId> {
   };
 
  private:
+  // Beyond the row it repeats the last vector, which changes no block's largest size.
   template <class Load>
   static void loadUnit(Unit& unit, uint32_t start, uint32_t values, Load load) {
-    if (start < values) unit[0] = load(2 * start);
-    if (start + kUnitValues / 2 < values) unit[1] = load(2 * start + kVectorBytes);
+    unit[0] = load(lesser(2 * start, 2 * values - kVectorBytes));
+    unit[1] = load(lesser(2 * start + kVectorBytes, 2 * values - kVectorBytes));
   }
 
   // Unit `pass * kWarpWidth + thread` brings its largest size and gets that of its block.

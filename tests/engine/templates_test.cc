@@ -98,7 +98,7 @@ TEST_CASE("FP4 takes the GPU's own instructions from Blackwell on") {
   std::vector<Program> programs;
   for (const int architecture : {90, 100, 103, 120}) {
     Program& program =
-        programs.emplace_back(programWith("route", resolvedFor({}, {}, {132, architecture, kH100.sharedBytes})));
+        programs.emplace_back(programWith("dispatch", resolvedFor({}, {}, {132, architecture, kH100.sharedBytes})));
     program.files = {"spec.h"};
     program.spec += formatted(R"(
       #include "jit_templates/rows/nvfp4.cuh"

@@ -68,10 +68,10 @@ TEST_CASE("a sweep runs every combination that it can, and shows its progress") 
       "bench --emulate --json --ranks 2 --preset granite3-1b,mixtral-8x7b,qwen3-30b --topk 9 --tokens 1..3 --skew 0,1");
   std::vector<std::string> cases;
   for (const auto& result : resultsOf(sweep))
-    cases.push_back(formatted("{} {} {}", result["preset"].dump(), result["skew"].dump(), result["tokens"].dump()));
+    cases.push_back(formatted("{} {} {}", result["hidden"].dump(), result["skew"].dump(), result["tokens"].dump()));
   REQUIRE(cases.size() == 12);
-  CHECK(cases[5] == "\"granite3-1b\" 1.0 3");
-  CHECK(cases[7] == "\"qwen3-30b\" 0.0 2");
+  CHECK(cases[5] == "1024 1.0 3");
+  CHECK(cases[7] == "2048 0.0 2");
   CHECK_THAT(sweep.output, contains("[12/12] 3 tokens") && contains("leaving out mixtral-8x7b, 1 tokens: --topk"));
   CHECK_THAT(laneway(smallBench("--emulate --sms 1,16")).output,
              contains("64, 2 of 2           0   16      20  Laneway"));
