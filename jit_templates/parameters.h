@@ -84,8 +84,8 @@ struct WindowHead {
   constexpr uint64_t bytes() const { return clocks() + sizeof(LinkClocks); }
 };
 
-// RankState::blocks counts the blocks that have ended from this bit up. The bits below are 0 unless some are running.
-constexpr int kEndedBlocksShift = 40;
+// RankState::lanes counts the lanes that have ended from this bit up. The bits below are 0 unless some are running.
+constexpr int kEndedLanesShift = 40;
 
 // NCCL's ncclDevComm. Only the calls that meet on a barrier carry it, since a launch takes longer with it.
 struct DevCommBytes {
@@ -101,11 +101,11 @@ struct RankState {
   int32_t active[kMaxRanks];  // the mask: 1 or 0
   uint64_t waitedNs[kMaxRanks];
   uint64_t droppedRows;
-  uint64_t blocks;  // see call.cuh
+  uint64_t lanes;  // see call.cuh
   uint32_t failed;
   uint32_t one = 1;                  // for NCCL to take as an abort flag; see gin.cuh
   uint32_t call = kCallBeforeFirst;  // the latest that this rank has begun
-  uint32_t clearing;                 // the launch of which a block is clearing the outputs, or 0
+  uint32_t clearing;                 // the launch of which a lane is clearing the outputs, or 0
   uint32_t noticesReadAt;            // in beats; see incidents.cuh
   uint32_t finishedLanes;            // see Lane::finishesLast
   uint32_t finishedReaders;          // the same in a direct combine

@@ -53,7 +53,7 @@ double pickBytes(const Case& chosen) { return 1.0 * sizeof(uint64_t) * chosen.to
 PerStep<LinkBytes> highThroughput(const Case& chosen, const ht::Plan& plan, const Visits& visits) {
   const GroupConfig& config = plan.config;
   // Every block reads the counts of all blocks, and each of its warps for a home reads the bitmap of its own chunk.
-  const int blocks = plan.routeBlocks;
+  const int blocks = plan.routeLanes;
   const int chunk = divideUp(chosen.tokens, blocks);
   const int bitmapWords =
       chosen.tokens / chunk * divideUp(chunk, kBitsPerWord) + divideUp(chosen.tokens % chunk, kBitsPerWord);

@@ -31,7 +31,7 @@ Departure::Departure(const Group& group)
     : group_(group), words_(allocateHost(group.config().ranks * sizeof(uint64_t))) {}
 
 void Departure::noteLaunch(const Kernel& kernel, bool captured) {
-  launchedBlocks_ += kernel.blocks;
+  launchedLanes_ += kernel.blocks;
   captured_ = captured_ || captured;
   refused_ = Operation::kNone;
 }
@@ -66,7 +66,7 @@ void Departure::leave(const Communicator& comm, Roommates& roommates) {
 }
 
 bool Departure::ownKernelsEnd(const Deadline& deadline) {
-  return read(&group_.peers().state->blocks, 1, deadline)[0] == launchedBlocks_ << kEndedBlocksShift;
+  return read(&group_.peers().state->lanes, 1, deadline)[0] == launchedLanes_ << kEndedLanesShift;
 }
 
 void Departure::sayFarewell(const Deadline& deadline) {

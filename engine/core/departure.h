@@ -41,7 +41,7 @@ class Departure {
   const Group& group_;
   HostMemory words_;
   std::optional<Stream> stream_;  // made when needed, since streams share few hardware queues
-  uint64_t launchedBlocks_ = 0;
+  uint64_t launchedLanes_ = 0;
   bool captured_ = false;
   Operation refused_ = Operation::kNone;
 };

@@ -20,6 +20,12 @@ class Offsets {
   uint64_t take(uint64_t items) {
     return std::exchange(end_, end_ + roundUp(items * sizeof(Item), kLineBytes));
   }
+  // The same in memory at `base`, which may be null if only the size is wanted.
+  template <class Item>
+  void place(Item*& array, char* base, uint64_t items) {
+    const uint64_t offset = take<Item>(items);
+    array = base == nullptr ? nullptr : reinterpret_cast<Item*>(base + offset);
+  }
   uint64_t end() const { return end_; }
 
  private:

@@ -81,8 +81,8 @@ void Tensor::setStrides(const size_t* strides) {
 
 void Tensor::requireNoOverlap() const {
   if (!strides_) return;
-  std::vector<std::pair<size_t, size_t>> axes;
-  for (size_t axis = 0; axis < descriptor_.ndim; ++axis) axes.emplace_back((*strides_)[axis], descriptor_.sizes[axis]);
+  std::vector<std::pair<size_t, size_t>> axes(descriptor_.ndim);
+  for (size_t axis = 0; axis < descriptor_.ndim; ++axis) axes[axis] = {(*strides_)[axis], descriptor_.sizes[axis]};
   std::ranges::sort(axes);
   size_t extent = 1;
   for (const auto& [stride, size] : axes) {

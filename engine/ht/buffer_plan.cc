@@ -12,8 +12,8 @@ namespace {
 constexpr uint64_t kBanks = 2;
 
 int keysFor(const GroupConfig& config) { return config.experts + config.ranks; }
-int wordsPerRun(const GroupConfig& config, int routeBlocks) {
-  return divideUp(config.maxTokens, routeBlocks * kBitsPerWord);
+int wordsPerRun(const GroupConfig& config, int routeLanes) {
+  return divideUp(config.maxTokens, routeLanes * kBitsPerWord);
 }
 
 // Calls `place(layout, lanes)` for each pass that has a pipe of its own.
@@ -24,25 +24,21 @@ void placePipes(PerPass<PipeLayout>& layouts, const PerPass<int>& lanes, Place p
   layouts[kBackward] = layouts[kForward];
 }
 
-struct RowMapOffsets {
-  uint64_t header, batches, firstRows, zones, terms, visits, trips, homes, arrivals, columns, end;
-};
-
-RowMapOffsets planRowMap(const GroupConfig& config, int topk) {
+// Returns their bytes.
+uint64_t placeArrays(RowMap& map, char* memory, const GroupConfig& config, int topk) {
   const uint64_t tokens = config.maxTokens;
-  const uint64_t pairs = tokens * config.ranks;
   Offsets offsets;
-  return {.header = offsets.take<RowMapHeader>(1),
-          .batches = offsets.take<int32_t>(config.ranks),
-          .firstRows = offsets.take<int32_t>(config.ranks),
-          .zones = offsets.take<Zone>(config.localExperts()),
-          .terms = offsets.take<uint16_t>(tokens * config.teams()),
-          .visits = offsets.take<Visit>(config.acrossTeams() ? 0 : tokens * termsFor(config, topk)),
-          .trips = offsets.take<uint16_t>(config.acrossTeams() ? tokens * (1 + tripsFor(config, topk)) : 0),
-          .homes = offsets.take<uint32_t>(tokens * homeWords(config.ranks)),
-          .arrivals = offsets.take<Arrival>(pairs),
-          .columns = offsets.take<int32_t>(pairs * topk),
-          .end = offsets.end()};
+  offsets.place(map.header, memory, 1);
+  offsets.place(map.batches, memory, config.ranks);
+  offsets.place(map.firstRows, memory, config.ranks);
+  offsets.place(map.zones, memory, config.localExperts());
+  offsets.place(map.terms, memory, tokens * config.teams());
+  offsets.place(map.visits, memory, config.acrossTeams() ? 0 : tokens * termsFor(config, topk));
+  offsets.place(map.trips, memory, config.acrossTeams() ? tokens * (1 + tripsFor(config, topk)) : 0);
+  offsets.place(map.homes, memory, tokens * homeWords(config.ranks));
+  offsets.place(map.arrivals, memory, tokens * config.ranks);
+  offsets.place(map.columns, memory, tokens * config.ranks * topk);
+  return offsets.end();
 }
 
 }  // namespace
@@ -81,15 +77,15 @@ uint32_t termsFor(const GroupConfig& config, int topk) { return std::min(config.
 uint32_t tripsFor(const GroupConfig& config, int topk) { return std::min(config.teams() - 1, topk); }
 uint32_t sharedRoom(const GroupConfig& config) { return config.device.sharedBytes - sharedStateBytes(config.ranks); }
 
-WindowPlan planWindow(const GroupConfig& config, int routeBlocks) {
+WindowPlan planWindow(const GroupConfig& config, int routeLanes) {
   const uint64_t teams = config.teams();
   const uint64_t links = config.acrossTeams() ? teams : 0;
   WindowPlan plan;
   Offsets offsets;
   offsets.take<char>(WindowHead{config.ranks}.bytes());
-  plan.route.calls = offsets.take<uint32_t>(routeBlocks);
-  plan.route.flags = offsets.take<uint64_t>(kBanks * config.ranks * routeBlocks);
-  plan.route.relayedFlags = offsets.take<uint64_t>(kBanks * links * routeBlocks);
+  plan.route.calls = offsets.take<uint32_t>(routeLanes);
+  plan.route.flags = offsets.take<uint64_t>(kBanks * config.ranks * routeLanes);
+  plan.route.relayedFlags = offsets.take<uint64_t>(kBanks * links * routeLanes);
   const PerPass<int> dispatchLanes{config.sms.dispatch, config.sms.dispatchBackward};
   const PerPass<int> combineLanes{config.sms.combine, config.sms.combineBackward};
   int signals = kRouteSignals;
@@ -106,8 +102,8 @@ WindowPlan planWindow(const GroupConfig& config, int routeBlocks) {
   plan.controlBytes = offsets.end();
   plan.laneSignals = signals * static_cast<int>(links);
 
-  plan.route.manifestWords = config.localExperts() + 1 + wordsPerRun(config, routeBlocks);
-  const uint64_t manifests = kBanks * routeBlocks * config.ranks * plan.route.manifestWords;
+  plan.route.manifestWords = config.localExperts() + 1 + wordsPerRun(config, routeLanes);
+  const uint64_t manifests = kBanks * routeLanes * config.ranks * plan.route.manifestWords;
   plan.route.manifests = offsets.take<uint32_t>(manifests);
   plan.route.relayedManifests = offsets.take<uint32_t>(config.acrossTeams() ? manifests : 0);
   plan.route.picksPerBatch = static_cast<uint64_t>(config.maxTokens) * config.maxTopk;
@@ -135,7 +131,7 @@ WindowPlan planWindow(const GroupConfig& config, int routeBlocks) {
   return plan;
 }
 
-RouteScratch planRouteScratch(const GroupConfig& config, int routeBlocks) {
+RouteScratch planRouteScratch(const GroupConfig& config, int routeLanes) {
   // Ordering a run takes a count and the bitmaps for each key. Entering the picks takes two words for each key, and a
   // third for each of this rank's.
   constexpr int kMostBitmapWords = 16;
@@ -144,35 +140,30 @@ RouteScratch planRouteScratch(const GroupConfig& config, int routeBlocks) {
   const int entering = 2 * keys + keys / config.ranks;
   requireUsage(entering <= room, "num_experts is {}, but the limit on this GPU is {}.", config.experts,
                (room / (2 * config.ranks + 1) - 1) * config.ranks);
-  const int words = std::min({wordsPerRun(config, routeBlocks), kMostBitmapWords, room / keys - 1});
+  const int words = std::min({wordsPerRun(config, routeLanes), kMostBitmapWords, room / keys - 1});
   return {.bitmapWords = words,
           .sharedBytes = sharedStateBytes(config.ranks) + sizeof(uint32_t) * std::max(keys * (1 + words), entering)};
 }
 
-size_t rowMapBytes(const GroupConfig& config, int topk) { return planRowMap(config, topk).end; }
+size_t rowMapBytes(const GroupConfig& config, int topk) {
+  RowMap map{};
+  return placeArrays(map, nullptr, config, topk);
+}
 
 RowMap rowMapIn(char* memory, const GroupConfig& config, uint32_t sitting, const HandleShape& shape, int capacity) {
-  const RowMapOffsets offsets = planRowMap(config, shape.topk);
-  return {.header = reinterpret_cast<RowMapHeader*>(memory + offsets.header),
-          .batches = reinterpret_cast<int32_t*>(memory + offsets.batches),
-          .firstRows = reinterpret_cast<int32_t*>(memory + offsets.firstRows),
-          .zones = reinterpret_cast<Zone*>(memory + offsets.zones),
-          .terms = reinterpret_cast<uint16_t*>(memory + offsets.terms),
-          .visits = reinterpret_cast<Visit*>(memory + offsets.visits),
-          .trips = reinterpret_cast<uint16_t*>(memory + offsets.trips),
-          .homes = reinterpret_cast<uint32_t*>(memory + offsets.homes),
-          .arrivals = reinterpret_cast<uint64_t*>(memory + offsets.arrivals),
-          .columns = reinterpret_cast<int32_t*>(memory + offsets.columns),
-          .stamp = digestOf(config.ranks, config.teamSize, sitting, config.experts, config.maxTokens, capacity,
-                            shape.topk, shape.alignment, shape.expertMajor),
-          .maxTokens = config.maxTokens,
-          .topk = shape.topk,
-          .mostTerms = static_cast<int32_t>(termsFor(config, shape.topk)),
-          .mostTrips = static_cast<int32_t>(tripsFor(config, shape.topk)),
-          .localExperts = config.localExperts(),
-          .capacity = capacity,
-          .alignment = shape.alignment,
-          .expertMajor = shape.expertMajor};
+  RowMap map{};
+  placeArrays(map, memory, config, shape.topk);
+  map.stamp = digestOf(config.ranks, config.teamSize, sitting, config.experts, config.maxTokens, capacity, shape.topk,
+                       shape.alignment, shape.expertMajor);
+  map.maxTokens = config.maxTokens;
+  map.topk = shape.topk;
+  map.mostTerms = static_cast<int32_t>(termsFor(config, shape.topk));
+  map.mostTrips = static_cast<int32_t>(tripsFor(config, shape.topk));
+  map.localExperts = config.localExperts();
+  map.capacity = capacity;
+  map.alignment = shape.alignment;
+  map.expertMajor = shape.expertMajor;
+  return map;
 }
 
 }  // namespace laneway::ht

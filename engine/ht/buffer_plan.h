@@ -22,7 +22,7 @@ struct WindowPlan {
   uint64_t bytes = 0;
 };
 
-WindowPlan planWindow(const GroupConfig& config, int routeBlocks);
+WindowPlan planWindow(const GroupConfig& config, int routeLanes);
 
 // How much a rank's rings of one kind hold over all lanes, and the fewest steps that one may have.
 struct RingRule {
@@ -50,7 +50,7 @@ struct RouteScratch {
 };
 
 // Fails if the GPU's shared memory is too small for the number of experts.
-RouteScratch planRouteScratch(const GroupConfig& config, int routeBlocks);
+RouteScratch planRouteScratch(const GroupConfig& config, int routeLanes);
 
 size_t rowMapBytes(const GroupConfig& config, int topk);
 // `sitting` is a digest of this rank and of all seats.

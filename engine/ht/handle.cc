@@ -13,11 +13,11 @@ void Handle::update(const Tensor& ids, const ncclEpLayoutInfo_t& info, CUstream 
   const RowMap map = rowMap(launch);
   requireUsage(plan.config.counterPolicy != NCCL_EP_META_EXCHANGE_REQUIRE_FUSED || !hasCounters(info),
                "layout_info has a counter, but under NCCL_EP_META_EXCHANGE_REQUIRE_FUSED only a dispatch takes them.");
-  // Each block of the routing waits for all others, so they must all run at once.
+  // Each lane of the routing waits for all others, so they must all run at once.
   const int sms = smLimitOf(stream).value_or(plan.config.device.sms);
-  requireUsage(sms >= plan.routeBlocks,
+  requireUsage(sms >= plan.routeLanes,
                "the stream's green context has {} SMs, but routing needs {} at once. Set max_num_sms to at most {}.",
-               sms, plan.routeBlocks, sms);
+               sms, plan.routeLanes, sms);
   RouteCall call{.peers = group().peers(),
                  .layout = plan.window.route,
                  .map = map,

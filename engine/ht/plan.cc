@@ -7,8 +7,8 @@
 namespace laneway::ht {
 namespace {
 
-// Each routing block reads the counts of all blocks, so more of them soon cost more than they save.
-constexpr int kMostRouteBlocks = 16;
+// Each routing lane reads the counts of all lanes, so more of them soon cost more than they save.
+constexpr int kMostRouteLanes = 16;
 // Each lane fills a context of its own, up to a point.
 constexpr int kUsualContexts = 32;
 // Of BF16, FP16 and FP32. With 32 warps a reducer has too few registers for its rows, and spills.
@@ -27,10 +27,10 @@ int dispatchWarpsFor(const GroupConfig& config, int gateways) {
 Plan::Plan(const GroupConfig& resolved)
     : GroupPlan(resolved, "jit_templates/ht", /*allPairs=*/false),
       gateways(config.acrossTeams() ? 1 : 0),
-      routeBlocks(std::min(config.sms.dispatch, kMostRouteBlocks)),
-      route(addKernel("route.cu", "route", routeBlocks, kMaxWarps)),
-      window(planWindow(config, routeBlocks)),
-      routeScratch(planRouteScratch(config, routeBlocks)) {
+      routeLanes(std::min(config.sms.dispatch, kMostRouteLanes)),
+      route(addKernel("route.cu", "route", routeLanes, kMaxWarps)),
+      window(planWindow(config, routeLanes)),
+      routeScratch(planRouteScratch(config, routeLanes)) {
   const BarrierPlan barriers(config.sms);
   const auto [bf16, fp16, fp32] = kCombineWarps;
   const int dispatch = dispatchWarpsFor(config, gateways);

@@ -13,7 +13,7 @@ struct Plan : GroupPlan {
   int workersOf(Entry entry) const { return kernels[kernel(entry)].warps - kFlagWarps - gateways; }
 
   int gateways;
-  int routeBlocks;
+  int routeLanes;
   KernelId route;
   WindowPlan window;
   RouteScratch routeScratch;

@@ -44,18 +44,15 @@ size_t dispatchSharedBytes(const GroupConfig& config, const HandleShape& shape) 
          sizeof(int32_t) * (2 * config.ranks * (shape.expertMajor ? config.localExperts() : 1) + 1);
 }
 
-struct RowMapOffsets {
-  uint64_t header, batches, rows, makers, end;
-};
-
-RowMapOffsets planRowMap(const GroupConfig& config, int topk) {
+// Returns their bytes.
+uint64_t placeArrays(RowMap& map, char* memory, const GroupConfig& config, int topk) {
   const uint64_t columns = static_cast<uint64_t>(config.maxTokens) * topk;
   Offsets offsets;
-  return {.header = offsets.take<RowMapHeader>(1),
-          .batches = offsets.take<int32_t>(config.ranks),
-          .rows = offsets.take<int32_t>(config.ranks * columns),
-          .makers = offsets.take<int32_t>(columns),
-          .end = offsets.end()};
+  offsets.place(map.header, memory, 1);
+  offsets.place(map.batches, memory, config.ranks);
+  offsets.place(map.rows, memory, config.ranks * columns);
+  offsets.place(map.makers, memory, columns);
+  return offsets.end();
 }
 
 }  // namespace
@@ -129,18 +126,22 @@ CombinePlan planCombine(const GroupConfig& config, const HandleShape& shape, con
           records == shape.topk};
 }
 
-size_t rowMapBytes(const GroupConfig& config, int topk) { return planRowMap(config, topk).end; }
+size_t rowMapBytes(const GroupConfig& config, int topk) {
+  RowMap map{};
+  return placeArrays(map, nullptr, config, topk);
+}
 
 RowMap rowMapIn(char* memory, const GroupConfig& config, uint32_t owner, const HandleShape& shape) {
-  const RowMapOffsets offsets = planRowMap(config, shape.topk);
-  return {.header = reinterpret_cast<RowMapHeader*>(memory + offsets.header),
-          .batches = reinterpret_cast<int32_t*>(memory + offsets.batches),
-          .rows = reinterpret_cast<int32_t*>(memory + offsets.rows),
-          .makers = reinterpret_cast<int32_t*>(memory + offsets.makers),
-          .stamp = digestOf(owner, shape.topk, shape.expertMajor) | 1,
-          .maxTokens = config.maxTokens,
-          .topk = shape.topk,
-          .expertMajor = shape.expertMajor};
+  RowMap map{{},
+             {},
+             {},
+             {},
+             digestOf(owner, shape.topk, shape.expertMajor) | 1,
+             config.maxTokens,
+             shape.topk,
+             shape.expertMajor};
+  placeArrays(map, memory, config, shape.topk);
+  return map;
 }
 
 }  // namespace laneway::ll

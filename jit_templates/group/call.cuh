@@ -1,7 +1,7 @@
-// The first and the last step of every block of a collective kernel.
+// The first and the last step of every lane of a collective kernel.
 //
-// A word of the rank's state holds the sum of a ticket for each running block. That shows when two calls of a group run
-// at once, and lets a block of a failed call wait until no other can write the outputs.
+// A word of the rank's state holds the sum of a ticket for each running lane. That shows when two calls of a group run
+// at once, and lets a lane of a failed call wait until no other can write the outputs.
 #pragma once
 
 #include "jit_templates/group/incidents.cuh"
@@ -9,38 +9,38 @@
 namespace laneway {
 
 // A ticket is the launch's number above a count of one.
-constexpr int kRunningBlocksBits = 12;
-constexpr uint64_t kOneEndedBlock = uint64_t{1} << kEndedBlocksShift;
-inline uint64_t ticket() { return (uint64_t{hw::launch()} << kRunningBlocksBits | 1) % kOneEndedBlock; }
-constexpr uint64_t runningBlocks(uint64_t word) { return word % (1 << kRunningBlocksBits); }
+constexpr int kRunningLanesBits = 12;
+constexpr uint64_t kOneEndedLane = uint64_t{1} << kEndedLanesShift;
+inline uint64_t ticket() { return (uint64_t{hw::launch()} << kRunningLanesBits | 1) % kOneEndedLane; }
+constexpr uint64_t runningLanes(uint64_t word) { return word % (1 << kRunningLanesBits); }
 
-// For one thread of each block. Returns false if the group has failed.
+// For one thread of each lane. Returns false if the group has failed.
 inline bool beginCall(const Peers& peers, Operation operation) {
-  const uint64_t before = hw::add(&peers.state->blocks, ticket());
+  const uint64_t before = hw::add(&peers.state->lanes, ticket());
   const bool failed = hasFailed(peers);
-  if ((before - runningBlocks(before) * ticket()) % kOneEndedBlock == 0) return !failed;
+  if ((before - runningLanes(before) * ticket()) % kOneEndedLane == 0) return !failed;
   failGroup(peers, {IncidentKind::kOverlap, operation});
   return false;
 }
 
-// Whether this block is to clear the outputs. If so, all blocks that may write them have ended. Those that start later
+// Whether this lane is to clear the outputs. If so, all lanes that may write them have ended. Those that start later
 // find the group failed.
 inline LANEWAY_APART bool takesClearing(const Peers& peers) {
   constexpr uint64_t kPatienceNs = 5'000'000'000;
   const uint32_t own = hw::launch() | 1U << 31;
   const bool takes = hw::exchangeInOrder(&peers.state->clearing, own) != own;
-  hw::tallyInOrder(&peers.state->blocks, kOneEndedBlock - ticket());
-  if (takes) pollAtMost(kPatienceNs, [&] { return runningBlocks(hw::loadFlag(&peers.state->blocks)) == 0; });
+  hw::tallyInOrder(&peers.state->lanes, kOneEndedLane - ticket());
+  if (takes) pollAtMost(kPatienceNs, [&] { return runningLanes(hw::loadFlag(&peers.state->lanes)) == 0; });
   return takes;
 }
 
-// Collective over one warp of each block, once the block has synchronized after all its work. If any block has not
+// Collective over one warp of each lane, once the lane has synchronized after all its work. If any lane has not
 // `succeeded`, one calls `clear`, which is collective over the warp and writes what a failed call leaves in the
 // outputs.
 template <class Clear>
 void endCall(const Peers& peers, bool succeeded, Clear clear) {
   if (succeeded) {
-    if (leadsWarp()) hw::tallyInOrder(&peers.state->blocks, kOneEndedBlock - ticket());
+    if (leadsWarp()) hw::tallyInOrder(&peers.state->lanes, kOneEndedLane - ticket());
     return;
   }
   if (warpAll(!leadsWarp() || !takesClearing(peers))) return;

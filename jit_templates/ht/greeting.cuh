@@ -11,7 +11,7 @@
 
 namespace laneway::ht {
 
-// Collective over a warp. With `publishes`, whoever hears the greeting also sees what the block has written.
+// Collective over a warp. With `publishes`, whoever hears the greeting also sees what the lane has written.
 inline LANEWAY_APART void greet(const PipeCall& call, bool publishes) {
   const bool offers = call.window != nullptr;
   const uint64_t flag = flagValue(pipe().call, pipe().signature + (offers ? 1 : 0));

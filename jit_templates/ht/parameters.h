@@ -94,20 +94,20 @@ struct Counters {
   }
 };
 
-// Offsets in the window. Flags, manifests and picks have two banks each. A manifest is what one block of a home has
+// Offsets in the window. Flags, manifests and picks have two banks each. A manifest is what one lane of a home has
 // for one rank; see picks.cuh.
 struct RouteLayout {
-  uint64_t calls;      // uint32_t[block]
-  uint64_t flags;      // uint64_t[bank][home][block]
-  uint64_t manifests;  // uint32_t[bank][block][seat][manifestWords]
+  uint64_t calls;      // uint32_t[lane]
+  uint64_t flags;      // uint64_t[bank][home][lane]
+  uint64_t manifests;  // uint32_t[bank][lane][seat][manifestWords]
   uint64_t picks;      // uint64_t[team][bank][picksPerBatch], of the homes on this rail
   uint64_t picksPerBatch;
   // What the homes on this rail send from the other teams.
-  uint64_t relayedFlags;      // uint64_t[bank][team][block]
-  uint64_t relayedManifests;  // uint32_t[bank][team][block][place][manifestWords]
+  uint64_t relayedFlags;      // uint64_t[bank][team][lane]
+  uint64_t relayedManifests;  // uint32_t[bank][team][lane][place][manifestWords]
   int32_t manifestWords;
 };
-// A block's signals for each team: one for each bank.
+// A lane's signals for each team: one for each bank.
 constexpr int kRouteSignals = 2;
 
 struct RouteCall {
@@ -119,7 +119,7 @@ struct RouteCall {
   Placement placement;
   bool trapOnOverflow;
   int32_t tokens;
-  int32_t bitmapWords;  // a block orders 32 times this many tokens at once
+  int32_t bitmapWords;  // a lane orders 32 times this many tokens at once
   Divisor byTopk;
   Divisor byKeysPerRank;  // see picks.cuh
 };

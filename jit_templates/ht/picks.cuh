@@ -1,10 +1,10 @@
 // The first half of routing: a home orders its own tokens, and leaves the result in its window for all ranks to read.
 //
-// Tokens are counted under keys: each seat has one for each of its experts and, after them, one for itself. Block b
+// Tokens are counted under keys: each seat has one for each of its experts and, after them, one for itself. Lane b
 // takes the b-th run of the batch and says, for each column of each token, how many tokens before it in the run
 // share its keys.
 //
-// For each seat the block also writes a manifest: the counts under that seat's keys, and then a bitmap of the run's
+// For each seat the lane also writes a manifest: the counts under that seat's keys, and then a bitmap of the run's
 // tokens that visit it. So a rank reads the picks of only those tokens that come to it.
 #pragma once
 

@@ -7,7 +7,7 @@ namespace {
 
 uint32_t* scratch() { return reinterpret_cast<uint32_t*>(Lane::room()); }
 
-// Where this block's run of each home starts under each of this rank's keys.
+// Where this lane's run of each home starts under each of this rank's keys.
 class Starts {
  public:
   // Collective over the lane.
@@ -45,10 +45,10 @@ class Starts {
     int32_t before = 0;
     int32_t total = 0;
     LANEWAY_UNROLL
-    for (int block = 0; block < Lane::kCount; ++block) {
+    for (int lane = 0; lane < Lane::kCount; ++lane) {
       const auto count =
-          static_cast<int32_t>(hw::loadPeer(bank.manifest(home, block, receiver < 0 ? self : receiver) + key));
-      before += block < Lane::number() ? count : 0;
+          static_cast<int32_t>(hw::loadPeer(bank.manifest(home, lane, receiver < 0 ? self : receiver) + key));
+      before += lane < Lane::number() ? count : 0;
       total += count;
     }
     if (receiver >= 0) {
@@ -117,7 +117,7 @@ Share shareAt(const Peers& peers, int index) {
           kSharesPerHome * hw::kWarpWidth};
 }
 
-// Any block may set the bits of any token, but only once all blocks have passed their flags.
+// Any lane may set the bits of any token, but only once all lanes have passed their flags.
 void clearHomes(const RowMap& map) {
   const Run run = Lane::runOf(map.maxTokens);
   Lane::deal(run.tokens * kHomeWords, [&](int word) { hw::storeEntry(homesOf(map, run.first) + word, 0U); });
@@ -204,7 +204,7 @@ void enterPicks(const RouteCall& call, const Bank& bank, const Starts& starts, c
   }
 }
 
-// One word of the bitmap of the tokens to enter from this block's run of a home: those that come here, or all.
+// One word of the bitmap of the tokens to enter from this lane's run of a home: those that come here, or all.
 uint32_t visitorsOf(const RouteCall& call, const Bank& bank, const Share& share, int word) {
   if (word * kBitsPerWord >= Lane::runOf(routing().batches[share.home]).tokens) return 0;
   if (share.onRail) return ~0U;

@@ -1,8 +1,8 @@
 // Where routing's picks and manifests lie, and the flags that say so. A home leaves them in its own window and puts
 // them into those of its relays, so every rank reads them inside its team.
 //
-// Calls alternate between two banks. A bank is free again two calls later, because every block signals and awaits
-// every block of every rank in each call.
+// Calls alternate between two banks. A bank is free again two calls later, because every lane signals and awaits
+// every lane of every rank in each call.
 #pragma once
 
 #include "jit_templates/ht/picks.cuh"
@@ -13,7 +13,7 @@ namespace laneway::ht {
 struct RouteState {
   char* windows[spec::kTeamSize];
   int32_t batches[spec::kRanks];
-  int32_t sentBefore[spec::kRanks];  // this rank's tokens for each rank in the runs before this block's
+  int32_t sentBefore[spec::kRanks];  // this rank's tokens for each rank in the runs before this lane's
   uint32_t call;
   uint32_t failedAlone;  // before any peer was awaited
   uint32_t failed;
@@ -26,15 +26,14 @@ class Bank {
   explicit Bank(const RouteCall& call)
       : call_(call), peers_(call.peers), layout_(call.layout), bank_(static_cast<int>(routing().call % 2)) {}
 
-  // What one block of a home has for a seat. For a home elsewhere the seat must be in this team.
-  uint32_t* manifest(int home, int block, int seat) const {
-    if (isTeammate(peers_, home))
-      return at<uint32_t>(placeOf(home), ownManifests(block)) + seat * layout_.manifestWords;
-    return at<uint32_t>(placeOf(home), relayedManifests(teamOf(home), block)) + placeOf(seat) * layout_.manifestWords;
+  // What one lane of a home has for a seat. For a home elsewhere the seat must be in this team.
+  uint32_t* manifest(int home, int lane, int seat) const {
+    if (isTeammate(peers_, home)) return at<uint32_t>(placeOf(home), ownManifests(lane)) + seat * layout_.manifestWords;
+    return at<uint32_t>(placeOf(home), relayedManifests(teamOf(home), lane)) + placeOf(seat) * layout_.manifestWords;
   }
   uint64_t* picks(int home) const { return at<uint64_t>(placeOf(home), picksOf(teamOf(home))); }
 
-  // Collective over the lane. Tells every rank that this block's picks are ready and waits for all of theirs. The flag
+  // Collective over the lane. Tells every rank that this lane's picks are ready and waits for all of theirs. The flag
   // carries the batch's shape. Returns false if the group has failed.
   bool exchangeFlags() const {
     const uint64_t own = flagValue(routing().call, call_.map.topk * kTopkUnit + call_.tokens);
@@ -57,23 +56,23 @@ class Bank {
   static Word* at(int place, uint64_t offset) {
     return reinterpret_cast<Word*>(routing().windows[place] + offset);
   }
-  uint64_t* flag(int place, int home, int block) const {
-    return at<uint64_t>(place, layout_.flags) + (bank_ * spec::kRanks + home) * Lane::kCount + block;
+  uint64_t* flag(int place, int home, int lane) const {
+    return at<uint64_t>(place, layout_.flags) + (bank_ * spec::kRanks + home) * Lane::kCount + lane;
   }
   int64_t shapeIn(const uint64_t* word) const { return progressIn(routing().call, hw::loadFlag(word)); }
 
   // Offsets in a window.
   uint64_t teamsManifestBytes() const { return sizeof(uint32_t) * spec::kTeamSize * layout_.manifestWords; }
-  uint64_t ownManifests(int block) const {
-    return layout_.manifests + (bank_ * Lane::kCount + block) * kTeams * teamsManifestBytes();
+  uint64_t ownManifests(int lane) const {
+    return layout_.manifests + (bank_ * Lane::kCount + lane) * kTeams * teamsManifestBytes();
   }
-  uint64_t relayedManifests(int team, int block) const {
-    return layout_.relayedManifests + relayedIndex(team, block) * teamsManifestBytes();
+  uint64_t relayedManifests(int team, int lane) const {
+    return layout_.relayedManifests + relayedIndex(team, lane) * teamsManifestBytes();
   }
   uint64_t relayedFlag(int team) const {
     return layout_.relayedFlags + sizeof(uint64_t) * relayedIndex(team, Lane::number());
   }
-  int relayedIndex(int team, int block) const { return (bank_ * kTeams + team) * Lane::kCount + block; }
+  int relayedIndex(int team, int lane) const { return (bank_ * kTeams + team) * Lane::kCount + lane; }
   uint64_t picksOf(int team) const { return layout_.picks + sizeof(Pick) * (team * 2 + bank_) * layout_.picksPerBatch; }
 
   // Two parcels, so the signal of a bank goes up by one for each of the group's calls.
@@ -105,28 +104,28 @@ class Bank {
     if (!await(peers_, passOn)) timeOut();
   }
 
-  void awaitFlag(int home, int block) const {
-    const auto shapeFrom = [&](int seat) { return shapeIn(flag(ownPlace(peers_), seat, block)); };
+  void awaitFlag(int home, int lane) const {
+    const auto shapeFrom = [&](int seat) { return shapeIn(flag(ownPlace(peers_), seat, lane)); };
     // The wait for a home on this rail is counted above.
     const auto excused = [&] {
       return relaysFor(peers_, home) || (isBehindRelay(peers_, home) && shapeFrom(relayOf(peers_, home)) < 0);
     };
     int64_t shape = 0;
-    WaitMeter meter(peers_, rankAt(peers_, home), block);
+    WaitMeter meter(peers_, rankAt(peers_, home), lane);
     if (!await(peers_, [&] { return meter((shape = shapeFrom(home)) >= 0, excused); })) return timeOut();
     if (const int64_t topk = shape / kTopkUnit; topk != call_.map.topk) {
-      failGroup(peers_, {IncidentKind::kMismatch, Operation::kRoute, rankAt(peers_, home), block, routing().call, topk,
+      failGroup(peers_, {IncidentKind::kMismatch, Operation::kRoute, rankAt(peers_, home), lane, routing().call, topk,
                          call_.map.topk});
       hw::setBits(&routing().failed, 1);
     }
-    if (block == 0) routing().batches[home] = static_cast<int32_t>(shape % kTopkUnit);
+    if (lane == 0) routing().batches[home] = static_cast<int32_t>(shape % kTopkUnit);
   }
 
   LANEWAY_APART void timeOut() const {
     hw::setBits(&routing().failed, 1);
     if (hasFailed(peers_)) return;  // saves the search
     const int peer = suspect(
-        peers_, [&](int home, int block) { return shapeIn(flag(ownPlace(peers_), home, block)) < 0 ? kAbsent : 0; });
+        peers_, [&](int home, int lane) { return shapeIn(flag(ownPlace(peers_), home, lane)) < 0 ? kAbsent : 0; });
     failGroup(peers_, {IncidentKind::kTimeout, Operation::kRoute, peer, Lane::number(), routing().call});
   }
 

@@ -6,7 +6,7 @@
 
 namespace laneway::ht {
 
-// Collective over the warp that has ended its block's call. A failed call sets every flag, so that nobody hangs on it.
+// Collective over the warp that has ended its lane's call. A failed call sets every flag, so that nobody hangs on it.
 inline LANEWAY_APART void raiseSignal(const PipeCall& call) {
   if (!finishesLast(&call.peers.state->finishedLanes)) return;
   const int64_t rows = hasFailed(call.peers) ? call.rows : lesser(call.map.header->totalRows, call.rows);

@@ -8,8 +8,8 @@
 
 namespace laneway::ht {
 
-// For one thread of each block, in place of `beginCall`. It counts the call among all of the rank's, and in this
-// block's word of those at offset `calls` in the window, which gives `number`. Its loads are all in flight at once.
+// For one thread of each lane, in place of `beginCall`. It counts the call among all of the rank's, and in this
+// lane's word of those at offset `calls` in the window, which gives `number`. Its loads are all in flight at once.
 inline bool beginCountedCall(const Peers& peers, Operation operation, uint64_t calls, uint32_t& number) {
   uint32_t* word = ownWords<uint32_t>(peers, calls) + Lane::number();
   const uint32_t before = hw::peek(word);

@@ -98,7 +98,7 @@ class BatchOrder {
     });
   }
 
-  // Collective over the last block to finish sending. Puts the whole batch's picks and counts to the other teams.
+  // Collective over the last lane to finish sending. Puts the whole batch's picks and counts to the other teams.
   void sendAcross() const {
     if (call_.tokens == 0) return;
     const Peers& peers = call_.peers;

@@ -11,14 +11,15 @@ namespace laneway {
 template <FormatId kId>
 struct Quantizer : Codec<kId> {
   using Own = Codec<kId>;
+  using Codes = Own::Codes;
   static constexpr RowFormat format() { return formatOf(kId); }
 
   // A thread has the loads of `kPasses` units in flight. It stores whole units, also at the end of the row.
   template <int kPasses, class Load, class StoreValues, class StoreScale>
   static void encode(uint32_t values, float rowScale, bool roundScales, Load load, StoreValues storeValues,
                      StoreScale storeScale) {
-    struct alignas(2 * sizeof(typename Own::Codes)) UnitCodes {
-      typename Own::Codes halves[2];
+    struct alignas(2 * sizeof(Codes)) UnitCodes {
+      Codes halves[2];
     };
     constexpr uint32_t kStride = hw::kWarpWidth * kUnitValues;
     LANEWAY_ROLLED
@@ -84,7 +85,7 @@ struct Quantizer : Codec<kId> {
   // Listed records of BF16 rows of `rowBytes`, for `reduce`.
   struct Terms {
     struct Loaded {
-      typename Own::Codes codes;
+      Codes codes;
       uint32_t scale;
     };
     const Addend* list;
@@ -94,7 +95,7 @@ struct Quantizer : Codec<kId> {
     Loaded load(int term, uint32_t offset) const {
       static_assert(format().scale != ScaleType::kFp32);
       const auto* record = reinterpret_cast<const uint8_t*>(list[term].row);
-      return {hw::loadPeer(reinterpret_cast<const typename Own::Codes*>(record) + offset / kVectorBytes),
+      return {hw::loadPeer(reinterpret_cast<const Codes*>(record) + offset / kVectorBytes),
               hw::loadPeer(record + format().scalesOffset(rowBytes / 2) + offset / 2 / format().block)};
     }
     void add(VectorSum<Bf16>& sum, int term, const Loaded& loaded) const {

@@ -213,9 +213,9 @@ int BenchCommand::smsPerRank() const {
 void BenchCommand::adjust(Case& chosen) const {
   const Shape& shape = chosen.shape;
   require(!shape.eager || !options_.rounds.graph, "--eager cannot run in a --graph.");
+  const bool quantizes = shape.quantizes() || shape.combinedAs != LANEWAY_QUANT_NONE;
   require(
-      !options_.baselines.any() || !(shape.backward || shape.weighted || shape.eager || shape.quantizes() ||
-                                     shape.combinedAs != LANEWAY_QUANT_NONE),
+      !options_.baselines.any() || !(shape.backward || shape.weighted || shape.eager || quantizes),
       "the baselines move plain rows forward, so they take neither --backward, --weighted, --eager nor quantization.");
   require(!options_.baselines.any() || shape.rowBytes() % kVectorBytes == 0,
           "the baselines need rows of a multiple of {} bytes. Change --hidden.", kVectorBytes);

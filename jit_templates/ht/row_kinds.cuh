@@ -1,0 +1,84 @@
+// The kinds of rows that a dispatch moves, each with a kernel of its own. A kind says how a stager fills a slot with
+// one of its rank's tiles, which jobs a puller takes, and how it delivers a bundle.
+#pragma once
+
+#include "jit_templates/ht/gradient.cuh"
+#include "jit_templates/ht/walk.cuh"
+#include "jit_templates/rows/quantized.cuh"
+
+namespace laneway::ht {
+
+// Tokens and any scales, as they are.
+struct Copied {
+  static void beginFilling(const DispatchCall& call, Copy& copy, const Slot& slot, const Tile& tile) {
+    const Span scales = scalesOf(call.tiling, tile);
+    const uint32_t scaleBytes = call.inputScales.movesByVectors() ? scales.bytes : 0;
+    copy.reclaim();
+    copy.beginLoads(leadsWarp() ? tile.bytes + scaleBytes : 0);
+    if (!leadsWarp()) return;
+    copy.load(slot.tile(), tileIn(call.input, call.tiling, tile.token, tile), tile.bytes, hw::Use::kOnce);
+    copy.load(slot.scales(), call.inputScales.denseRow(tile.token) + scales.offset, scaleBytes, hw::Use::kOnce);
+  }
+  static void endFilling(const DispatchCall& call, Copy& copy, const Slot& slot, const Tile& tile) {
+    if (call.tiling.scaleRowBytes != 0 && !call.inputScales.movesByVectors())
+      gather(call.inputScales, tile.token, scalesOf(call.tiling, tile), storingAt(slot.scales()));
+    copy.endLoads();
+  }
+  // The stager delivers the tokens that its own rank needs, from the same slot.
+  static constexpr Skipped kSkipped = Skipped::kSelf;
+  static int keeper(const DispatchCall& /*call*/) { return -1; }
+  static void deliverBundle(const DispatchCall& call, Copy& copy, const Slot& /*first*/, const Bundle& /*bundle*/,
+                            const Delivery& own) {
+    deliver(call, copy, own);
+  }
+};
+
+// Tokens that the stager quantizes.
+struct Quantized : Copied {
+  static const char* inputOf(const DispatchCall& call, const Tile& tile) {
+    return call.input + (static_cast<uint64_t>(tile.token) * call.tiling.rowBytes << call.quantization.inputShift);
+  }
+  // Prefetching further ahead than this pushes the rings out of L2.
+  static void beginFilling(const DispatchCall& call, Copy& copy, const Slot& /*slot*/, const Tile& tile) {
+    if (leadsWarp() && tile.bytes != 0)
+      hw::prefetch(inputOf(call, tile) + (tile.offset << call.quantization.inputShift),
+                   tile.bytes << call.quantization.inputShift, hw::Use::kOnce);
+    copy.reclaim();
+  }
+  static void endFilling(const DispatchCall& call, Copy& /*copy*/, const Slot& slot, const Tile& tile) {
+    quantizeSpan(call.quantization, inputOf(call, tile), tile, storingAt(slot.tile()), storingAt(slot.scales()));
+  }
+};
+
+// The gradient of a weighted combine's sums; see gradient.cuh.
+struct Gradients : Copied {
+  static constexpr Skipped kSkipped = Skipped::kNone;
+  static int keeper(const DispatchCall& call) {
+    return call.tiling.tiles > 1 ? Lane::warp() - call.crew.producers : -1;
+  }
+  static void deliverBundle(const DispatchCall& call, Copy& copy, const Slot& first, const Bundle& bundle,
+                            const Delivery& /*own*/) {
+    LANEWAY_ROLLED
+    for (int holder = 0; holder < bundle.jobs; ++holder) {
+      const Job job{hw::shuffle(bundle.job.step, holder), 0, hw::shuffle(bundle.job.entry, holder)};
+      deliverGradients(call, copy, first.of(holder), tileAt(call.tiling, job.step), job.arrival());
+    }
+  }
+};
+
+// Fills the slot with the record of one of this rank's tiles, and with the token's columns.
+template <class Rows>
+void makeRecord(const DispatchCall& call, Copy& copy, const Slot& slot, const Tile& tile) {
+  Rows::beginFilling(call, copy, slot, tile);
+  // One loop, so that both loads are in flight at once.
+  warpFor(needsColumns(call, tile) ? call.map.topk : 0, [&](int column) {
+    const int32_t entry = hw::loadEntry(columnsOf(call.map, ownSeat(call.peers), tile.token) + column);
+    if (carriesWeights(call.tiling, tile))
+      slot.weights()[column] = call.inputWeights[tile.token * call.map.topk + column];
+    slot.columns()[column] = entry;
+  });
+  Rows::endFilling(call, copy, slot, tile);
+  Copy::seal();
+}
+
+}  // namespace laneway::ht
