@@ -75,6 +75,12 @@ class DispatchBuilder {
         signalOf("dispatch_signal", given, handle_, space_, NCCL_EP_SIGNAL_UNIT_ROWS, outputTokens.rows(), check);
   }
 
+  Entry entryFor(RowSizes rows) const {
+    const bool byVectors =
+        rows.scaleBytes == 0 || (call_.inputScales.movesByVectors() && call_.outputScales.movesByVectors());
+    return byVectors && !rows.quantizes() ? Entry::kDispatch : Entry::kDispatchQuantized;
+  }
+
   void launch(RowSizes rows, Entry entry) {
     if (handle_.isEager() && shortest_) handle_.requireRoomForAllRows(*shortest_, launch_);
     call_.layout = plan_.window.dispatch[pass_];
@@ -128,7 +134,7 @@ void Handle::dispatch(const DispatchArguments& arguments, CUstream stream) {
     requireAbsent(arguments.outputs.topk_idx, "outputs.topk_idx", "in a backward dispatch");
   }
   builder.addSignal(arguments.outputs.dispatch_signal, output);
-  builder.launch(payload.sizes, payload.sizes.quantizes() ? Entry::kDispatchQuantized : Entry::kDispatch);
+  builder.launch(payload.sizes, builder.entryFor(payload.sizes));
 }
 
 void Handle::combineWeightedBackward(const ncclEpCombineInputs_t& forward, const ncclEpTensor_t* outputGradient,

@@ -53,20 +53,30 @@ void dealRows(const DispatchCall& call, const int32_t* columns, Arrival arrival,
   });
 }
 
-inline LANEWAY_APART void scatterToRows(const DispatchCall& call, const Strided& tensor, Span span, const char* from,
-                                        const int32_t* columns, Arrival arrival, Sharer sharer) {
-  const Strided to = tensor;  // in registers, since any store might change the other
+// It reads nothing from the call, which out here would take slow loads. Each job's sharers first find their next row,
+// so that those of a bundle store together.
+inline LANEWAY_APART void scatterToRows(Strided to, Span span, const char* from, const int32_t* columns, int count,
+                                        int32_t onlyRow, int rows, Sharer sharer) {
   const auto load = [&]<class Word>(uint32_t offset, Word) { return *reinterpret_cast<const Word*>(from + offset); };
-  dealRows(call, columns, arrival, Sharer::alone(),
-           [&](int32_t row) { scatter(to, span, sharer, load, [&](auto use) { use(row); }); });
+  LANEWAY_ROLLED
+  for (int column = 0; column < count; ++column) {
+    int32_t row = count == 1 ? onlyRow : columns[column];
+    while (!within(row, rows) && column + 1 < count) row = columns[++column];
+    if (within(row, rows)) scatter(to, span, sharer, load, [&](auto use) { use(row); });
+  }
 }
 
-// Stores the slot's tile and its scales to the token's rows.
-inline void storeRows(const DispatchCall& call, Copy& copy, const Delivery& delivery) {
+// Stores the slot's tile and its scales to the token's rows. Without `kAnyLayout`, both must move by vectors.
+template <bool kAnyLayout>
+void storeRows(const DispatchCall& call, Copy& copy, const Delivery& delivery) {
   const int32_t* columns = delivery.slot.columns();
+  const Arrival arrival = delivery.arrival;
   const auto store = [&](const Strided& to, Span span, const char* from) {
-    if (!to.movesByVectors()) return scatterToRows(call, to, span, from, columns, delivery.arrival, delivery.sharer);
-    dealRows(call, columns, delivery.arrival, delivery.sharer,
+    if (kAnyLayout && !to.movesByVectors()) {
+      return scatterToRows(to, span, from, columns, arrival.several ? call.map.topk : 1, arrival.row, call.rows,
+                           delivery.sharer);
+    }
+    dealRows(call, columns, arrival, delivery.sharer,
              [&](int32_t row) { copy.store(to.denseRow(row) + span.offset, from, span.bytes, hw::Use::kOnce); });
   };
   store(call.output, delivery.tile, delivery.slot.tile());
@@ -109,13 +119,14 @@ inline void listExperts(const DispatchCall& call, const Delivery& delivery, bool
 }
 
 // Collective over the warp. Stores the record in each slot to its token's final rows.
-inline void deliver(const DispatchCall& call, Copy& copy, const Delivery& delivery) {
+template <bool kAnyLayout>
+void deliver(const DispatchCall& call, Copy& copy, const Delivery& delivery) {
   const auto& [slot, tile, arrival, sharer] = delivery;
   const RowMap& map = call.map;
   // A dropped token keeps its places in the zones, and they read as zeros.
   if (map.expertMajor && !warpAll(!arrival.dropped))
     copy.clear(slot.tile(), arrival.dropped ? call.tiling.recordBytes : 0, sharer);
-  storeRows(call, copy, delivery);
+  storeRows<kAnyLayout>(call, copy, delivery);
   if (call.tiling.weightBytes == 0) return;
   const int columns = carriesWeights(call.tiling, tile) ? map.topk : 0;
   mergeRepeats(delivery, columns);
@@ -127,7 +138,8 @@ inline void deliver(const DispatchCall& call, Copy& copy, const Delivery& delive
 }
 
 // Writes zeros to this warp's share of the rows that pad the zones.
-inline void zeroPadding(const DispatchCall& call, const Slot& slot) {
+template <bool kAnyLayout>
+void zeroPadding(const DispatchCall& call, const Slot& slot) {
   const RowMap& map = call.map;
   const int longestPadding = lesser(map.alignment - 1, call.rows);
   if (longestPadding == 0) return;
@@ -142,7 +154,7 @@ inline void zeroPadding(const DispatchCall& call, const Slot& slot) {
     const int32_t row = zone.start + place;
     if (place >= paddedRows(map, zone.count) || !within(row, call.rows)) continue;
     Sharer::alone().deal(static_cast<int>(call.tiling.tiles), [&](int step) {
-      storeRows(call, copy, {slot, tileAt(call.tiling, step), {row, 0, false, false}, Sharer::among(1)});
+      storeRows<kAnyLayout>(call, copy, {slot, tileAt(call.tiling, step), {row, 0, false, false}, Sharer::among(1)});
     });
     if (leadsWarp() && call.outputWeights != nullptr) call.outputWeights[row] = 0;
   }

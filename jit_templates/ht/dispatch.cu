@@ -90,7 +90,7 @@ void stageTokens(const DispatchCall& call) {
     // Finishing now saves the herald a release.
     writtenUpTo(step + call.crew.producers < steps ? step + call.crew.producers : kFinished);
     if (Rows::kSkipped == Skipped::kSelf && arrival.row >= 0)
-      deliver(call, copy, {slot, staged.tile, arrival, Sharer::among(1)});
+      deliver<Rows::kAnyLayout>(call, copy, {slot, staged.tile, arrival, Sharer::among(1)});
   }
   writtenUpTo(kFinished);
 }
@@ -124,7 +124,11 @@ void pullRows(const DispatchCall& call) {
     next = walk.next();
     copy.endLoads();
     readUpTo(next.firstStep());
-    Rows::deliverBundle(call, copy, first, bundle, {slot, staged.tile, job.arrival(), sharer});
+    if constexpr (requires { &Rows::deliverBundle; }) {
+      Rows::deliverBundle(call, copy, first, bundle);
+    } else {
+      deliver<Rows::kAnyLayout>(call, copy, {slot, staged.tile, job.arrival(), sharer});
+    }
   }
 }
 
@@ -176,7 +180,7 @@ void runDispatch(const DispatchCall& call) {
   const bool began = pipe().failedAtEntry == 0;
   if (began) {
     playRole<Rows>(call);
-    if (Lane::warp() < call.crew.workers()) zeroPadding(call, firstSlotOf(call));
+    if (Lane::warp() < call.crew.workers()) zeroPadding<Rows::kAnyLayout>(call, firstSlotOf(call));
     if (call.markUnusedRows) markUnusedRows(call);
     if (Lane::isLast()) {
       writeCounters(call.map, call.counters);

@@ -1,5 +1,5 @@
 // The kinds of rows that a dispatch moves, each with a kernel of its own. A kind says how a stager fills a slot with
-// one of its rank's tiles, which jobs a puller takes, and how it delivers a bundle.
+// one of its rank's tiles, and which jobs a puller takes.
 #pragma once
 
 #include "jit_templates/ht/gradient.cuh"
@@ -8,56 +8,60 @@
 
 namespace laneway::ht {
 
-// Tokens and any scales, as they are.
+// Tokens and any scales as they are, if all of them move by vectors.
 struct Copied {
+  static constexpr bool kAnyLayout = false;
   static void beginFilling(const DispatchCall& call, Copy& copy, const Slot& slot, const Tile& tile) {
     const Span scales = scalesOf(call.tiling, tile);
-    const uint32_t scaleBytes = call.inputScales.movesByVectors() ? scales.bytes : 0;
-    copy.reclaim();
-    copy.beginLoads(leadsWarp() ? tile.bytes + scaleBytes : 0);
-    if (!leadsWarp()) return;
-    copy.load(slot.tile(), tileIn(call.input, call.tiling, tile.token, tile), tile.bytes, hw::Use::kOnce);
-    copy.load(slot.scales(), call.inputScales.denseRow(tile.token) + scales.offset, scaleBytes, hw::Use::kOnce);
+    beginLoads(call, copy, slot, tile, scales.bytes);
+    if (leadsWarp())
+      copy.load(slot.scales(), call.inputScales.denseRow(tile.token) + scales.offset, scales.bytes, hw::Use::kOnce);
   }
-  static void endFilling(const DispatchCall& call, Copy& copy, const Slot& slot, const Tile& tile) {
-    if (call.tiling.scaleRowBytes != 0 && !call.inputScales.movesByVectors())
-      gather(call.inputScales, tile.token, scalesOf(call.tiling, tile), storingAt(slot.scales()));
+  static void endFilling(const DispatchCall& /*call*/, Copy& copy, const Slot& /*slot*/, const Tile& /*tile*/) {
     copy.endLoads();
   }
   // The stager delivers the tokens that its own rank needs, from the same slot.
   static constexpr Skipped kSkipped = Skipped::kSelf;
   static int keeper(const DispatchCall& /*call*/) { return -1; }
-  static void deliverBundle(const DispatchCall& call, Copy& copy, const Slot& /*first*/, const Bundle& /*bundle*/,
-                            const Delivery& own) {
-    deliver(call, copy, own);
+
+  static void beginLoads(const DispatchCall& call, Copy& copy, const Slot& slot, const Tile& tile, uint32_t moreBytes) {
+    copy.reclaim();
+    copy.beginLoads(leadsWarp() ? tile.bytes + moreBytes : 0);
+    if (leadsWarp())
+      copy.load(slot.tile(), tileIn(call.input, call.tiling, tile.token, tile), tile.bytes, hw::Use::kOnce);
   }
 };
 
-// Tokens that the stager quantizes.
+// Tokens that the stager quantizes, or that the caller has, with scales in any layout.
 struct Quantized : Copied {
+  static constexpr bool kAnyLayout = true;
   static const char* inputOf(const DispatchCall& call, const Tile& tile) {
     return call.input + (static_cast<uint64_t>(tile.token) * call.tiling.rowBytes << call.quantization.inputShift);
   }
-  // Prefetching further ahead than this pushes the rings out of L2.
-  static void beginFilling(const DispatchCall& call, Copy& copy, const Slot& /*slot*/, const Tile& tile) {
+  static void beginFilling(const DispatchCall& call, Copy& copy, const Slot& slot, const Tile& tile) {
+    if (call.quantization.format == FormatId::kPlain) return beginLoads(call, copy, slot, tile, 0);
+    // Prefetching further ahead than this pushes the rings out of L2.
+    const int shift = call.quantization.inputShift;
     if (leadsWarp() && tile.bytes != 0)
-      hw::prefetch(inputOf(call, tile) + (tile.offset << call.quantization.inputShift),
-                   tile.bytes << call.quantization.inputShift, hw::Use::kOnce);
+      hw::prefetch(inputOf(call, tile) + (tile.offset << shift), tile.bytes << shift, hw::Use::kOnce);
     copy.reclaim();
   }
-  static void endFilling(const DispatchCall& call, Copy& /*copy*/, const Slot& slot, const Tile& tile) {
-    quantizeSpan(call.quantization, inputOf(call, tile), tile, storingAt(slot.tile()), storingAt(slot.scales()));
+  static void endFilling(const DispatchCall& call, Copy& copy, const Slot& slot, const Tile& tile) {
+    if (call.quantization.format != FormatId::kPlain)
+      return quantizeSpan(call.quantization, inputOf(call, tile), tile, storingAt(slot.tile()),
+                          storingAt(slot.scales()));
+    gather(call.inputScales, tile.token, scalesOf(call.tiling, tile), storingAt(slot.scales()));
+    copy.endLoads();
   }
 };
 
-// The gradient of a weighted combine's sums; see gradient.cuh.
+// The gradient of a weighted combine's sums, which has a delivery of its own; see gradient.cuh.
 struct Gradients : Copied {
   static constexpr Skipped kSkipped = Skipped::kNone;
   static int keeper(const DispatchCall& call) {
     return call.tiling.tiles > 1 ? Lane::warp() - call.crew.producers : -1;
   }
-  static void deliverBundle(const DispatchCall& call, Copy& copy, const Slot& first, const Bundle& bundle,
-                            const Delivery& /*own*/) {
+  static void deliverBundle(const DispatchCall& call, Copy& copy, const Slot& first, const Bundle& bundle) {
     LANEWAY_ROLLED
     for (int holder = 0; holder < bundle.jobs; ++holder) {
       const Job job{hw::shuffle(bundle.job.step, holder), 0, hw::shuffle(bundle.job.entry, holder)};

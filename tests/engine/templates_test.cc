@@ -94,6 +94,18 @@ TEST_CASE("the kernels of the usual shape spill no registers") {
   checkCompiles(programs);
 }
 
+// Its 32 warps have only 64 registers a thread, which is too few to quantize or weigh without spills.
+TEST_CASE("a dispatch that copies narrow rows spills no registers") {
+  Program program = programWith("dispatch", resolvedFor({.ranks = 8, .hidden = 2048, .experts = 128}));
+  program.files = {"jit_templates/ht/dispatch.cu"};
+  program.options = {"--ptxas-options=--warn-on-spills", "--ptxas-options=--warning-as-error"};
+  try {
+    checkCompiles({program});
+  } catch (const Error& error) {
+    CHECK_THAT(error.what(), contains("spill stores") && !contains("function 'dispatch',"));
+  }
+}
+
 TEST_CASE("FP4 takes the GPU's own instructions from Blackwell on") {
   std::vector<Program> programs;
   for (const int architecture : {90, 100, 103, 120}) {
