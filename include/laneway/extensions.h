@@ -37,7 +37,7 @@ typedef struct {
    * has {1, N}, or a larger second number. */
   const size_t* input_scale_strides;
   const size_t* output_scale_strides;
-  /* HT, expert-major, forward: [L] int32 or int64, which gets each expert's rows without their padding */
+  /* HT, expert-major, forward: [L] in the other counters' dtype, for each expert's rows without their padding */
   const ncclEpTensor_t* unpadded_counters;
 } lanewayDispatchOptions_t;
 
