@@ -40,6 +40,8 @@ def say(line):
 
 
 def run_scenarios(functions):
+    # This fills new tensors with NaN, so that an output that nothing wrote cannot be right by chance.
+    torch.use_deterministic_algorithms(not ON_GPU, warn_only=True)
     for scenario in sys.argv[2:]:
         name, *arguments = scenario.split("-")
         _errors.clear()
