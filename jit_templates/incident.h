@@ -18,7 +18,8 @@ enum class IncidentKind : int32_t {
   kShortTensor,
   kMasked = 9,
   kLeft,
-  kOverlap
+  kOverlap,
+  kLongBatch
 };
 
 struct Incident {

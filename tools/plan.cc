@@ -32,7 +32,7 @@ struct Plan {
     if (config.lowLatency) inboxBytes = ll::inboxBytesFor(config, ll::newRegionBytesFor(config, shape));
     requireUsage(inboxBytes <= kMaxInboxBytes, "a handle would need buffers of {} bytes, but the limit is {}.",
                  inboxBytes, kMaxInboxBytes);
-    handleBytes = algorithm->handleBytes(shape.topk);
+    handleBytes = algorithm->handleBytes(shape);
     traffic = modelTraffic(options, config);
   }
 

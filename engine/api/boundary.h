@@ -54,6 +54,8 @@ Struct& sized(Struct* given, const char* name) {
   return *given;
 }
 
+inline Tensor readRouting(const ncclEpTensor_t* given) { return {"topk_idx", given, 2, {ncclInt32, ncclInt64}}; }
+
 inline Handle& required(ncclEpHandle_t given) { return required(handleBehind(given), "handle"); }
 
 }  // namespace laneway

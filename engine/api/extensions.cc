@@ -29,6 +29,17 @@ void dispatchWith(Handle& handle, DispatchArguments arguments, const lanewayDisp
   handle.dispatch(arguments, stream);
 }
 
+HandleShape withOptions(HandleShape shape, const lanewayHandleOptions_t* given, const GroupConfig& config) {
+  if (given == nullptr) return shape;
+  const lanewayHandleOptions_t& options = sized(given, "options");
+  requireUsage(!config.lowLatency, "options need the high-throughput algorithm.");
+  require(options.max_tokens <= static_cast<unsigned>(config.maxTokens),
+          "options.max_tokens is {}, but max_dispatch_tokens_per_rank is {}.", options.max_tokens, config.maxTokens);
+  shape.maxTokens = static_cast<int>(options.max_tokens);
+  shape.sourceColumns = options.source_columns != 0 && !shape.expertMajor;
+  return shape;
+}
+
 void copyStatistics(const Group& group, const lanewayStatistics_t& wanted, CUstream stream) {
   struct Copy {
     char* to;
@@ -116,6 +127,35 @@ ncclResult_t lanewayCombineWeightedBackward(ncclEpHandle_t handle, const ncclEpC
     const auto forward = readStruct(forward_inputs, "forward_inputs", NCCL_EP_COMBINE_INPUTS_V1_SIZE);
     const auto outputs = readStruct(gradients, "gradients", NCCL_EP_DISPATCH_OUTPUTS_V1_SIZE);
     known.combineWeightedBackward(forward, output_gradient, outputs, stream);
+  });
+}
+
+ncclResult_t lanewayHandleMemSize(ncclEpGroup_t ep_group, ncclEpLayout_t layout, const ncclEpHandleConfig_t* config,
+                                  const lanewayHandleOptions_t* options, size_t* size_out, int num_topk) {
+  return guarded(__func__, [&] {
+    const Group& group = required(ep_group, "ep_group");
+    const HandleShape shape = resolveHandleShape(group.config(), layout, config, num_topk);
+    required(size_out, "size_out") = group.algorithm().handleBytes(withOptions(shape, options, group.config()));
+  });
+}
+
+ncclResult_t lanewayInitHandle(ncclEpHandle_t* handle, ncclEpGroup_t ep_group, ncclEpLayout_t layout,
+                               const ncclEpHandleConfig_t* config, const lanewayHandleOptions_t* options, int num_topk,
+                               const ncclEpTensor_t* handle_mem) {
+  return guarded(__func__, [&] {
+    ncclEpHandle_t& made = required(handle, "handle");
+    Group& group = required(ep_group, "ep_group");
+    const HandleShape shape = resolveHandleShape(group.config(), layout, config, num_topk);
+    made = opaque(group.algorithm().makeHandle(group, withOptions(shape, options, group.config()), handle_mem));
+  });
+}
+
+ncclResult_t lanewayUpdateHandle(ncclEpHandle_t handle, const ncclEpTensor_t* topk_idx,
+                                 const ncclEpLayoutInfo_t* layout_info, const lanewayUpdateCounters_t* counters,
+                                 cudaStream_t stream) {
+  return guarded(__func__, Operation::kRoute, handle, [&] {
+    highThroughputHandle(handle).update(readRouting(topk_idx), readLayoutInfo(layout_info), sized(counters, "counters"),
+                                        stream);
   });
 }
 

@@ -15,8 +15,6 @@ namespace {
 
 constexpr unsigned kMaxDimensions = 64;
 
-Tensor readRouting(const ncclEpTensor_t* given) { return {"topk_idx", given, 2, {ncclInt32, ncclInt64}}; }
-
 // The ranks that may make a call.
 enum class Caller : uint8_t { kAny, kAttention, kExpert };
 
@@ -105,7 +103,7 @@ ncclResult_t ncclEpHandleMemSize(ncclEpGroup_t ep_group, ncclEpLayout_t layout, 
   return guarded(__func__, [&] {
     const Group& group = required(ep_group, "ep_group");
     const HandleShape shape = resolveHandleShape(group.config(), layout, config, num_topk);
-    required(size_out, "size_out") = group.algorithm().handleBytes(shape.topk);
+    required(size_out, "size_out") = group.algorithm().handleBytes(shape);
   });
 }
 

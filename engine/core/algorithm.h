@@ -16,6 +16,9 @@ struct HandleShape {
   bool expertMajor;  // otherwise flat in high throughput, and rank-major in low latency
   int topk;
   int alignment;
+  // In high throughput.
+  int maxTokens = 0;  // 0 takes the group's
+  bool sourceColumns = false;
 };
 
 // One algorithm's plan and buffers, for one group. Making it allocates nothing and needs no GPU.
@@ -24,7 +27,7 @@ class Algorithm {
   virtual ~Algorithm() = default;
 
   virtual const GroupPlan& plan() const = 0;
-  virtual size_t handleBytes(int topk) const = 0;
+  virtual size_t handleBytes(const HandleShape& shape) const = 0;
 
   // The last step of making the group. It may be collective.
   virtual void connect(const Communicator& /*comm*/, Mailbox& /*mailbox*/) {}

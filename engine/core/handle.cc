@@ -8,7 +8,7 @@ Handle::Handle(Group& group, const HandleShape& shape, const ncclEpTensor_t* mem
   group.watcher().requireHealthy();
   if (memory == nullptr) return;
   const ContextScope context(group.device().context());
-  const size_t bytes = group.algorithm().handleBytes(shape.topk);
+  const size_t bytes = group.algorithm().handleBytes(shape);
   const Tensor tensor("handle_mem", memory, 1, {ncclUint8});
   require(tensor.rows() >= bytes, "handle_mem has {} bytes, but ncclEpHandleMemSize is {}.", tensor.rows(), bytes);
   // There is no stream here to ask whether it is capturing.
@@ -18,7 +18,7 @@ Handle::Handle(Group& group, const HandleShape& shape, const ncclEpTensor_t* mem
 void Handle::takeMemory() {
   if (usesCallersMemory()) return;
   const ContextScope context(group_.device().context());
-  lease_ = group_.handlePool().take(group_.algorithm().handleBytes(shape_.topk));
+  lease_ = group_.handlePool().take(group_.algorithm().handleBytes(shape_));
 }
 
 int Handle::boundedBatch(const Tensor& tensor) const {

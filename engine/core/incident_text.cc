@@ -66,6 +66,10 @@ std::string predicateOf(const Incident& incident, double timeoutSeconds) {
                        timeoutSeconds);
     case IncidentKind::kOverlap:
       return "ran it while another call of the group was running. Order a group's calls, on one stream or with events.";
+    case IncidentKind::kLongBatch:
+      return formatted(
+          "has a handle for batches of {} tokens, but rank {} has {} (call {}). Raise the handle's max_tokens.",
+          incident.limit, incident.peer, incident.found, call);
     case IncidentKind::kLeft: break;
   }
   return "has failed.";
@@ -95,6 +99,9 @@ std::string causeOf(const Incident& notice) {
     case IncidentKind::kShortTensor:
       return formatted("{} received more rows than the {} of a tensor for them", subject, notice.found);
     case IncidentKind::kOverlap: return subject + " ran two calls of the group at once";
+    case IncidentKind::kLongBatch:
+      return formatted("{} has a handle whose max_tokens is below the {} tokens of rank {}", subject, notice.found,
+                       notice.peer);
     case IncidentKind::kMasked:
     case IncidentKind::kLeft: break;
   }

@@ -12,7 +12,10 @@ class Handle final : public laneway::Handle {
     takeMemory();
   }
 
-  void update(const Tensor& ids, const ncclEpLayoutInfo_t& info, CUstream stream) override;
+  void update(const Tensor& ids, const ncclEpLayoutInfo_t& info, CUstream stream) override {
+    update(ids, info, {}, stream);
+  }
+  void update(const Tensor& ids, const ncclEpLayoutInfo_t& info, const lanewayUpdateCounters_t& more, CUstream stream);
   void dispatch(const DispatchArguments& arguments, CUstream stream) override;
   void combine(const CombineArguments& arguments, CUstream stream) override;
   void combineWeightedBackward(const ncclEpCombineInputs_t& forward, const ncclEpTensor_t* outputGradient,
@@ -48,7 +51,7 @@ class Algorithm final : public laneway::Algorithm {
   explicit Algorithm(const GroupConfig& config) : plan_(config) {}
 
   const Plan& plan() const override { return plan_; }
-  size_t handleBytes(int topk) const override { return rowMapBytes(plan_.config, topk); }
+  size_t handleBytes(const HandleShape& shape) const override { return rowMapBytes(plan_.config, shape); }
   std::unique_ptr<laneway::Handle> makeHandle(Group& group, const HandleShape& shape,
                                               const ncclEpTensor_t* memory) override {
     return std::make_unique<Handle>(group, shape, memory);

@@ -25,8 +25,10 @@ void placePipes(PerPass<PipeLayout>& layouts, const PerPass<int>& lanes, Place p
 }
 
 // Returns their bytes.
-uint64_t placeArrays(RowMap& map, char* memory, const GroupConfig& config, int topk) {
-  const uint64_t tokens = config.maxTokens;
+uint64_t placeArrays(RowMap& map, char* memory, const GroupConfig& config, const HandleShape& shape) {
+  map.maxTokens = shape.maxTokens != 0 ? shape.maxTokens : config.maxTokens;
+  const uint64_t tokens = map.maxTokens;
+  const int topk = shape.topk;
   Offsets offsets;
   offsets.place(map.header, memory, 1);
   offsets.place(map.batches, memory, config.ranks);
@@ -145,17 +147,16 @@ RouteScratch planRouteScratch(const GroupConfig& config, int routeLanes) {
           .sharedBytes = sharedStateBytes(config.ranks) + sizeof(uint32_t) * std::max(keys * (1 + words), entering)};
 }
 
-size_t rowMapBytes(const GroupConfig& config, int topk) {
+size_t rowMapBytes(const GroupConfig& config, const HandleShape& shape) {
   RowMap map{};
-  return placeArrays(map, nullptr, config, topk);
+  return placeArrays(map, nullptr, config, shape);
 }
 
 RowMap rowMapIn(char* memory, const GroupConfig& config, uint32_t sitting, const HandleShape& shape, int capacity) {
   RowMap map{};
-  placeArrays(map, memory, config, shape.topk);
-  map.stamp = digestOf(config.ranks, config.teamSize, sitting, config.experts, config.maxTokens, capacity, shape.topk,
-                       shape.alignment, shape.expertMajor);
-  map.maxTokens = config.maxTokens;
+  placeArrays(map, memory, config, shape);
+  map.stamp = digestOf(config.ranks, config.teamSize, sitting, config.experts, map.maxTokens, capacity, shape.topk,
+                       shape.alignment, shape.expertMajor, shape.sourceColumns);
   map.topk = shape.topk;
   map.mostTerms = static_cast<int32_t>(termsFor(config, shape.topk));
   map.mostTrips = static_cast<int32_t>(tripsFor(config, shape.topk));
@@ -163,6 +164,7 @@ RowMap rowMapIn(char* memory, const GroupConfig& config, uint32_t sitting, const
   map.capacity = capacity;
   map.alignment = shape.alignment;
   map.expertMajor = shape.expertMajor;
+  map.sourceColumns = shape.sourceColumns;
   return map;
 }
 

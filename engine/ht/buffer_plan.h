@@ -52,7 +52,7 @@ struct RouteScratch {
 // Fails if the GPU's shared memory is too small for the number of experts.
 RouteScratch planRouteScratch(const GroupConfig& config, int routeLanes);
 
-size_t rowMapBytes(const GroupConfig& config, int topk);
+size_t rowMapBytes(const GroupConfig& config, const HandleShape& shape);
 // `sitting` is a digest of this rank and of all seats.
 RowMap rowMapIn(char* memory, const GroupConfig& config, uint32_t sitting, const HandleShape& shape, int capacity);
 

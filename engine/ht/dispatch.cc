@@ -75,6 +75,8 @@ class DispatchBuilder {
         signalOf("dispatch_signal", given, handle_, space_, NCCL_EP_SIGNAL_UNIT_ROWS, outputTokens.rows(), check);
   }
 
+  void skipPadding() { call_.skipsPadding = true; }
+
   Entry entryFor(RowSizes rows) const {
     const bool byVectors =
         rows.scaleBytes == 0 || (call_.inputScales.movesByVectors() && call_.outputScales.movesByVectors());
@@ -133,6 +135,7 @@ void Handle::dispatch(const DispatchArguments& arguments, CUstream stream) {
     requireAbsent(arguments.outputs.topk_weights, "outputs.topk_weights", "in a backward dispatch");
     requireAbsent(arguments.outputs.topk_idx, "outputs.topk_idx", "in a backward dispatch");
   }
+  if (arguments.extras.skip_padding != 0) builder.skipPadding();
   builder.addSignal(arguments.outputs.dispatch_signal, output);
   builder.launch(payload.sizes, builder.entryFor(payload.sizes));
 }

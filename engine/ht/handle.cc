@@ -1,16 +1,35 @@
 #include "engine/ht/call.h"
 
 namespace laneway::ht {
+namespace {
+
+RouteCounters routeCountersOf(const lanewayUpdateCounters_t& given, const GroupConfig& config,
+                              const AddressSpace& space) {
+  const auto read = [&](const char* name, const ncclEpTensor_t* counter, int entries) -> int32_t* {
+    if (counter == nullptr) return nullptr;
+    const Tensor tensor(name, counter, 1, {ncclInt32});
+    tensor.requireEntries(entries);
+    return reinterpret_cast<int32_t*>(tensor.data(space));
+  };
+  return {.longestBatch = read("counters.longest_batch", given.longest_batch, 1),
+          .expertEnds = read("counters.expert_ends", given.expert_ends, config.localExperts()),
+          .rankEnds = read("counters.rank_ends", given.rank_ends, config.ranks)};
+}
+
+}  // namespace
 
 RowMap Handle::rowMap(const Launch& launch) const {
   return rowMapIn(launch.handleMemory(), group().config(), group().sitting(), shape(), capacity());
 }
 
-void Handle::update(const Tensor& ids, const ncclEpLayoutInfo_t& info, CUstream stream) {
+void Handle::update(const Tensor& ids, const ncclEpLayoutInfo_t& info, const lanewayUpdateCounters_t& more,
+                    CUstream stream) {
   Launch launch(*this, stream);
   const Plan& plan = this->plan();
   const Routing routing = routingOf(ids, launch.addresses());
   const RowMap map = rowMap(launch);
+  require(routing.tokens <= map.maxTokens || more.longest_batch != nullptr,
+          "topk_idx has {} rows, but the handle's max_tokens is {}.", routing.tokens, map.maxTokens);
   requireUsage(plan.config.counterPolicy != NCCL_EP_META_EXCHANGE_REQUIRE_FUSED || !hasCounters(info),
                "layout_info has a counter, but under NCCL_EP_META_EXCHANGE_REQUIRE_FUSED only a dispatch takes them.");
   // Each lane of the routing waits for all others, so they must all run at once.
@@ -22,6 +41,7 @@ void Handle::update(const Tensor& ids, const ncclEpLayoutInfo_t& info, CUstream 
                  .layout = plan.window.route,
                  .map = map,
                  .counters = countersOf(info, nullptr, map, launch.addresses()),
+                 .more = routeCountersOf(more, plan.config, launch.addresses()),
                  .ids = routing.ids,
                  .placement = plan.config.placement(),
                  .trapOnOverflow = !plan.config.dropOverflow,

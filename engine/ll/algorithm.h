@@ -61,7 +61,7 @@ class Algorithm final : public laneway::Algorithm {
   explicit Algorithm(const GroupConfig& config) : plan_(config) {}
 
   const Plan& plan() const override { return plan_; }
-  size_t handleBytes(int topk) const override { return rowMapBytes(plan_.config, topk); }
+  size_t handleBytes(const HandleShape& shape) const override { return rowMapBytes(plan_.config, shape.topk); }
   void connect(const Communicator& comm, Mailbox& mailbox) override {
     inboxes_ = std::make_unique<Inboxes>(plan_.config, comm, mailbox);
   }

@@ -39,6 +39,8 @@ typedef struct {
   const size_t* output_scale_strides;
   /* HT, expert-major, forward: [L] in the other counters' dtype, for each expert's rows without their padding */
   const ncclEpTensor_t* unpadded_counters;
+  /* HT, expert-major: leaves the rows that pad the zones unwritten, with their scales and weights */
+  unsigned int skip_padding;
 } lanewayDispatchOptions_t;
 
 /* ncclEpDispatch with more forms of rows, in both algorithms, every layout and both passes. `quant_recipe` is 0.
@@ -79,6 +81,43 @@ ncclResult_t lanewayCombineWeighted(ncclEpHandle_t handle, const ncclEpCombineIn
 ncclResult_t lanewayCombineWeightedBackward(ncclEpHandle_t handle, const ncclEpCombineInputs_t* forward_inputs,
                                             const ncclEpTensor_t* output_gradient,
                                             const ncclEpDispatchOutputs_t* gradients, cudaStream_t stream);
+
+/* Options of an HT handle. Fields that are 0 change nothing. */
+typedef struct {
+  unsigned int size; /* its sizeof */
+  /* The longest batch of any rank that the handle can route, at most M. Its memory follows this number in place of M.
+   */
+  unsigned int max_tokens;
+  /* Flat: a received row has each id and weight in the source's column, and -1 and 0 in the other columns. A backward
+   * combine takes the weights' gradients there too. */
+  unsigned int source_columns;
+} lanewayHandleOptions_t;
+
+/* ncclEpHandleMemSize and ncclEpInitHandle with `options`, which may be NULL. A handle with the same options on the
+ * same `handle_mem` takes over its routing, in any group of the same ranks and experts. */
+ncclResult_t lanewayHandleMemSize(ncclEpGroup_t ep_group, ncclEpLayout_t layout, const ncclEpHandleConfig_t* config,
+                                  const lanewayHandleOptions_t* options, size_t* size_out, int num_topk);
+ncclResult_t lanewayInitHandle(ncclEpHandle_t* handle, ncclEpGroup_t ep_group, ncclEpLayout_t layout,
+                               const ncclEpHandleConfig_t* config, const lanewayHandleOptions_t* options, int num_topk,
+                               const ncclEpTensor_t* handle_mem);
+
+/* More counters of an HT Update. Each is a 1D int32 tensor, or NULL to leave it out. They include dropped rows. */
+typedef struct {
+  unsigned int size; /* its sizeof */
+  /* [1]: the longest batch of any rank. If that is beyond the handle's `max_tokens`, the Update makes no routing and
+   * leaves zeros in the other counters, so that the ranks can repeat it with larger handles. Without this counter, such
+   * a batch fails the group. */
+  const ncclEpTensor_t* longest_batch;
+  /* [L]. Expert-major: the row after each expert's last, without its padding. Flat: the running sum of the counts. */
+  const ncclEpTensor_t* expert_ends;
+  /* [R]: the running sum of the tokens that come from each rank */
+  const ncclEpTensor_t* rank_ends;
+} lanewayUpdateCounters_t;
+
+/* HT: ncclEpUpdateHandle with `counters`. */
+ncclResult_t lanewayUpdateHandle(ncclEpHandle_t handle, const ncclEpTensor_t* topk_idx,
+                                 const ncclEpLayoutInfo_t* layout_info, const lanewayUpdateCounters_t* counters,
+                                 cudaStream_t stream);
 
 /* HT: gives the handle's next routings a capacity of their own, in place of the group's `max_recv_tokens_per_rank`, or
  * with 0 the group's again. Outputs then need only that many rows, and the group's overflow policy applies to it. Its

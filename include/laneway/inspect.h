@@ -37,7 +37,8 @@ typedef enum {
   LANEWAY_INCIDENT_REPEATS = 8,      /* never reported: a batch may name an expert any number of times */
   LANEWAY_INCIDENT_MASKED = 9,       /* LL: a peer was masked; ncclEpErrorClear forgets it */
   LANEWAY_INCIDENT_PEER_LEFT = 10,   /* a peer destroyed its group while this rank needed it */
-  LANEWAY_INCIDENT_OVERLAP = 11      /* two calls of the group ran at once on one rank */
+  LANEWAY_INCIDENT_OVERLAP = 11,     /* two calls of the group ran at once on one rank */
+  LANEWAY_INCIDENT_LONG_BATCH = 12   /* a rank had more tokens than a handle's own `max_tokens` */
 } lanewayIncident_t;
 
 /* What has failed a group, or else a masking. */

@@ -1,6 +1,7 @@
 // The counters that an Update or a dispatch gives the caller.
 #pragma once
 
+#include "jit_templates/group/call.cuh"
 #include "jit_templates/ht/row_map.cuh"
 
 namespace laneway::ht {
@@ -38,6 +39,14 @@ inline LANEWAY_APART void zeroCounters(const RowMap& map, const Counters& counte
     writeCounter(counters.expertRows, expert, 0);
     writeCounter(counters.unpaddedRows, expert, 0);
   });
+}
+
+// Collective over a warp.
+inline LANEWAY_APART void zeroCounters(const RouteCall& call, int32_t longestBatch) {
+  zeroCounters(call.map, call.counters);
+  fillWords(call.more.longestBatch, 1, longestBatch);
+  fillWords(call.more.expertEnds, call.map.localExperts, 0);
+  fillWords(call.more.rankEnds, spec::kRanks, 0);
 }
 
 // Collective over the lane. Unlike an Update, a flat dispatch counts only the rows that it kept.

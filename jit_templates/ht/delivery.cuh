@@ -118,6 +118,17 @@ inline void listExperts(const DispatchCall& call, const Delivery& delivery, bool
   });
 }
 
+// The same in the source's columns.
+inline void placeExperts(const DispatchCall& call, const Delivery& delivery, bool wanted) {
+  delivery.sharer.deal(wanted ? call.map.topk : 0, [&](int column) {
+    const int32_t expert = delivery.slot.columns()[column];
+    const bool named = within(expert, call.map.localExperts);
+    const int64_t at = int64_t{delivery.arrival.row} * call.map.topk + column;
+    hw::storeOnce(call.outputIds + at, named ? call.firstExpertId + expert : -1);
+    hw::storeOnce(call.outputWeights + at, named ? delivery.slot.weights()[column] : 0);
+  });
+}
+
 // Collective over the warp. Stores the record in each slot to its token's final rows.
 template <bool kAnyLayout>
 void deliver(const DispatchCall& call, Copy& copy, const Delivery& delivery) {
@@ -130,7 +141,10 @@ void deliver(const DispatchCall& call, Copy& copy, const Delivery& delivery) {
   if (call.tiling.weightBytes == 0) return;
   const int columns = carriesWeights(call.tiling, tile) ? map.topk : 0;
   mergeRepeats(delivery, columns);
-  if (!map.expertMajor) return listExperts(call, delivery, columns != 0 && within(arrival.row, call.rows));
+  if (!map.expertMajor) {
+    const bool wanted = columns != 0 && within(arrival.row, call.rows);
+    return map.sourceColumns ? placeExperts(call, delivery, wanted) : listExperts(call, delivery, wanted);
+  }
   sharer.deal(columns, [&](int column) {
     const int32_t row = delivery.slot.columns()[column];
     if (within(row, call.rows)) call.outputWeights[row] = delivery.slot.weights()[column];

@@ -68,7 +68,7 @@ struct RowMap {
   uint64_t* arrivals;  // [token][home]: each an Arrival, kept as a word so that it moves in one access
   int32_t* columns;    // [home][token][column]: see row_map.cuh
   uint32_t stamp;      // a digest of all that the map depends on but the routing
-  int32_t maxTokens;
+  int32_t maxTokens;   // of any home
   int32_t topk;
   int32_t mostTerms;
   int32_t mostTrips;
@@ -76,6 +76,7 @@ struct RowMap {
   int32_t capacity;
   int32_t alignment;
   bool expertMajor;
+  bool sourceColumns;  // a flat row has its experts there, and not ascending
 };
 
 // An optional int32 or int64 output.
@@ -92,6 +93,13 @@ struct Counters {
   constexpr bool countExperts() const {
     return expertRows.data != nullptr || expertOffsets.data != nullptr || unpaddedRows.data != nullptr;
   }
+};
+
+// Those that only routing gives. Each may be null.
+struct RouteCounters {
+  int32_t* longestBatch;
+  int32_t* expertEnds;
+  int32_t* rankEnds;
 };
 
 // Offsets in the window. Flags, manifests and picks have two banks each. A manifest is what one lane of a home has
@@ -115,6 +123,7 @@ struct RouteCall {
   RouteLayout layout;
   RowMap map;
   Counters counters;
+  RouteCounters more;
   Ids ids;
   Placement placement;
   bool trapOnOverflow;
@@ -246,6 +255,7 @@ struct DispatchCall : PipeCall {
   const float* forwardWeights;
   Dtype dtype;
   bool markUnusedRows;
+  bool skipsPadding;
   int32_t firstExpertId;  // added to local expert numbers in `outputIds`
 };
 

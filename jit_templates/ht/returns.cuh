@@ -41,13 +41,14 @@ inline void sendGradients(const CombineCall& call, int home, int token, Arrival 
     for (int next = 0; next < kInFlight; ++next) found[next] = first + next < topk ? columns[first + next] : kNowhere;
     LANEWAY_UNROLL
     for (int next = 0; next < kInFlight; ++next) {
-      if (within(repeatOf(found[next]), topk)) found[next] = columns[repeatOf(found[next])];
+      const bool repeats = within(repeatOf(found[next]), topk);
+      const int column = repeats ? repeatOf(found[next]) : first + next;
+      if (repeats) found[next] = columns[column];
       const int32_t row = call.map.expertMajor ? found[next] : arrival.row;
       gradients[next] = 0;
       if (found[next] < 0 || !within(row, call.rows) || arrival.dropped) continue;
-      gradients[next] =
-          call.inputWeights[call.map.expertMajor ? row
-                                                 : int64_t{row} * topk + positionInRow(columns, topk, found[next])];
+      const auto position = [&] { return call.map.sourceColumns ? column : positionInRow(columns, topk, found[next]); };
+      gradients[next] = call.inputWeights[call.map.expertMajor ? row : int64_t{row} * topk + position()];
     }
     LANEWAY_UNROLL
     for (int next = 0; next < kInFlight; ++next) {

@@ -19,9 +19,9 @@ class Starts {
         zoneStarts_(totals_ + keyCount(call.map)) {
     Lane::deal(keyCount(map_) + (kAcrossTeams ? 0 : spec::kRanks), [&](int index) { sumRuns(call, bank, index); });
     Lane::sync();
-    Lane::deal(keys_, [&](int key) { sumHomes(call.peers, key); });
+    Lane::deal(keys_, [&](int key) { sumHomes(call, key); });
     Lane::sync();
-    if (!map_.expertMajor) return;
+    if (!map_.expertMajor && call.more.expertEnds == nullptr) return;
     if (Lane::warp() == 0) placeZones();
     Lane::sync();
   }
@@ -33,6 +33,7 @@ class Starts {
     return zoneStarts_[expert] + runStarts_[home * keys_ + expert] + static_cast<int32_t>(pick.earlierOfExpert);
   }
   Zone zone(int expert) const { return {map_.expertMajor ? zoneStarts_[expert] : 0, totals_[expert]}; }
+  int32_t endOf(int expert) const { return zoneStarts_[expert] + totals_[expert]; }
   int32_t totalRows() const { return (map_.expertMajor ? zoneStarts_ : totals_)[map_.localExperts]; }
 
  private:
@@ -60,13 +61,15 @@ class Starts {
   }
 
   // Leaves the total over all homes in the first row of `totals_`. Rows are in the order of ranks, not of seats.
-  void sumHomes(const Peers& peers, int key) const {
+  void sumHomes(const RouteCall& call, int key) const {
+    const bool writes = key == map_.localExperts && Lane::number() == 0;
     int32_t before = 0;
     for (int rank = 0; rank < spec::kRanks; ++rank) {
-      const int home = seatOf(peers, rank);
-      if (key == map_.localExperts && Lane::number() == 0) map_.firstRows[home] = before;
+      const int home = seatOf(call.peers, rank);
+      if (writes) map_.firstRows[home] = before;
       runStarts_[home * keys_ + key] += before;
       before += totals_[home * keys_ + key];
+      if (writes && call.more.rankEnds != nullptr) call.more.rankEnds[rank] = before;
     }
     totals_[key] = before;
   }
@@ -227,6 +230,31 @@ void enterHomes(const RouteCall& call, const Bank& bank, const Starts& starts, u
   }
 }
 
+int homeOfLongestBatch() {
+  int longest = 0;
+  for (int home = 1; home < spec::kRanks; ++home)
+    longest = routing().batches[home] > routing().batches[longest] ? home : longest;
+  return longest;
+}
+
+// Collective over the lane. Leaves no routing, since the row map cannot hold a batch. Returns false if the caller has
+// not asked to be told, which fails the group.
+LANEWAY_APART bool declineLongBatch(const RouteCall& call) {
+  if (!Lane::isLast()) return true;
+  const int home = homeOfLongestBatch();
+  const int32_t batch = routing().batches[home];
+  if (Lane::thread() == 0) call.map.header->stamp = ~call.map.stamp;
+  if (call.more.longestBatch != nullptr) {
+    if (Lane::warp() == 0) zeroCounters(call, batch);
+    return true;
+  }
+  if (Lane::thread() == 0) {
+    failGroup(call.peers, {IncidentKind::kLongBatch, Operation::kRoute, rankAt(call.peers, home), 0, routing().call,
+                           batch, call.map.maxTokens});
+  }
+  return false;
+}
+
 // Collective over the lane.
 void writeSummary(const RouteCall& call, const Starts& starts) {
   const RowMap& map = call.map;
@@ -234,10 +262,11 @@ void writeSummary(const RouteCall& call, const Starts& starts) {
   Lane::deal(map.localExperts, [&](int expert) {
     map.zones[expert] = starts.zone(expert);
     hw::tally(call.peers.state->expertTokens() + expert, starts.zone(expert).count);
+    if (call.more.expertEnds != nullptr) call.more.expertEnds[expert] = starts.endOf(expert);
   });
   if (Lane::thread() == 0) {
-    int32_t longestBatch = 0;
-    for (const int32_t batch : routing().batches) longestBatch = greater(longestBatch, batch);
+    const int32_t longestBatch = routing().batches[homeOfLongestBatch()];
+    if (call.more.longestBatch != nullptr) *call.more.longestBatch = longestBatch;
     *map.header = {map.stamp, routing().call + call.peers.groupId, longestBatch, starts.totalRows()};
   }
   // Each thread reads back only what it wrote.
@@ -252,6 +281,7 @@ bool buildRowMap(const RouteCall& call) {
   RunOrder(call, routing().call, scratch(), &routing().failedAlone)
       .write(bank.picks(self), bank.manifest(self, Lane::number(), 0));
   if (routing().failedAlone != 0 || !bank.exchangeFlags()) return false;
+  if (routing().hasLongBatch != 0) return declineLongBatch(call);
   clearRail(call);
   // This load crosses a link together with those of the counts.
   const uint32_t visitors = visitorsOf(call, bank, shareAt(call.peers, Lane::warp() % kShares), hw::thread());
@@ -274,12 +304,12 @@ LANEWAY_KERNEL(route, kMaxWarps, RouteCall) {
   Lane::deal(spec::kTeamSize, [&](int place) { routing().windows[place] = hw::peerWindow(peers, place); });
   if (Lane::warp() == kMaxWarps - 1 && leadsWarp()) {
     routing().failed = beginCountedCall(peers, Operation::kRoute, call.layout.calls, routing().call) ? 0 : 1;
-    routing().failedAlone = 0;
+    routing().failedAlone = routing().hasLongBatch = 0;
   }
   Lane::sync();
   const bool succeeded = routing().failed == 0 && buildRowMap(call);
   Lane::sync();
-  if (Lane::warp() == 0) endCall(peers, succeeded, [&] { zeroCounters(call.map, call.counters); });
+  if (Lane::warp() == 0) endCall(peers, succeeded, [&] { zeroCounters(call, 0); });
 }
 
 }  // namespace laneway::ht

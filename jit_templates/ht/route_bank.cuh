@@ -17,6 +17,7 @@ struct RouteState {
   uint32_t call;
   uint32_t failedAlone;  // before any peer was awaited
   uint32_t failed;
+  uint32_t hasLongBatch;  // some home has more tokens than the row map can hold
 };
 inline RouteState& routing() { return Lane::state<RouteState>(); }
 
@@ -118,7 +119,9 @@ class Bank {
                          call_.map.topk});
       hw::setBits(&routing().failed, 1);
     }
-    if (lane == 0) routing().batches[home] = static_cast<int32_t>(shape % kTopkUnit);
+    if (lane != 0) return;
+    routing().batches[home] = static_cast<int32_t>(shape % kTopkUnit);
+    if (shape % kTopkUnit > call_.map.maxTokens) hw::setBits(&routing().hasLongBatch, 1);
   }
 
   LANEWAY_APART void timeOut() const {

@@ -132,7 +132,7 @@ TEST_CASE("a divisor divides exactly over its whole range") {
 }
 
 TEST_CASE("a handle for 8 ranks of 4096 tokens at top-8 takes less than 2 MiB") {
-  CHECK(rowMapBytes(resolvedFor(kDeepSeekV3), 8) < size_t{2} << 20);
+  CHECK(rowMapBytes(resolvedFor(kDeepSeekV3), {false, 8, 1}) < size_t{2} << 20);
 }
 
 TEST_CASE("eager mode takes no more memory than a fixed capacity") {
@@ -142,7 +142,7 @@ TEST_CASE("eager mode takes no more memory than a fixed capacity") {
     config.max_recv_tokens_per_rank = capacity;
     Settings settings = settingsWith({});
     const Plan plan(resolveGroupConfig(config, {8}, kH100, settings));
-    return plan.windowBytes + rowMapBytes(plan.config, 8);
+    return plan.windowBytes + rowMapBytes(plan.config, {false, 8, 1});
   };
   CHECK(bytesWith(0) == bytesWith(4096));
 }
@@ -190,7 +190,8 @@ TEST_CASE("in one team at 370 GB/s a rank's buffers stay under 64 MiB") {
       config.num_topk = ranks == 64 ? shape.topk : 0;
       Settings settings = settingsWith({{"NCCL_EP_COMM_SMS", sms}});
       const Plan plan(resolveGroupConfig(config, {ranks}, kH100, settings));
-      CHECK(plan.groupBytes() + HandlePool::slabBytes(rowMapBytes(plan.config, shape.topk)) < size_t{64} << 20);
+      CHECK(plan.groupBytes() + HandlePool::slabBytes(rowMapBytes(plan.config, {false, shape.topk, 1})) < size_t{64}
+                                                                                                              << 20);
     }
   }
 }

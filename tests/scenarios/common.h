@@ -29,6 +29,7 @@ std::vector<Scenario> scaleScenarios();
 std::vector<Scenario> capacityScenarios();
 std::vector<Scenario> signalScenarios();
 std::vector<Scenario> handleScenarios();
+std::vector<Scenario> handleOptionScenarios();
 std::vector<Scenario> modeScenarios();
 std::vector<Scenario> statisticsScenarios();
 std::vector<Scenario> trainerScenarios();

@@ -39,7 +39,8 @@ bool needsOptions(const Shape& shape, const CallStyle& style) {
   const bool unusual =
       !shape.quantizes() &&
       (shape.scaleBytes() % 16 != 0 || elementBytesOf(shape.forwardedDtype) != 4 || shape.forwardedDtype == ncclInt32);
-  return unusual || isFp4(shape) || shape.columnMajorScales || shape.packedScales || style.countsUnpadded;
+  return unusual || isFp4(shape) || shape.columnMajorScales || shape.packedScales || style.countsUnpadded ||
+         shape.skipsPadding;
 }
 ncclEpCombQuant_t combineRecipe(const Shape& shape) {
   if (shape.combinedAs != (shape.lowLatency ? LANEWAY_QUANT_NVFP4 : LANEWAY_QUANT_MXFP8) ||
@@ -160,9 +161,9 @@ void Layer::writeResultWeights() const {
     if (place >= received().rows.size() || !received().rows[place].real()) return std::nan("");
     const ReceivedRow& row = received().rows[place];
     if (!perColumn) return workload().rowWeight(row.home, row.token, row.maker);
-    if (index % shape.topk >= row.choices.size()) return std::nan("");
-    return workload().rowWeight(row.home, row.token,
-                                rank_.index() * shape.localExperts() + row.choices[index % shape.topk].expert);
+    const Choice* choice = row.choiceIn(index % shape.topk, shape);
+    if (choice == nullptr) return std::nan("");
+    return workload().rowWeight(row.home, row.token, rank_.index() * shape.localExperts() + choice->expert);
   });
 }
 
@@ -205,6 +206,7 @@ lanewayDispatchOptions_t Layer::dispatchOptions(std::vector<size_t>& strides) co
   lanewayDispatchOptions_t options{};
   options.size = sizeof(options);
   options.quantization = shape.dispatchedAs();
+  options.skip_padding = shape.skipsPadding ? 1 : 0;
   if (isFp4(shape)) options.global_scale = globalScale.get();
   if (style_.countsUnpadded) options.unpadded_counters = dispatchCounters.unpadded.get();
   const size_t* extents = receivedScales.get()->sizes;

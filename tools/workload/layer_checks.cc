@@ -104,9 +104,10 @@ void Layer::checkReceivedMetadata() const {
   std::vector<double> wantedWeights;
   for (const ReceivedRow& row : received().rows) {
     for (size_t column = 0; column < columns; ++column) {
-      const bool chosen = column < row.choices.size();
-      wantedIds.push_back(chosen ? firstId + row.choices[column].expert : -1);
-      wantedWeights.push_back(chosen ? row.choices[column].weight : 0);
+      const Choice* choice = row.choiceIn(column, shape);
+      const double otherwise = row.written ? 0 : kUntouchedWeight;
+      wantedIds.push_back(choice != nullptr ? firstId + choice->expert : -1);
+      wantedWeights.push_back(choice != nullptr ? choice->weight : otherwise);
     }
   }
   wantedIds.resize(receivedWeights.rows() * columns, style_.unusedRowsMarked ? -1 : kUntouchedId);

@@ -9,16 +9,17 @@ namespace {
 
 std::vector<Choice> choicesOn(const Workload& workload, int rank, int home, int token) {
   const int local = workload.shape().localExperts();
-  std::map<int, float> weights;
+  std::map<int, Choice> named;
   int column = 0;
   for (const int64_t id : workload.ids(home, token)) {
+    const auto expert = static_cast<int>(id % local);
     if (workload.shape().rankOf(id) == rank)
-      weights[static_cast<int>(id % local)] += workload.weight(home, token, column);
+      named.try_emplace(expert, Choice{expert, 0, column}).first->second.weight += workload.weight(home, token, column);
     ++column;
   }
   std::vector<Choice> choices;
-  choices.reserve(weights.size());
-  for (const auto& [expert, weight] : weights) choices.push_back({expert, weight});
+  choices.reserve(named.size());
+  for (const auto& [expert, choice] : named) choices.push_back(choice);
   return choices;
 }
 
@@ -67,7 +68,7 @@ Received layOutByExpert(const std::vector<ReceivedRow>& arrivals, const Shape& s
   Received received;
   for (std::vector<ReceivedRow>& zone : zones) {
     const size_t unpadded = zone.size();
-    while (zone.size() % shape.alignment != 0) zone.emplace_back();
+    while (zone.size() % shape.alignment != 0) zone.push_back({.written = !shape.skipsPadding});
     received.totalRows += static_cast<int>(zone.size());
     zone.resize(std::min(zone.size(), capacity - received.rows.size()));
     received.unpaddedRows.push_back(static_cast<int>(std::min(unpadded, zone.size())));
@@ -126,6 +127,12 @@ void round(std::vector<float>& sum, const Shape& shape) {
 }
 
 }  // namespace
+
+const Choice* ReceivedRow::choiceIn(size_t column, const Shape& shape) const {
+  if (!shape.sourceColumns || shape.expertMajor) return column < choices.size() ? &choices[column] : nullptr;
+  const auto found = std::ranges::find(choices, static_cast<int>(column), &Choice::column);
+  return found == choices.end() ? nullptr : &*found;
+}
 
 Reference::Reference(const Workload& workload) : workload_(workload) {
   const Shape& shape = workload.shape();

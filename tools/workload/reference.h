@@ -13,6 +13,7 @@ namespace laneway {
 struct Choice {
   int expert;
   float weight;
+  int column = 0;  // the first that names it
 };
 
 // A received row. Padding, and the place of a dropped token in a zone, have no home and read as zeros.
@@ -24,6 +25,8 @@ struct ReceivedRow {
   bool written = true;            // low latency leaves gaps alone
 
   bool real() const { return home >= 0; }
+  // What a flat row lists in a column, or null.
+  const Choice* choiceIn(size_t column, const Shape& shape) const;
 };
 
 // What one rank receives.

@@ -26,6 +26,8 @@ struct Shape {
   double skew = 0;  // the n-th most popular expert is drawn with the weight 1 / n^skew
   // For high throughput.
   bool eager = false;
+  bool sourceColumns = false;
+  bool skipsPadding = false;
   bool backward = false;  // then the tokens and the results stand for gradients
   bool weighted =
       false;  // the combine is, or backward its gradients are made in place of a dispatch; then it is expert-major
