@@ -39,6 +39,7 @@ vendor_rpath = ':'.join((nccl_dir == '/usr' ? [] : [nccl_dir / 'lib']) + [toolki
 wheel = get_option('wheel')
 bin_dir = wheel ? python.get_install_dir() / 'laneway/bin' : get_option('bindir')
 lib_dir = wheel ? python.get_install_dir() / 'laneway/lib' : get_option('libdir')
+package_dir = wheel ? python.get_install_dir() / 'laneway' : lib_dir / 'laneway/python/laneway'
 install_rpath = wheel ? '$ORIGIN/../../nvidia/nccl/lib:$ORIGIN/../../nvidia/cu13/lib' : vendor_rpath
 
 # These are compiled in, so that the libraries need none of them to load.
@@ -133,7 +134,13 @@ nccl_ep = shared_library(
   install_dir: lib_dir,
   install_rpath: install_rpath,
 )
-subdir(wheel ? 'python' : 'packaging')
+if not wheel
+  subdir('packaging')
+endif
+python_headers = python.dependency(required: get_option('python').enable_if(wheel), include_type: 'system')
+if python_headers.found()
+  subdir('python/laneway')
+endif
 
 if get_option('tools')
   subdir('emulator')

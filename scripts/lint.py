@@ -9,7 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-FOLDERS = ("emulator", "engine", "examples", "include", "jit_templates", "runtime", "scripts", "tests", "tools")
+FOLDERS = (
+    "emulator",
+    "engine",
+    "examples",
+    "include",
+    "jit_templates",
+    "python",
+    "runtime",
+    "scripts",
+    "tests",
+    "tools",
+)
 # A spec for clang-tidy, which reads the templates as the emulator compiles them.
 SPEC = """#pragma once
 #define NBLOCKS 16
@@ -54,20 +65,15 @@ def main() -> None:
     commands: list[Command] = [["clang-format", "-i", *cpp], ["ruff", "format"]]
     if args.action == "lint":
         flags = template_flags(args.build)
+        mypy: Command = ["mypy", "--strict", "--python-executable", args.pytorch]
         commands = [
             ["clang-format", "--dry-run", "--Werror", *cpp],
             ["ruff", "format", "--check"],
             ["ruff", "check"],
             [sys.executable, "scripts/check_includes.py"],
             ["mypy", "--strict", "scripts"],
-            [
-                "mypy",
-                "--strict",
-                "--python-executable",
-                args.pytorch,
-                "python/laneway",
-                *(ROOT / "examples").rglob("*.py"),
-            ],
+            [*mypy, "--explicit-package-bases", "--cache-dir", args.build / "mypy", "python/laneway"],
+            [*mypy, *(ROOT / "examples").rglob("*.py")],
         ]
         commands += [["clang-tidy", "--quiet", path, "--", *flags] for path in sources(".cu")]
         # clang-tidy comes without the sanitizers' headers.

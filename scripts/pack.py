@@ -14,14 +14,17 @@ from pathlib import Path
 from elftools.elf.elffile import ELFFile
 
 LIMIT_MIB = 40
+PACKAGE = "lib/laneway/python/laneway"
 PROGRAMS = {
     "libnccl_ep.so.0": "lib",
     "emulator/liblaneway_emulator.so": "lib/laneway",
+    "python/laneway/_binding.abi3.so": PACKAGE,
     "tools/laneway": "tools",
     "tests/laneway_tests": "tests",
     "tests/libfaulty_library.so": "tests",
     "tests/libloopback_rma.so": "tests",
 }
+NOT_SOURCE = shutil.ignore_patterns("__pycache__", "_binding.abi3.*", "bin", "lib")
 
 # A fat binary is a header and a run of entries, each a header and one architecture's code.
 FATBIN_HEADER = struct.Struct("<I2xHQ")  # magic, header size, size of the entries
@@ -69,7 +72,7 @@ def compressed_nccl(library: Path, architecture: int, build: Path) -> Path:
     if not archive.exists() or archive.stat().st_mtime < library.stat().st_mtime:
         print(f"Compressing NCCL for sm_{architecture}...", flush=True)
         draft = archive.with_suffix(".draft")
-        draft.write_bytes(lzma.compress(slim_nccl(library, architecture), preset=2))
+        draft.write_bytes(lzma.compress(slim_nccl(library, architecture), preset=5))
         draft.replace(archive)
     return archive
 
@@ -83,17 +86,23 @@ def main() -> None:
     args = parser.parse_args()
 
     shutil.rmtree(args.output, ignore_errors=True)
+    shutil.copytree(args.build / "python/laneway", args.output / PACKAGE, ignore=NOT_SOURCE)
     for built, folder in PROGRAMS.items():
         target = args.output / folder / Path(built).name
         target.parent.mkdir(parents=True, exist_ok=True)
         subprocess.run(["strip", "--strip-unneeded", "-o", target, args.build / built], check=True)
+    for link, built in (("bin", "tools/laneway"), ("lib", "lib/libnccl_ep.so.0")):
+        (args.output / PACKAGE / link).mkdir()
+        (args.output / PACKAGE / link / Path(built).name).symlink_to(Path("../../../../..") / built)
     archive = compressed_nccl(
         (args.older_nccl if args.older else args.nccl) / "lib/libnccl.so.2", args.arch, args.build
     )
     shutil.copy(archive, args.output / "lib/libnccl.so.2.xz")
     shutil.copy(Path(__file__).with_name("run_packed"), args.output / "run")
 
-    mib = sum(path.stat().st_size for path in args.output.rglob("*") if path.is_file()) / 2**20
+    mib = (
+        sum(path.stat().st_size for path in args.output.rglob("*") if path.is_file() and not path.is_symlink()) / 2**20
+    )
     print(f"{args.output.name}/ holds {mib:.1f} MiB. Copy it to the GPU host and use {args.output.name}/run there.")
     if mib >= LIMIT_MIB:
         sys.exit(f"That is above the limit of {LIMIT_MIB} MiB.")

@@ -5,7 +5,10 @@ workload = declare_dependency(
     'workload/layer_checks.cc', 'workload/quantization.cc', 'workload/rank.cc', 'workload/reference.cc',
     'workload/router.cc', 'workload/workload.cc',
     'trace/csv.cc', 'trace/json.cc', 'trace/npy.cc', 'trace/table.cc', 'trace/trace.cc', 'launcher.cc',
-    cpp_args: '-DLANEWAY_LIB_DIR="@0@"'.format(wheel ? '../lib' : fs.relative_to(lib_dir, bin_dir)),
+    cpp_args: [
+      '-DLANEWAY_LIB_DIR="@0@"'.format(wheel ? '../lib' : fs.relative_to(lib_dir, bin_dir)),
+      '-DLANEWAY_PACKAGE_DIR="@0@"'.format(wheel ? '..' : fs.relative_to(package_dir, bin_dir)),
+    ],
     cpp_pch: precompiled,
     dependencies: [common, cpp.find_library('csv', static: true)],
   ),

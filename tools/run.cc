@@ -72,6 +72,7 @@ int RunCommand::run() {
   }
   preload(files);
   setenv("NCCL_EP_HOME", homeOf(libraryFile()).c_str(), /*overwrite=*/1);
+  if (const fs::path site = pythonSiteFolder(); is_directory(site)) prepend("PYTHONPATH", {site});
   std::vector<char*> words;
   words.reserve(command_.size() + 1);
   for (std::string& word : command_) words.push_back(word.data());

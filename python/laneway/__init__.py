@@ -7,6 +7,6 @@ from laneway._library import Error, activate, library_path
 
 __all__ = ["Error", "activate", "library_path"]
 
-# `./dev llm-server` uses the package without installing it.
+# Only pip records a version.
 with contextlib.suppress(metadata.PackageNotFoundError):
     __version__ = metadata.version("laneway")

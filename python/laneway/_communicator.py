@@ -1,28 +1,44 @@
-"""A group's own NCCL communicator, whose making and freeing end by a deadline."""
+"""Bringing the ranks of a process group together, on an NCCL communicator of their own."""
 
-import ctypes
-import threading
 from collections.abc import Callable
-from ctypes import byref, c_void_p
 from typing import TypeVar
 
+import torch
 import torch.distributed as dist
 
+from laneway import _binding
 from laneway._library import Error
 
-IN_PROGRESS = 7  # a non-blocking communicator is not ready yet, which the library waits for
+USUAL_TIMEOUT_NS = 30 * 60 * 10**9
+SHORTEST_CONNECTING_NS = 120 * 10**9  # NCCL may take a minute over a large communicator
+LONGEST_TIMEOUT_NS = 2**62
+LARGEST = 2**31 - 1
 
 Result = TypeVar("Result")
 
 
-class UniqueId(ctypes.Structure):
-    _fields_ = (("internal", ctypes.c_ubyte * 128),)
+def count(name: str, value: object, least: int = 1) -> int:
+    """Return the value, if the C interface can take it as a count."""
+    if not isinstance(value, int) or not least <= value <= LARGEST:
+        raise Error(f"{name} is {value!r}, but it must be a whole number from {least} to {LARGEST}.")
+    return value
 
 
-def shared_library(probe: str, name: str) -> ctypes.CDLL:
-    """Return the copy that Laneway uses, once it has loaded it."""
-    process = ctypes.CDLL(None)
-    return process if hasattr(process, probe) else ctypes.CDLL(name)
+def members_of(process_group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+    if process_group is None and not dist.is_initialized():
+        raise Error("there is no process group. Call torch.distributed.init_process_group first.")
+    members = process_group or dist.group.WORLD
+    if not isinstance(members, dist.ProcessGroup):
+        raise Error("this rank is not in the process group.")
+    return members
+
+
+def find_device() -> torch.device:
+    """Return where tensors must be, once all that the library needs has loaded."""
+    if not _binding.emulated() and not torch.cuda.is_available():
+        raise Error("PyTorch finds no GPU. To run on the CPU, start the program with `laneway run --emulate --`.")
+    _binding.check_libraries()
+    return torch.device("cpu") if _binding.emulated() else torch.device("cuda", torch.cuda.current_device())
 
 
 def on_all_ranks(members: dist.ProcessGroup, step: Callable[[], Result]) -> list[Result]:
@@ -32,7 +48,7 @@ def on_all_ranks(members: dist.ProcessGroup, step: Callable[[], Result]) -> list
         own = step()
     except Error as error:
         own = error
-    outcomes = [own] * dist.get_world_size(members)
+    outcomes = [own] * members.size()
     dist.all_gather_object(outcomes, own, group=members)
     if isinstance(own, Error):
         raise own
@@ -44,47 +60,10 @@ def on_all_ranks(members: dist.ProcessGroup, step: Callable[[], Result]) -> list
     return results
 
 
-class Communicator:
-    def __init__(self, members: dist.ProcessGroup, device: int, timeout_s: float) -> None:
-        """Collective."""
-        self.driver = shared_library("cuInit", "libcuda.so.1")
-        self._nccl = shared_library("ncclGetVersion", "libnccl.so.2")
-        self._nccl.ncclGetErrorString.restype = ctypes.c_char_p
-        self._timeout_s = min(timeout_s, threading.TIMEOUT_MAX)
-        self._context, self.pointer = c_void_p(), c_void_p()
-        self.driver.cuDevicePrimaryCtxRetain(byref(self._context), device)
-        self.make_current()
-        rank, ranks = dist.get_rank(members), dist.get_world_size(members)
-
-        def make_id() -> bytes:
-            own = UniqueId()
-            if rank == 0:
-                self._run("create", lambda: self._nccl.ncclGetUniqueId(byref(own)))
-            return bytes(own)
-
-        shared = UniqueId.from_buffer_copy(on_all_ranks(members, make_id)[0])
-        self._run("create", lambda: self._nccl.ncclCommInitRank(byref(self.pointer), ranks, shared, rank))
-
-    def make_current(self) -> None:
-        self.driver.cuCtxSetCurrent(self._context)
-
-    def close(self) -> None:
-        """Wait for no other rank. ncclCommDestroy would, and in vain for one that has failed or died."""
-        self._run("free", lambda: self._nccl.ncclCommAbort(self.pointer))
-
-    def _run(self, verb: str, call: Callable[[], int]) -> None:
-        """A call that does not return stays on its thread, which keeps alive all that it uses."""
-        results: list[int] = []
-
-        def work() -> None:
-            self.make_current()
-            results.append(call())
-
-        thread = threading.Thread(target=work, daemon=True)
-        thread.start()
-        thread.join(self._timeout_s)
-        if not results:
-            raise Error(f"cannot {verb} the communicator: NCCL waited {self._timeout_s:g} s, so a rank has stopped.")
-        if results[0] not in (0, IN_PROGRESS):
-            cause = self._nccl.ncclGetErrorString(results[0]).decode()
-            raise Error(f"cannot {verb} the communicator: {cause}. NCCL_DEBUG=WARN shows why.")
+def connect(members: dist.ProcessGroup, device: torch.device, timeout_ns: int) -> _binding.Communicator:
+    """Collective. The process group only carries the communicator's id."""
+    limit = max(timeout_ns or USUAL_TIMEOUT_NS, SHORTEST_CONNECTING_NS)
+    communicator = _binding.new_communicator(device=device.index or 0, timeout_ns=limit)
+    ids = on_all_ranks(members, lambda: _binding.make_id(communicator) if members.rank() == 0 else b"")
+    _binding.connect(communicator, ids[0], ranks=members.size(), rank=members.rank())
+    return communicator

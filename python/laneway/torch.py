@@ -1,44 +1,25 @@
 """Laneway for PyTorch: dispatch and combine on tensors, with autograd, CUDA graphs and torch.compile."""
 
+from collections.abc import Iterable
 from datetime import timedelta
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from laneway import _operators
-from laneway._calls import Connection, Shape, find_device
-from laneway._communicator import on_all_ranks
+from laneway import _binding, _operators
+from laneway._checks import TOKEN_DTYPES, Checks
+from laneway._communicator import LONGEST_TIMEOUT_NS, count, find_device, members_of, on_all_ranks
+from laneway._connection import Connection, Shape, connection_of, register, unregister
 from laneway._library import Error
+from laneway._received import Received, Statistics
+from laneway._streams import Pending, Result, device_module, is_capturing, lend, new_side_stream, start_on
 
-__all__ = ["Group", "Received"]
+__all__ = ["Group", "Pending", "Received", "Statistics"]
 
-_TOKEN_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_LARGEST = 2**31 - 1
-
-
-class Received(NamedTuple):
-    """What a dispatch brought to this rank. Rows of `tokens` that belong to no expert are zeros."""
-
-    tokens: Tensor
-    """[N, hidden]: local expert e has the `counts[e]` rows from `offsets[e]`."""
-    counts: Tensor
-    """[local experts], int32. They include the rows of zeros that `alignment` adds."""
-    offsets: Tensor
-    """[local experts], int32."""
-    total: Tensor | None
-    """[1], int32: the rows that were sent here, of which those beyond N were dropped. None in low latency."""
-    weights: Tensor
-    """What `combine` multiplies by, in float32: [N], or in low latency this rank's own [tokens, topk]."""
-    ids: Tensor
-    routing: Tensor
-
-
-def _count(name: str, value: object, least: int = 1) -> int:
-    if not isinstance(value, int) or not least <= value <= _LARGEST:
-        raise Error(f"{name} is {value!r}, but it must be a whole number from {least} to {_LARGEST}.")
-    return value
+Dispatched = Literal["fp8", "fp8_ue8m0", "mxfp8"] | None
+Combined = Literal["mxfp8", "nvfp4"] | None
 
 
 class Group:
@@ -62,6 +43,9 @@ class Group:
         sms: int | None = None,
         timeout: timedelta | None = None,
         zero_unused_rows: bool = True,
+        layout: Literal["expert_major", "flat"] = "expert_major",
+        column_major_scales: bool = False,
+        masks: bool = False,
     ) -> None:
         """Connect the ranks of `process_group`, or else of the default one, on the current CUDA device.
 
@@ -81,88 +65,192 @@ class Group:
             timeout: The limit of each wait for a peer; 30 minutes by default.
             zero_unused_rows: If false, rows that belong to no expert, and their gradients, hold anything. That saves
                 a pass over them.
+            layout: "expert_major" has a row for each token and local expert, sorted by expert. "flat" has one for each
+                token, and `combine` then applies no weights. Low latency is expert-major.
+            column_major_scales: Stores `received.scales` transposed, as FP8 matrix products want them.
+            masks: In low latency, go on without a rank that fails or is late by `timeout`, then 100 s by default.
         """
-        if not dist.is_initialized():
-            raise Error("there is no process group. Call torch.distributed.init_process_group first.")
-        members = process_group or dist.group.WORLD
-        if not isinstance(members, dist.ProcessGroup):
-            raise Error("this rank is not in the process group.")
-        ranks = dist.get_world_size(members)
+        members = members_of(process_group)
         rows = None if isinstance(capacity, str) and capacity == "exact" else capacity
 
         def checked_shape() -> Shape:
-            if dtype not in _TOKEN_DTYPES:
+            if dtype not in TOKEN_DTYPES:
                 raise Error(f"dtype is {dtype}, but it must be bfloat16, float16 or float32.")
+            if layout not in ("expert_major", "flat"):
+                raise Error(f"layout is {layout!r}, but it must be 'expert_major' or 'flat'.")
             if low_latency and (capacity is not None or alignment != 1):
                 raise Error("a low-latency group takes neither capacity nor alignment.")
+            if layout == "flat" and (low_latency or alignment != 1):
+                raise Error("the flat layout takes neither low_latency nor alignment.")
+            if masks and not low_latency:
+                raise Error("masks need low_latency=True.")
             if timeout is not None and not (isinstance(timeout, timedelta) and timeout > timedelta()):
                 raise Error(f"timeout is {timeout!r}, but it must be a positive timedelta.")
-            _count("sms", sms or 0, least=0)
-            row_bytes = _count("the size of a row in bytes", _count("hidden", hidden) * dtype.itemsize)
-            sizes = _count("experts", experts), _count("topk", topk), _count("max_tokens", max_tokens), row_bytes
-            limit = None if rows is None else _count("capacity", rows)
+            count("sms", sms or 0, least=0)
             find_device()
-            return Shape(ranks, *sizes, low_latency, limit, _count("alignment", alignment), zero_unused_rows)
+            return Shape(
+                ranks=members.size(),
+                experts=count("experts", experts),
+                topk=count("topk", topk),
+                max_tokens=count("max_tokens", max_tokens),
+                row_bytes=count("the size of a row in bytes", count("hidden", hidden) * dtype.itemsize),
+                low_latency=bool(low_latency),
+                flat=layout == "flat",
+                capacity=None if rows is None else count("capacity", rows),
+                alignment=count("alignment", alignment),
+                zeroes_unused_rows=zero_unused_rows,
+                column_major_scales=column_major_scales,
+                masks=bool(masks),
+            )
 
-        shape = on_all_ranks(members, checked_shape)[dist.get_rank(members)]
-        local, block = shape.local_experts, ranks * max_tokens
-        self._shape, self._always_exact = shape, capacity == "exact"
-        timeout_ns = 0 if timeout is None else min(timeout // timedelta(microseconds=1) * 1000, 2**62)
+        shape = on_all_ranks(members, checked_shape)[members.rank()]
+        local, block = shape.local_experts, shape.ranks * max_tokens
+        self._shape, self._fixed_rows, self._always_exact = shape, shape.fixed_rows, capacity == "exact"
+        timeout_ns = 0 if timeout is None else min(timeout // timedelta(microseconds=1) * 1000, LONGEST_TIMEOUT_NS)
         connection = Connection(members, shape, sms or 0, timeout_ns)
         self.device: torch.device = connection.device
         """Where the tensors must be: the GPU, or the CPU on the emulator."""
-        first = dist.get_rank(members) * local
-        self.local_experts: range = range(first, first + local)
+        self.local_experts: range = range(members.rank() * local, (members.rank() + 1) * local)
         """The experts that this rank holds."""
-        self._block_offsets: Tensor | None = None
         if low_latency:
             self._block_offsets = torch.tensor(range(0, local * block, block), dtype=torch.int32, device=self.device)
-        self._name = _operators.register(connection)
+        self._checks = Checks(shape, self.device)
+        self._side_stream = new_side_stream()
+        self._name = register(connection)
 
-    def dispatch(self, tokens: Tensor, ids: Tensor, weights: Tensor) -> Received:
+    def dispatch(
+        self,
+        tokens: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        *,
+        quantization: Dispatched = None,
+        scales: Tensor | None = None,
+    ) -> Received:
         """Send `tokens` [B, hidden] to the experts that `ids` [B, topk] names. A negative id names none.
 
         `weights` [B, topk] are for the `combine` that follows. B may differ between ranks and calls, and may be 0.
+        A `quantization` turns BF16 tokens into E4M3 on their way. Tokens that are quantized already come with `scales`.
         """
-        self._require("tokens", tokens, _TOKEN_DTYPES)
-        self._require("ids", ids, (torch.int32, torch.int64))
-        self._require("weights", weights, _TOKEN_DTYPES)
-        if ids.shape[0] != tokens.shape[0] or weights.shape != ids.shape:
-            shapes = f"{list(tokens.shape)}, {list(ids.shape)} and {list(weights.shape)}"
-            raise Error(f"tokens, ids and weights are {shapes}, but must be [B, hidden], [B, topk] and [B, topk].")
-        if ids.shape[1] != self._shape.topk:
-            raise Error(f"ids has {ids.shape[1]} columns, but the group's topk is {self._shape.topk}.")
-        self._require_width("tokens", tokens)
-        if self._block_offsets is not None:
-            rows, counts, routing = _operators.dispatch_low_latency(tokens, ids, self._name)
-            return Received(rows, counts, self._block_offsets, None, weights.float(), ids, routing)
-        rows, row_weights, counts, offsets, total, routing = _operators.dispatch(
-            tokens, ids, weights.float(), self._waits_for_count(), self._name
-        )
-        return Received(rows, counts, offsets, total, row_weights, ids, routing)
+        self._checks.dispatch(tokens, ids, weights, quantization, scales)
+        if self._shape.low_latency:
+            return self._dispatch_low_latency(tokens, ids, weights, quantization, scales, send_only=False)
+        routed = _operators.route(ids, self._name)
+        return self._deliver(routed, tokens, ids, weights, quantization, scales, self._row_count())
 
-    def combine(self, results: Tensor, received: Received) -> Tensor:
+    def redispatch(
+        self, tokens: Tensor, received: Received, *, quantization: Dispatched = None, scales: Tensor | None = None
+    ) -> Received:
+        """Send other `tokens` of the same batch the way that `received` came. It needs no routing and never waits."""
+        self._checks.redispatch(tokens, received, quantization, scales)
+        if self._shape.low_latency:
+            return self._dispatch_low_latency(tokens, received.ids, received.weights, quantization, scales, False)
+        anchored = quantization is not None and tokens.requires_grad and torch.is_grad_enabled()
+        rows, row_scales, anchor, _, _, _ = _operators.dispatch(
+            tokens,
+            scales,
+            None,
+            None,
+            received.routing,
+            received.tokens.shape[0],
+            quantization or "",
+            anchored,
+            self._name,
+        )
+        return Received(rows, *received[1:8], row_scales, quantization, anchor)
+
+    def combine(self, results: Tensor, received: Received, *, quantization: Combined = None) -> Tensor:
         """Return [B, hidden]: for each of this rank's tokens, the weighted sum of its experts' results.
 
-        `results` has a row for each of `received.tokens`. Those that belong to no expert are not read.
+        `results` has a row for each of `received.tokens`. Those that belong to no expert are not read. In the flat
+        layout, the caller has weighted and summed each row's experts. With a `quantization`, BF16 rows travel as that.
         """
-        self._require("results", results, _TOKEN_DTYPES)
-        self._require_width("results", results)
-        if not isinstance(received, Received):
-            raise Error(f"received is {type(received).__name__}, but must be what dispatch has returned.")
-        if results.shape[0] != received.tokens.shape[0]:
-            raise Error(f"results has {results.shape[0]} rows, but received.tokens has {received.tokens.shape[0]}.")
-        sums: Tensor = _operators.combine(results, received.weights, received.ids, received.routing, self._name)
-        return sums
+        self._checks.combine(results, received, quantization)
+        return self._combine(results, received, quantization, send_only=False)
+
+    def start_dispatch(
+        self,
+        tokens: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        *,
+        quantization: Dispatched = None,
+        scales: Tensor | None = None,
+    ) -> Pending[Received]:
+        """Start a `dispatch` and return at once. What is queued before its `wait()` runs beside the transfer.
+
+        Leave the inputs unchanged until then. All ranks must wait for their calls, and in one order.
+        """
+        if torch.compiler.is_compiling():
+            received = self.dispatch(tokens, ids, weights, quantization=quantization, scales=scales)
+            return Pending(lambda: received)
+        self._checks.dispatch(tokens, ids, weights, quantization, scales)
+        if self._shape.low_latency:
+            return self._sent(self._dispatch_low_latency(tokens, ids, weights, quantization, scales, send_only=True))
+        side, rows, gradients = self._side_stream, self._row_count(), torch.is_grad_enabled()
+        side.wait_stream(device_module().current_stream())
+        lend((ids,), side)
+        with device_module().stream(side):
+            routed = _operators.route(ids, self._name)
+
+        def deliver() -> Received:
+            with torch.set_grad_enabled(gradients):
+                return self._deliver(routed, tokens, ids, weights, quantization, scales, rows)
+
+        if rows is not None:
+            return start_on(side, deliver, (tokens, weights, scales))
+        # The rows cannot leave before the host has their count. By `wait()` the work beside them has been queued.
+        return Pending(lambda: start_on(side, deliver, (tokens, weights, scales)).wait())
+
+    def start_combine(self, results: Tensor, received: Received, *, quantization: Combined = None) -> Pending[Tensor]:
+        """The same for a `combine`."""
+        if torch.compiler.is_compiling():
+            sums = self.combine(results, received, quantization=quantization)
+            return Pending(lambda: sums)
+        self._checks.combine(results, received, quantization)
+        if self._shape.low_latency:
+            return self._sent(self._combine(results, received, quantization, send_only=True))
+        self._side_stream.wait_stream(device_module().current_stream())
+        inputs = (results, received.weights, received.routing)
+        return start_on(self._side_stream, lambda: self._combine(results, received, quantization, False), inputs)
+
+    def statistics(self) -> Statistics:
+        """Return this rank's totals, in the order of the current stream. It is local and does not wait."""
+        connection = connection_of(self._name)
+        sizes = (len(self.local_experts), 1, self._shape.ranks)
+        tokens, dropped, waited = torch.empty(sum(sizes), dtype=torch.int64, device=self.device).split_with_sizes(sizes)
+        _binding.statistics(
+            connection.group, connection.stream(), expert_tokens=tokens, dropped_rows=dropped, wait_ns=waited
+        )
+        return Statistics(tokens, dropped, waited)
+
+    def active_ranks(self) -> Tensor:
+        """With masks: return [ranks] in int32, with 0 for each rank that this one goes without, and else 1."""
+        connection = connection_of(self._name)
+        active = torch.empty(self._shape.ranks, dtype=torch.int32, device=self.device)
+        _binding.query_mask(connection.group, connection.stream(), active=active)
+        return active
+
+    def set_active_ranks(self, ranks: Iterable[int]) -> None:
+        """With masks: go on with only these ranks, without waiting for the others' timeout. It is local."""
+        connection, chosen, known = connection_of(self._name), set(ranks), range(self._shape.ranks)
+        if not chosen.issubset(known):
+            raise Error(f"ranks has {(chosen - set(known)).pop()!r}, but the group has the ranks 0 to {known[-1]}.")
+        active = torch.tensor([rank in chosen for rank in known], dtype=torch.int32, device="cpu")
+        _binding.update_mask(connection.group, connection.stream(), active=active)
+
+    def readmit_ranks(self) -> None:
+        """With masks: make every rank active again. All ranks call it, and meet on the host before their next call."""
+        connection = connection_of(self._name)
+        _binding.clean_mask(connection.group, connection.stream())
 
     def check(self) -> None:
         """Raise `Error` if a kernel that has ended failed the group, for a cause such as a late peer or a bad id."""
-        if message := _operators.connection_of(self._name).incident():
-            raise Error(message)
+        _binding.check(connection_of(self._name).group)
 
     def close(self) -> None:
         """Wait for the GPU and free the group. Ranks that still need this one fail. Closing it again does nothing."""
-        if connection := _operators.unregister(self._name):
+        if connection := unregister(self._name):
             connection.close()
 
     def __enter__(self) -> "Group":
@@ -171,19 +259,57 @@ class Group:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _waits_for_count(self) -> bool:
-        if self._always_exact or not self._shape.eager or torch.compiler.is_compiling():
-            return self._always_exact
-        return self.device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
+    def _row_count(self) -> int | None:
+        """Return None if the dispatch is to wait for the count."""
+        if self._shape.capacity is not None:
+            return self._fixed_rows
+        traced = torch.compiler.is_compiling() or is_capturing(self.device)
+        return self._fixed_rows if traced and not self._always_exact else None
 
-    def _require_width(self, name: str, tensor: Tensor) -> None:
-        most = self._shape.row_bytes // tensor.element_size()
-        if tensor.shape[1] > most:
-            raise Error(f"{name} has {tensor.shape[1]} columns, but the group's hidden and dtype allow {most}.")
+    def _deliver(
+        self, routed: tuple[Tensor, ...], tokens: Tensor, ids: Tensor, weights: Tensor,
+        quantization: Dispatched, scales: Tensor | None, row_count: int | None,
+    ) -> Received:  # fmt: skip
+        counts, offsets, total, routing = routed
+        anchored = quantization is not None and tokens.requires_grad and torch.is_grad_enabled()
+        rows, row_scales, anchor, row_weights, experts, kept = _operators.dispatch(
+            tokens, scales, weights.float(), total, routing, row_count, quantization or "", anchored, self._name
+        )
+        counts = counts if kept is None else kept
+        return Received(
+            rows, counts, offsets, total, row_weights, ids, routing, experts, row_scales, quantization, anchor
+        )
 
-    def _require(self, name: str, tensor: object, dtypes: tuple[torch.dtype, ...]) -> None:
-        if not isinstance(tensor, Tensor):
-            raise Error(f"{name} is {type(tensor).__name__}, but must be a 2D tensor.")
-        if tensor.dim() != 2 or tensor.dtype not in dtypes or tensor.device != self.device:
-            found = f"a {tensor.dim()}D {tensor.dtype} tensor on {tensor.device}"
-            raise Error(f"{name} is {found}, but must be 2D, on {self.device}, and one of {dtypes}.")
+    def _dispatch_low_latency(
+        self,
+        tokens: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        quantization: Dispatched,
+        scales: Tensor | None,
+        send_only: bool,
+    ) -> Received:
+        rows, row_scales, counts, routing = _operators.dispatch_low_latency(
+            tokens, scales, ids, quantization or "", send_only, self._name
+        )
+        return Received(
+            rows, counts, self._block_offsets, None, weights.float(), ids, routing, None, row_scales, quantization
+        )
+
+    def _combine(self, results: Tensor, received: Received, quantization: Combined, send_only: bool) -> Tensor:
+        weights = None if self._shape.flat else received.weights
+        sums: Tensor = _operators.combine(
+            results, weights, received.ids, received.routing, quantization or "", send_only, self._name
+        )
+        return sums
+
+    def _sent(self, result: Result) -> Pending[Result]:
+        """For a call of low latency that has only sent. Its second half would take the SMs while it waits for peers."""
+        connection = connection_of(self._name)
+        send = _binding.sends(connection.group)
+
+        def finish() -> Result:
+            _binding.complete(connection.group, connection.stream(), send)
+            return result
+
+        return Pending(finish)

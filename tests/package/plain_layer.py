@@ -1,6 +1,8 @@
 """The reference: a mixture-of-experts layer in plain PyTorch, on one process and in float64."""
 
+import ctypes
 import os
+import sys
 from typing import NamedTuple
 
 import torch
@@ -13,6 +15,20 @@ def join_ranks():
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     dist.init_process_group("gloo", init_method=os.environ["STORE"], rank=rank, world_size=ranks)
     return rank, ranks
+
+
+def emulated():
+    return hasattr(ctypes.CDLL(None), "lanewayEmulatorSetSeed")
+
+
+def run_scenarios(scenarios, gpu_scenarios):
+    """Run those that the command line names after the target, or else all, and print the name of each that passes."""
+    join_ranks()
+    for scenario in (gpu_scenarios if sys.argv[1] == "gpu" else []) + scenarios:
+        if scenario.__name__ in sys.argv[2:] or not sys.argv[2:]:
+            scenario()
+            print(f"passed {scenario.__name__}\n", end="", flush=True)
+    dist.destroy_process_group()
 
 
 class Batch(NamedTuple):

@@ -1,5 +1,6 @@
 """Running commands, and programs of several ranks."""
 
+import ast
 import os
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 LANEWAY = [sys.executable, "-m", "laneway"]
-# The folder of an NCCL that is new enough, which PyTorch's is not.
+# The folder of an NCCL that is new enough, for a PyTorch whose own is not.
 NCCL = os.environ.get("LANEWAY_TEST_NCCL", "")
 RANKS = 2
 ONE_MACHINE = {
@@ -36,8 +37,19 @@ def run(*command, succeeds=True, **variables):
     return done.stdout
 
 
+def scenarios_in(program, table="SCENARIOS"):
+    """Return the names in a list of a program that only its ranks can import."""
+    tables = {
+        node.targets[0].id: node.value
+        for node in ast.parse(program.read_text()).body
+        if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name)
+    }
+    return [entry.id for entry in tables[table].elts if isinstance(entry, ast.Name)]
+
+
 def laneway_run(target, command=LANEWAY):
-    return [*command, "run", *(["--emulate"] if target == "emulator" else ["--nccl", NCCL]), "--"]
+    options = ["--emulate"] if target == "emulator" else ["--nccl", NCCL] * bool(NCCL)
+    return [*command, "run", *options, "--"]
 
 
 def run_ranks(*command, limit=600, **variables):

@@ -41,6 +41,7 @@ import ctypes, torch, laneway
 library = ctypes.CDLL(laneway.library_path())
 library.lanewayCheckLibraries()
 """
+has_old_nccl = torch.__version__ < "2.14"
 
 
 def test_a_missing_gpu_is_named():
@@ -49,6 +50,7 @@ def test_a_missing_gpu_is_named():
     assert "laneway run --emulate" in printed
 
 
+@pytest.mark.skipif(not has_old_nccl, reason="this PyTorch's NCCL is new enough")
 def test_an_old_nccl_of_pytorch_is_named():
     gpu = torch.cuda.is_available()
     printed = run(sys.executable, "-c", MAKE_A_GROUP if gpu else CHECK_LIBRARIES, succeeds=not gpu)
@@ -56,7 +58,8 @@ def test_an_old_nccl_of_pytorch_is_named():
     assert "laneway run --nccl" in printed
 
 
-def test_a_newer_nccl_takes_its_place():
+def test_a_new_enough_nccl_is_accepted():
+    """It takes the place of an old one. From PyTorch 2.14 on, none is given."""
     gpu = torch.cuda.is_available()
     program = MAKE_A_GROUP if gpu else CHECK_LIBRARIES
     printed = run(*laneway_run("gpu"), sys.executable, "-c", program, NCCL_DEBUG="VERSION")

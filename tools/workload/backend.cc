@@ -14,18 +14,21 @@ constexpr const char* kEmulatorProbe = "lanewayEmulatorSetSeed";
 
 std::filesystem::path programFolder() { return std::filesystem::read_symlink("/proc/self/exe").parent_path(); }
 
-// A build has the file at `built` from the program, and an installation or a pack at `installed` in its lib folder.
+// A build has the file at `built` from the program, and an installation or a pack at `installed`.
 std::filesystem::path ownFile(const char* name, const char* built, const char* installed) {
   const auto inBuild = (programFolder() / built / name).lexically_normal();
-  return exists(inBuild) ? inBuild : (programFolder() / LANEWAY_LIB_DIR / installed / name).lexically_normal();
+  return exists(inBuild) ? inBuild : (programFolder() / installed / name).lexically_normal();
 }
 
 }  // namespace
 
 std::filesystem::path topFolder() { return programFolder().parent_path(); }
 
-std::filesystem::path libraryFile() { return ownFile("libnccl_ep.so.0", "..", ""); }
-std::filesystem::path emulatorFile() { return ownFile("liblaneway_emulator.so", "../emulator", "laneway"); }
+std::filesystem::path libraryFile() { return ownFile("libnccl_ep.so.0", "..", LANEWAY_LIB_DIR); }
+std::filesystem::path emulatorFile() {
+  return ownFile("liblaneway_emulator.so", "../emulator", LANEWAY_LIB_DIR "/laneway");
+}
+std::filesystem::path pythonSiteFolder() { return ownFile("site", "../python/laneway", LANEWAY_PACKAGE_DIR); }
 
 void useEmulator() {
   if (dlopen(emulatorFile().c_str(), RTLD_NOW | RTLD_GLOBAL) == nullptr) {

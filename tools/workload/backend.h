@@ -16,6 +16,8 @@ std::filesystem::path topFolder();
 // The shared libraries that were built or installed with this program.
 std::filesystem::path libraryFile();
 std::filesystem::path emulatorFile();
+// The folder that holds deep_ep, if the build has the Python package.
+std::filesystem::path pythonSiteFolder();
 
 // Puts this process on the emulator that was built with it. Call it before anything else uses CUDA or NCCL.
 void useEmulator();

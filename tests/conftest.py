@@ -1,4 +1,4 @@
-"""These tests use Laneway as it is installed, from outside the checkout. `./dev packages` installs it first."""
+"""The Python tests use Laneway from outside the checkout. `./dev packages` and `./dev frameworks` run them."""
 
 import pytest
 import torch

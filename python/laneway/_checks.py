@@ -1,0 +1,97 @@
+"""Refusing bad arguments before a call's first kernel, which leaves the group usable."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from laneway._connection import Shape
+from laneway._formats import COMBINED, DISPATCHED
+from laneway._library import Error
+from laneway._received import Received
+
+TOKEN_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+ID_DTYPES = (torch.int64, torch.int32)
+QUANTIZED_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float4_e2m1fn_x2, torch.uint8)
+SCALE_DTYPES = (torch.float32, torch.int32, torch.float8_e8m0fnu, torch.float8_e4m3fn, torch.uint8, *TOKEN_DTYPES[:2])
+
+
+def require_tensor(
+    name: str, tensor: object, device: torch.device, dtypes: tuple[torch.dtype, ...], dimensions: int = 2
+) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise Error(f"{name} is {type(tensor).__name__}, but must be a {dimensions}D tensor.")
+    if tensor.dim() != dimensions or tensor.dtype not in dtypes or tensor.device != device:
+        found = f"a {tensor.dim()}D {tensor.dtype} tensor on {tensor.device}"
+        raise Error(f"{name} is {found}, but must be {dimensions}D, on {device}, and one of {dtypes}.")
+    return tensor
+
+
+def require_whole_vectors(name: str, row_bytes: int) -> None:
+    if row_bytes == 0 or row_bytes % 16 != 0:
+        raise Error(f"{name} has rows of {row_bytes} bytes, but they must be a positive multiple of 16.")
+
+
+def scale_bytes(name: str, scales: object, tokens: Tensor) -> int:
+    """Return the bytes of one token's scales."""
+    scales = require_tensor(name, scales, tokens.device, SCALE_DTYPES)
+    if scales.shape[0] != tokens.shape[0] or scales.shape[1] == 0:
+        raise Error(f"{name} is {list(scales.shape)}, but must have some columns for each of {tokens.shape[0]} tokens.")
+    return scales.shape[1] * scales.element_size()
+
+
+class Checks:
+    """Those of `laneway.torch`."""
+
+    def __init__(self, shape: Shape, device: torch.device) -> None:
+        self._shape, self._device = shape, device
+
+    def dispatch(
+        self, tokens: Tensor, ids: Tensor, weights: Tensor, quantization: object, scales: Tensor | None
+    ) -> None:
+        batch = self._rows("tokens", tokens, quantization, DISPATCHED, scales)
+        columns = require_tensor("ids", ids, self._device, ID_DTYPES).shape
+        if columns[0] != batch or require_tensor("weights", weights, self._device, TOKEN_DTYPES).shape != columns:
+            shapes = f"{list(tokens.shape)}, {list(ids.shape)} and {list(weights.shape)}"
+            raise Error(f"tokens, ids and weights are {shapes}, but must be [B, hidden], [B, topk] and [B, topk].")
+        if columns[1] != self._shape.topk:
+            raise Error(f"ids has {columns[1]} columns, but the group's topk is {self._shape.topk}.")
+
+    def redispatch(self, tokens: Tensor, received: Received, quantization: object, scales: Tensor | None) -> None:
+        batch = self._rows("tokens", tokens, quantization, DISPATCHED, scales)
+        if batch != self._received(received).ids.shape[0]:
+            raise Error(f"tokens has {batch} rows, but the batch of received has {received.ids.shape[0]}.")
+
+    def combine(self, results: Tensor, received: Received, quantization: object) -> None:
+        rows = self._rows("results", results, quantization, COMBINED, None)
+        if rows != self._received(received).tokens.shape[0]:
+            raise Error(f"results has {rows} rows, but received.tokens has {received.tokens.shape[0]}.")
+
+    @staticmethod
+    def _received(received: object) -> Received:
+        if not isinstance(received, Received):
+            raise Error(f"received is {type(received).__name__}, but must be what dispatch has returned.")
+        return received
+
+    def _rows(
+        self, name: str, tensor: Tensor, quantization: object, known: Collection[str], scales: Tensor | None
+    ) -> int:
+        """Return their number."""
+        dtypes: tuple[torch.dtype, ...] = TOKEN_DTYPES if scales is None else QUANTIZED_DTYPES
+        if quantization is not None:
+            if not isinstance(quantization, str) or quantization not in known:
+                raise Error(f"quantization is {quantization!r}, but this call takes one of {list(known)}.")
+            if scales is not None:
+                raise Error("scales are for tokens that are quantized already. Pass them or a quantization.")
+            dtypes = (torch.bfloat16,)
+        rows, columns = require_tensor(name, tensor, self._device, dtypes).shape
+        room, size = self._shape.row_bytes, tensor.element_size()
+        if scales is not None:
+            room -= scale_bytes("scales", scales, tensor)
+            if tensor.requires_grad and torch.is_grad_enabled():
+                raise Error("tokens with scales get no gradient. Detach them, or pass BF16 tokens and a quantization.")
+        if columns * size > room:
+            raise Error(f"{name} has {columns} columns, but the group's hidden and dtype allow {max(room, 0) // size}.")
+        if not self._shape.low_latency:
+            require_whole_vectors(name, columns * size)
+        return rows

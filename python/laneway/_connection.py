@@ -1,0 +1,120 @@
+"""What stands behind one `laneway.torch.Group`, and the name by which operators find it."""
+
+import contextlib
+import itertools
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from laneway import _binding
+from laneway._communicator import connect, find_device
+from laneway._library import Error
+from laneway._messages import explainer
+from laneway._streams import stream_finder
+
+_explain = explainer(
+    {
+        "ncclEpCreateGroup: ": "Group: ",
+        "ncclEpGroupDestroy": "close",
+        "ncclEpMaskClean": "readmit_ranks",
+        "num_experts": "experts",
+        "num_topk": "topk",
+        "enable_mask": "masks",
+        "max_dispatch_tokens_per_rank": "max_tokens",
+        "max_recv_tokens_per_rank": "capacity",
+        "max_token_bytes": "the size of hidden elements of dtype",
+        "max_num_sms": "sms",
+        "timeout_ns": "timeout",
+        "dispatch_output_per_expert_alignment": "alignment",
+        "topk_idx": "ids",
+        "inputs.tokens": "the input",
+        "handle_mem": "received.routing",
+        "must be destroyed": "must be closed",
+        "destroyed its group": "closed its group",
+    }
+)
+
+
+@dataclass(frozen=True)
+class Shape:
+    ranks: int
+    experts: int
+    topk: int
+    max_tokens: int
+    row_bytes: int
+    low_latency: bool
+    flat: bool
+    capacity: int | None  # rows beyond it are dropped
+    alignment: int
+    zeroes_unused_rows: bool
+    column_major_scales: bool
+    masks: bool
+
+    @property
+    def local_experts(self) -> int:
+        return self.experts // self.ranks
+
+    @property
+    def fixed_rows(self) -> int:
+        """The rows of a dispatch that cannot wait for their count: the capacity, or enough for any routing."""
+        local = self.local_experts
+        per_token = local if self.low_latency else min(self.topk, 1 if self.flat else local)
+        return self.capacity or self.ranks * self.max_tokens * per_token + local * (self.alignment - 1)
+
+
+class Connection:
+    """A group and its own communicator. Making it is collective."""
+
+    def __init__(self, members: dist.ProcessGroup, shape: Shape, sms: int, timeout_ns: int) -> None:
+        self.shape = shape
+        self.fixed_rows, self.local_experts = shape.fixed_rows, shape.local_experts
+        self.device = find_device()
+        self.stream = stream_finder(self.device)
+        self._communicator = connect(members, self.device, timeout_ns)
+        with contextlib.ExitStack() as undo:
+            undo.callback(_binding.disconnect, self._communicator)
+            self.group = _binding.new_group(
+                self._communicator,
+                _explain,
+                low_latency=shape.low_latency,
+                experts=shape.experts,
+                topk=shape.topk,
+                max_tokens=shape.max_tokens,
+                row_bytes=shape.row_bytes,
+                capacity=shape.capacity,
+                sms=sms,
+                timeout_ns=timeout_ns,
+                masks=shape.masks,
+            )
+            undo.callback(_binding.close, self.group)
+            self.kind, self.routing_bytes = _binding.new_handle_kind(
+                self.group, flat=shape.flat, topk=shape.topk, alignment=shape.alignment, max_tokens=0
+            )
+            routing = torch.empty(self.routing_bytes, dtype=torch.uint8, device=self.device)
+            _binding.allocate_buffers(self.group, self.kind, routing=routing)
+            self.close = undo.pop_all().close
+
+
+_connections: dict[str, Connection] = {}
+_numbers = itertools.count()
+
+
+def register(connection: Connection) -> str:
+    """Return its name. PyTorch caches compiled graphs on disk, so the name covers all that shapes a result."""
+    shape = connection.shape
+    sizes = (shape.fixed_rows, shape.local_experts, shape.topk, connection.routing_bytes)
+    name = "_".join(map(str, (next(_numbers), shape.low_latency, shape.flat, shape.column_major_scales, *sizes)))
+    _connections[name] = connection
+    return name
+
+
+def connection_of(group: str) -> Connection:
+    try:
+        return _connections[group]
+    except KeyError:
+        raise Error("the group is closed.") from None
+
+
+def unregister(group: str) -> Connection | None:
+    return _connections.pop(group, None)

@@ -1,0 +1,127 @@
+#include "python/laneway/binding/calls.h"
+
+#include "python/laneway/binding/descriptors.h"
+
+namespace laneway::python {
+namespace {
+
+// One call, on a handle that lives no longer than it must. The routing stays in the handle's memory.
+class Call : public Descriptors {
+ public:
+  explicit Call(const Arguments& arguments)
+      : Descriptors(arguments),
+        group(groupOf(arguments)),
+        stream(streamOf(arguments)),
+        arguments_(arguments),
+        handle_(group.makeHandle(arguments.capsuleAt<HandleKind>(2), dense<"routing">())) {}
+
+  // Low latency has no routing step, so each of its handles is told the ids.
+  void bindIds() {
+    if (group.isLowLatency()) succeed(ncclEpUpdateHandle(handle_.get(), dense<"ids">(), nullptr, stream));
+  }
+
+  // Python has sized the rows, so the call need not wait for their count. The kernel checks it.
+  void expectRows(const ncclEpTensor_t* rows) const {
+    if (group.isEager() && rows != nullptr) succeed(lanewayExpectRows(handle_.get(), rows->sizes[0]));
+  }
+
+  unsigned sendsOnly() const { return group.isLowLatency() ? arguments_.number<"send_only">() : 0; }
+  ncclEpPassDir_t pass() const { return arguments_.number<"backward">() != 0 ? NCCL_EP_BWD_PASS : NCCL_EP_FWD_PASS; }
+
+  template <class Launch>
+  Object run(Launch launch) {
+    group.queue(stream, [&] { succeed(launch(handle_.get())); });
+    if (sendsOnly() != 0) group.leavePending(std::move(handle_), arguments_);
+    return none();
+  }
+
+  OwnGroup& group;
+  CUstream stream;
+
+ private:
+  const Arguments& arguments_;
+  OwnedHandle handle_;
+};
+
+}  // namespace
+
+Object route(const Arguments& arguments) {
+  Call call(arguments);
+  const ncclEpTensor_t* ids = call.dense<"ids">();
+  ncclEpLayoutInfo_t info = NCCL_EP_LAYOUT_INFO_INIT;
+  info.expert_counters = call.dense<"counts">();
+  info.expert_offsets = call.dense<"offsets">();
+  info.recv_total_counter = call.dense<"total">();
+  const lanewayUpdateCounters_t counters{.size = sizeof(counters),
+                                         .longest_batch = call.dense<"longest_batch">(),
+                                         .expert_ends = call.dense<"expert_ends">(),
+                                         .rank_ends = call.dense<"rank_ends">()};
+  return call.run(
+      [&](ncclEpHandle_t handle) { return lanewayUpdateHandle(handle, ids, &info, &counters, call.stream); });
+}
+
+Object dispatch(const Arguments& arguments) {
+  Call call(arguments);
+  call.bindIds();
+  lanewayDispatchOptions_t options{};
+  options.size = sizeof(options);
+  options.quantization = arguments.number<"quantization", lanewayQuantization_t>();
+  options.skip_padding = arguments.number<"skip_padding">();
+  ncclEpDispatchInputs_t inputs = NCCL_EP_DISPATCH_INPUTS_INIT;
+  inputs.tokens = call.dense<"tokens">();
+  inputs.topk_weights = call.dense<"weights">();
+  inputs.scales = call.strided<"scales">(options.input_scale_strides);
+  ncclEpDispatchOutputs_t outputs = NCCL_EP_DISPATCH_OUTPUTS_INIT;
+  outputs.tokens = call.dense<"rows">(call.group.blocks());
+  outputs.topk_weights = call.dense<"row_weights">();
+  outputs.scales = call.strided<"row_scales">(options.output_scale_strides, call.group.blocks());
+  outputs.topk_idx = call.dense<"row_ids">();
+  ncclEpLayoutInfo_t info = NCCL_EP_LAYOUT_INFO_INIT;
+  info.expert_counters = call.dense<"counts">();
+  ncclEpDispatchConfig_t config = NCCL_EP_DISPATCH_CONFIG_INIT;
+  config.send_only = call.sendsOnly();
+  config.round_scales = arguments.number<"round_scales">();
+  config.pass_direction = call.pass();
+  call.expectRows(outputs.tokens);
+  return call.run([&](ncclEpHandle_t handle) {
+    return lanewayDispatch(handle, &inputs, &outputs, &info, &config, &options, call.stream);
+  });
+}
+
+Object combine(const Arguments& arguments) {
+  Call call(arguments);
+  call.bindIds();
+  ncclEpCombineInputs_t inputs = NCCL_EP_COMBINE_INPUTS_INIT;
+  inputs.tokens = call.dense<"rows">(call.group.blocks());
+  inputs.topk_weights = call.dense<"row_weights">();
+  ncclEpCombineOutputs_t outputs = NCCL_EP_COMBINE_OUTPUTS_INIT;
+  outputs.tokens = call.dense<"sums">();
+  outputs.topk_weights = call.dense<"weights">();
+  ncclEpCombineConfig_t config = NCCL_EP_COMBINE_CONFIG_INIT;
+  config.send_only = call.sendsOnly();
+  config.pass_direction = call.pass();
+  const auto quantization = arguments.number<"quantization", lanewayQuantization_t>();
+  const bool weighs = inputs.topk_weights != nullptr && config.pass_direction == NCCL_EP_FWD_PASS;
+  return call.run([&](ncclEpHandle_t handle) {
+    if (quantization != LANEWAY_QUANT_NONE)
+      return lanewayCombineQuantized(handle, &inputs, &outputs, &config, quantization, call.stream);
+    return (weighs ? lanewayCombineWeighted : ncclEpCombine)(handle, &inputs, &outputs, &config, call.stream);
+  });
+}
+
+Object combineWeightedBackward(const Arguments& arguments) {
+  Call call(arguments);
+  ncclEpCombineInputs_t forward = NCCL_EP_COMBINE_INPUTS_INIT;
+  forward.tokens = call.dense<"rows">();
+  forward.topk_weights = call.dense<"row_weights">();
+  const ncclEpTensor_t* sumGradients = call.dense<"sum_grads">();
+  ncclEpDispatchOutputs_t gradients = NCCL_EP_DISPATCH_OUTPUTS_INIT;
+  gradients.tokens = call.dense<"row_grads">();
+  gradients.topk_weights = call.dense<"row_weight_grads">();
+  call.expectRows(gradients.tokens);
+  return call.run([&](ncclEpHandle_t handle) {
+    return lanewayCombineWeightedBackward(handle, &forward, sumGradients, &gradients, call.stream);
+  });
+}
+
+}  // namespace laneway::python

@@ -1,0 +1,127 @@
+"""What stands behind a buffer: a communicator, a stream, and a group for each shape that its calls have had."""
+
+import contextlib
+import weakref
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from laneway import Error, _binding
+from laneway._communicator import connect, count, find_device, on_all_ranks
+from laneway._messages import explainer
+from laneway._streams import is_capturing, new_side_stream, stream_finder
+
+# The C library's limits.
+MOST_TOKENS = 1 << 18
+MOST_ROWS = 1 << 30
+
+FEWEST_ROUTING_TOKENS = 64
+
+_explain = explainer(
+    {
+        "ncclEpGroupDestroy": "destroy",
+        "ncclEpMaskClean": "low_latency_clean_mask_buffer",
+        "max_dispatch_tokens_per_rank": "the limit of tokens for a rank",
+        "the handle's max_tokens": "num_max_tokens_per_rank",
+        "a handle whose max_tokens": "a call whose num_max_tokens_per_rank",
+        "max_token_bytes": "the size of a dispatched row",
+        "dispatch_output_per_expert_alignment": "expert_alignment",
+        "inputs.tokens": "x",
+        "handle_mem": "the handle",
+        "destroyed its group": "destroyed its buffer",
+    }
+)
+
+
+class Shape(NamedTuple):
+    """All ranks pass the same, so they all need a new group in the same call."""
+
+    experts: int
+    topk: int
+    low_latency_tokens: int = 0  # 0 in high throughput
+
+
+class Group:
+    def __init__(self, transport: "Transport", shape: Shape, row_bytes: int, sms: int) -> None:
+        self.shape, self.row_bytes = shape, row_bytes
+        self.local_experts = shape.experts // transport.ranks
+        rows_per_token = transport.ranks * max(min(shape.topk, self.local_experts), 1)
+        own = (shape.low_latency_tokens or transport.max_tokens or min(MOST_TOKENS, MOST_ROWS // rows_per_token), sms)
+        all_tokens, all_sms = zip(*on_all_ranks(transport.members, lambda: own), strict=True)
+        self.max_tokens: int = shape.low_latency_tokens or max(all_tokens)
+        self.made = _binding.new_group(
+            transport.communicator(),
+            _explain,
+            low_latency=shape.low_latency_tokens != 0,
+            experts=shape.experts,
+            topk=shape.topk,
+            max_tokens=self.max_tokens,
+            row_bytes=row_bytes,
+            capacity=None,
+            sms=min(all_sms),
+            timeout_ns=transport.timeout_ns,
+            masks=transport.masks,
+        )
+        self.sms: int = _binding.sms(self.made)
+        # The host reads these: the longest batch, the total of rows, and each expert's count.
+        self.counters = torch.empty(
+            2 + self.local_experts, dtype=torch.int32, device="cpu", pin_memory=transport.device.type == "cuda"
+        )
+
+
+class Transport:
+    """Making it is local. It is closed when nothing refers to it."""
+
+    def __init__(
+        self, members: dist.ProcessGroup, max_tokens: int = 0, timeout_ns: int = 0, masks: bool = False
+    ) -> None:
+        """Without `max_tokens`, high throughput takes any batch that the library can."""
+        self._members = weakref.ref(members)
+        self.ranks, self.max_tokens, self.timeout_ns, self.masks = members.size(), max_tokens, timeout_ns, masks
+        self.device = find_device()
+        self.current_stream = stream_finder(self.device)
+        self.side_stream = new_side_stream()
+        self.groups: dict[Shape, list[Group]] = {}
+        self.routing_tokens = FEWEST_ROUTING_TOKENS
+        """The longest batch that the next handle has room for, if it can be routed again. All ranks have the same."""
+        self._communicator: _binding.Communicator | None = None
+        self._to_close = contextlib.ExitStack()
+        self.close = weakref.finalize(self, self._to_close.close)
+        # The end of the process frees all, and need not wait for a kernel whose peer is gone.
+        self.close.atexit = False  # type: ignore[misc]
+
+    @property
+    def members(self) -> dist.ProcessGroup:
+        if (members := self._members()) is None:
+            raise Error("the buffer's process group has been destroyed.")
+        return members
+
+    def communicator(self) -> _binding.Communicator:
+        if self._communicator is None:
+            self._communicator = connect(self.members, self.device, self.timeout_ns)
+            self._to_close.callback(_binding.disconnect, self._communicator)
+        return self._communicator
+
+    def group_for(self, shape: Shape, row_bytes: int, sms: int) -> Group:
+        """Collective if it is new. Older groups stay, since graphs may use them."""
+        if not self.close.alive:
+            raise Error("the buffer has been destroyed.")
+        for group in self.groups.get(shape, ()):
+            if group.row_bytes >= row_bytes:
+                return group
+        if is_capturing(self.device):
+            raise Error("a buffer's first call of each shape allocates, so make one before capturing a graph.")
+        count("the size of a row in bytes", row_bytes)
+        group = Group(self, shape, row_bytes, count("num_sms", sms, least=0))
+        self._to_close.callback(_binding.close, group.made)
+        self.groups.setdefault(shape, []).append(group)
+        return group
+
+    def is_usable(self) -> bool:
+        try:
+            for groups in self.groups.values():
+                for group in groups:
+                    _binding.check(group.made)
+        except Error:
+            return False
+        return self.close.alive

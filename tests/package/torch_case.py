@@ -1,0 +1,83 @@
+"""Groups and layers of `laneway.torch`, beside the plain layer."""
+
+from datetime import timedelta
+
+import plain_layer as plain
+import torch
+import torch.distributed as dist
+from laneway.torch import Group
+
+SHAPE = {"experts": plain.EXPERTS, "topk": plain.TOPK, "hidden": plain.HIDDEN, "max_tokens": plain.MAX_TOKENS}
+
+
+def make_group(process_group=None, **options):
+    usual = {"dtype": torch.float32, "sms": 3, "timeout": timedelta(seconds=120)}
+    return Group(process_group, **SHAPE | usual | options)
+
+
+def run_experts(received, matrices):
+    """It has static shapes and never waits for the GPU, so that it can be traced and captured."""
+    rows = torch.arange(received.tokens.shape[0], device=matrices.device)[:, None]
+    belongs = (rows >= received.offsets) & (rows < received.offsets + received.counts)
+    tokens = torch.where(belongs.any(1, keepdim=True), received.tokens, 0)
+    results = (torch.tanh(tokens @ matrices) * belongs.T[:, :, None]).sum(0)
+    return torch.where(belongs.any(1, keepdim=True), results, torch.nan)
+
+
+def split_layer(group):
+    def layer(tokens, ids, weights, matrices):
+        received = group.dispatch(tokens, ids, weights)
+        return group.combine(run_experts(received, matrices), received)
+
+    return layer
+
+
+class Case:
+    """One batch on each rank, and what the plain layer makes of them all."""
+
+    def __init__(self, group, counts=(24, 17), dtype=torch.float32, seed=0, repeats=1, rank=None):
+        rank = dist.get_rank() if rank is None else rank
+        batches = [plain.batch(seed + 10 * index, count) for index, count in enumerate(counts)]
+        own = slice(group.local_experts.start, group.local_experts.stop)
+        self.dtype = dtype
+        self.batch = batches[rank].to(group.device, dtype)
+        self.matrices = plain.matrices()[own].to(group.device, dtype).requires_grad_()
+        self.inputs = (*self.batch[:3], self.matrices)
+        self.leaves = (self.batch.tokens, self.batch.weights, self.matrices)
+
+        matrices = plain.matrices().requires_grad_()
+        for index, batch in enumerate(batches):
+            tokens, ids, weights, output_grads = batch.to("cpu", torch.float64)
+            output = tokens
+            for _ in range(repeats):
+                output = plain.layer(output, ids, weights, matrices)
+            output.backward(output_grads)
+            if index == rank:
+                self.wanted = [output, tokens.grad, weights.grad]
+        self.wanted.append(matrices.grad[own])
+
+    def step(self, layer, backward=True):
+        output = layer(*self.inputs)
+        return [output, *(torch.autograd.grad(output, self.leaves, self.batch.output_grads) if backward else [])]
+
+    def compare(self, found):
+        for tensor, wanted in zip(found, self.wanted, strict=False):
+            plain.assert_close(tensor, wanted, self.dtype)
+
+    def check(self, layer, backward=True):
+        self.compare(self.step(layer, backward))
+
+
+def check_in_graph(group, layer, backward):
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        captured = Case(group)
+        captured.check(layer, backward)
+        with torch.cuda.graph(graph, stream=stream):
+            found = captured.step(layer, backward)
+        for seed in (100, 200, 300):
+            case = Case(group, seed=seed)
+            for static, new in zip(captured.batch, case.batch, strict=True):
+                static.detach().copy_(new.detach())
+            graph.replay()
+            case.compare(found)
