@@ -13,7 +13,7 @@ from pathlib import Path
 
 from elftools.elf.elffile import ELFFile
 
-LIMIT_MIB = 40
+LIMIT_MIB = 48
 PACKAGE = "lib/laneway/python/laneway"
 PROGRAMS = {
     "libnccl_ep.so.0": "lib",
@@ -72,7 +72,7 @@ def compressed_nccl(library: Path, architecture: int, build: Path) -> Path:
     if not archive.exists() or archive.stat().st_mtime < library.stat().st_mtime:
         print(f"Compressing NCCL for sm_{architecture}...", flush=True)
         draft = archive.with_suffix(".draft")
-        draft.write_bytes(lzma.compress(slim_nccl(library, architecture), preset=5))
+        draft.write_bytes(lzma.compress(slim_nccl(library, architecture), preset=2))
         draft.replace(archive)
     return archive
 

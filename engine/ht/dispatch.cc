@@ -75,7 +75,11 @@ class DispatchBuilder {
         signalOf("dispatch_signal", given, handle_, space_, NCCL_EP_SIGNAL_UNIT_ROWS, outputTokens.rows(), check);
   }
 
-  void skipPadding() { call_.skipsPadding = true; }
+  void treatUnusedRows(lanewayUnusedRows_t wanted) {
+    call_.zeroesPadding = wanted != LANEWAY_UNUSED_ROWS_UNTOUCHED;
+    call_.zeroesTail = wanted == LANEWAY_UNUSED_ROWS_ALL;
+    call_.markUnusedRows = call_.markUnusedRows || (call_.zeroesTail && call_.outputIds != nullptr);
+  }
 
   Entry entryFor(RowSizes rows) const {
     const bool byVectors =
@@ -135,7 +139,7 @@ void Handle::dispatch(const DispatchArguments& arguments, CUstream stream) {
     requireAbsent(arguments.outputs.topk_weights, "outputs.topk_weights", "in a backward dispatch");
     requireAbsent(arguments.outputs.topk_idx, "outputs.topk_idx", "in a backward dispatch");
   }
-  if (arguments.extras.skip_padding != 0) builder.skipPadding();
+  builder.treatUnusedRows(readEnum(arguments.extras.unused_rows, "options.unused_rows", LANEWAY_UNUSED_ROWS_ALL));
   builder.addSignal(arguments.outputs.dispatch_signal, output);
   builder.launch(payload.sizes, builder.entryFor(payload.sizes));
 }
@@ -152,6 +156,7 @@ void Handle::combineWeightedBackward(const ncclEpCombineInputs_t& forward, const
   DispatchBuilder builder(*this, kBackward, stream);
   builder.addTokens(input, output, rowBytes, /*mayBeDirect=*/false);
   builder.addForwardPass(rows, weights, rowWeights("gradients.topk_weights", gradients.topk_weights, output, 0));
+  builder.treatUnusedRows(LANEWAY_UNUSED_ROWS_PADDING);
   builder.addSignal(gradients.dispatch_signal, output);
   builder.launch({rowBytes}, Entry::kDispatchGradients);
 }

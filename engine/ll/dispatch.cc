@@ -128,6 +128,8 @@ void Handle::dispatch(const DispatchArguments& arguments, CUstream stream) {
   const bool sendOnly = arguments.options.send_only != 0;
   requireAllowed(arguments.options.pass_direction, arguments.outputs.dispatch_signal, arguments.hasScales());
   requireAbsent(arguments.extras.unpadded_counters, "options.unpadded_counters", "in low latency, which pads nothing");
+  require(enumBits(arguments.extras.unused_rows) <= LANEWAY_UNUSED_ROWS_UNTOUCHED,
+          "options.unused_rows is {}, but low latency leaves them untouched.", enumBits(arguments.extras.unused_rows));
 
   Launch launch(*this, stream);
   DispatchBuilder builder(*this, launch, arguments.inputs, arguments.outputs, sendOnly);

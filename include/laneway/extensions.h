@@ -25,6 +25,13 @@ typedef enum {
   LANEWAY_QUANT_FP8_BLOCK128_UE8M0 = 4
 } lanewayQuantization_t;
 
+/* HT: what a dispatch writes to the rows that hold no token, with their scales, weights and ids. */
+typedef enum {
+  LANEWAY_UNUSED_ROWS_PADDING = 0, /* zeros where they pad an expert's zone */
+  LANEWAY_UNUSED_ROWS_UNTOUCHED = 1,
+  LANEWAY_UNUSED_ROWS_ALL = 2 /* zeros in all of them up to the capacity, and -1 as their ids */
+} lanewayUnusedRows_t;
+
 /* Fields that are 0 or NULL change nothing. */
 typedef struct {
   unsigned int size; /* its sizeof */
@@ -39,8 +46,7 @@ typedef struct {
   const size_t* output_scale_strides;
   /* HT, expert-major, forward: [L] in the other counters' dtype, for each expert's rows without their padding */
   const ncclEpTensor_t* unpadded_counters;
-  /* HT, expert-major: leaves the rows that pad the zones unwritten, with their scales and weights */
-  unsigned int skip_padding;
+  lanewayUnusedRows_t unused_rows;
 } lanewayDispatchOptions_t;
 
 /* ncclEpDispatch with more forms of rows, in both algorithms, every layout and both passes. `quant_recipe` is 0.

@@ -151,26 +151,33 @@ void deliver(const DispatchCall& call, Copy& copy, const Delivery& delivery) {
   });
 }
 
-// Writes zeros to this warp's share of the rows that pad the zones.
+// The row at a place of a zone's padding, or -1 if the padding is shorter.
+inline int32_t paddingRow(const RowMap& map, int expert, int place) {
+  const Zone zone = map.zones[expert];
+  return zone.count + place < paddedRows(map, zone.count) ? zone.start + zone.count + place : -1;
+}
+
+// Writes zeros to this warp's share of the rows that pad the zones, and of those after the last.
 template <bool kAnyLayout>
-void zeroPadding(const DispatchCall& call, const Slot& slot) {
+void zeroUnusedRows(const DispatchCall& call, const Slot& slot) {
   const RowMap& map = call.map;
-  const int longestPadding = lesser(map.alignment - 1, call.rows);
-  if (longestPadding == 0) return;
+  const uint32_t longestPadding = call.zeroesPadding ? lesser(map.alignment - 1, call.rows) : 0;
+  const uint32_t tail = call.zeroesTail ? call.rows - lesser(greater(map.header->totalRows, 0), call.rows) : 0;
+  const uint32_t candidates = tail + map.localExperts * longestPadding;
+  if (candidates == 0) return;
   Copy copy;
   copy.clear(slot.tile(), call.tiling.recordBytes, Sharer::among(1));
-  const int candidates = map.localExperts * longestPadding;
   LANEWAY_ROLLED
-  for (int index = Lane::warp() * Lane::kCount + Lane::number(); index < candidates;
+  for (uint32_t index = Lane::warp() * Lane::kCount + Lane::number(); index < candidates;
        index += call.crew.workers() * Lane::kCount) {
-    const Zone zone = map.zones[index / longestPadding];
-    const int place = zone.count + index % longestPadding;
-    const int32_t row = zone.start + place;
-    if (place >= paddedRows(map, zone.count) || !within(row, call.rows)) continue;
+    const int32_t row = index < tail
+                            ? call.rows - 1 - index
+                            : paddingRow(map, (index - tail) / longestPadding, (index - tail) % longestPadding);
+    if (!within(row, call.rows)) continue;
     Sharer::alone().deal(static_cast<int>(call.tiling.tiles), [&](int step) {
       storeRows<kAnyLayout>(call, copy, {slot, tileAt(call.tiling, step), {row, 0, false, false}, Sharer::among(1)});
     });
-    if (leadsWarp() && call.outputWeights != nullptr) call.outputWeights[row] = 0;
+    if (leadsWarp() && call.outputWeights != nullptr && call.outputIds == nullptr) call.outputWeights[row] = 0;
   }
 }
 

@@ -180,8 +180,7 @@ void runDispatch(const DispatchCall& call) {
   const bool began = pipe().failedAtEntry == 0;
   if (began) {
     playRole<Rows>(call);
-    if (Lane::warp() < call.crew.workers() && !call.skipsPadding)
-      zeroPadding<Rows::kAnyLayout>(call, firstSlotOf(call));
+    if (Lane::warp() < call.crew.workers()) zeroUnusedRows<Rows::kAnyLayout>(call, firstSlotOf(call));
     if (call.markUnusedRows) markUnusedRows(call);
     if (Lane::isLast()) {
       writeCounters(call.map, call.counters);

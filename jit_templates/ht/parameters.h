@@ -255,7 +255,8 @@ struct DispatchCall : PipeCall {
   const float* forwardWeights;
   Dtype dtype;
   bool markUnusedRows;
-  bool skipsPadding;
+  bool zeroesPadding;
+  bool zeroesTail;        // the rows after the last that was received
   int32_t firstExpertId;  // added to local expert numbers in `outputIds`
 };
 

@@ -83,6 +83,7 @@ def dispatch(
     row_scales: Tensor | None = None,
     quantization: int = 0,
     round_scales: bool = False,
+    zero_unused_rows: bool = False,
     skip_padding: bool = False,
     backward: bool = False,
     send_only: bool = False,

@@ -36,6 +36,10 @@ _explain = explainer(
 )
 
 
+# What 16 SMs write in the time that a launch costs the host.
+_BYTES_IN_A_LAUNCH = 8 << 20
+
+
 @dataclass(frozen=True)
 class Shape:
     ranks: int
@@ -62,6 +66,12 @@ class Shape:
         per_token = local if self.low_latency else min(self.topk, 1 if self.flat else local)
         return self.capacity or self.ranks * self.max_tokens * per_token + local * (self.alignment - 1)
 
+    @property
+    def has_few_unused_rows(self) -> bool:
+        """Whether a dispatch zeroes just those sooner, on its few SMs, than a kernel of its own zeroes all rows."""
+        even = self.max_tokens * (min(self.topk, self.ranks) if self.flat else self.topk)
+        return 2 * self.fixed_rows <= 3 * even or self.fixed_rows * self.row_bytes <= _BYTES_IN_A_LAUNCH
+
 
 class Connection:
     """A group and its own communicator. Making it is collective."""
@@ -69,6 +79,7 @@ class Connection:
     def __init__(self, members: dist.ProcessGroup, shape: Shape, sms: int, timeout_ns: int) -> None:
         self.shape = shape
         self.fixed_rows, self.local_experts = shape.fixed_rows, shape.local_experts
+        self.dispatch_zeroes = shape.zeroes_unused_rows and shape.has_few_unused_rows
         self.device = find_device()
         self.stream = stream_finder(self.device)
         self._communicator = connect(members, self.device, timeout_ns)

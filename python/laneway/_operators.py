@@ -114,7 +114,8 @@ def run_dispatch(
         count = int(total)
     outputs = dispatch_outputs(tokens, scales, weights, total, routing, count, quantization, anchored, group)
     rows, row_scales, anchor, row_weights, row_ids, counts = outputs
-    clear_unused(connection, rows, row_scales, row_weights, row_ids=row_ids)
+    if not connection.dispatch_zeroes:
+        clear_unused(connection, rows, row_scales, row_weights, row_ids=row_ids)
     if anchor is not None:
         anchor[:1, :1].zero_()
     _binding.dispatch(
@@ -122,6 +123,7 @@ def run_dispatch(
         routing=routing, tokens=dense(tokens), scales=scales, weights=None if weights is None else dense(weights),
         rows=rows, row_scales=row_scales, row_weights=row_weights, row_ids=row_ids, counts=counts,
         quantization=DISPATCHED[quantization].number if quantization else 0, backward=weights is None,
+        zero_unused_rows=connection.dispatch_zeroes,
     )  # fmt: skip
     return outputs
 

@@ -4,6 +4,7 @@ One rank queues runs of a call without waiting for the GPU. A figure is the medi
 """
 
 import argparse
+import functools
 import json
 import statistics
 import sys
@@ -19,21 +20,23 @@ from laneway.torch import Group
 
 EXPERTS, TOPK, HIDDEN, TOKENS = 32, 8, 7168, 16
 # A run must fit the stream's queue, or the host would wait for the GPU.
-CALLS, RUNS = 50, 41
+CALLS, RUNS = 50, 101
 
 Batch = tuple[Tensor, Tensor, Tensor]
 Pair = tuple[str, Callable[[], object], Callable[[], object]]
 
 
-def microseconds(call: Callable[[], object]) -> float:
-    runs = []
+def microseconds(calls: list[Callable[[], object]]) -> list[float]:
+    """The calls take turns, so that a change in the host's speed hits them all alike."""
+    runs: list[list[float]] = [[] for _ in calls]
     for _ in range(RUNS):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(CALLS):
-            call()
-        runs.append((time.perf_counter() - start) / CALLS * 1e6)
-    return round(statistics.median(runs), 1)
+        for call, times in zip(calls, runs, strict=True):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(CALLS):
+                call()
+            times.append((time.perf_counter() - start) / CALLS * 1e6)
+    return [round(statistics.median(times), 1) for times in runs]
 
 
 def pair_of(name: str, group: Group, batch: Batch) -> Pair:
@@ -43,14 +46,12 @@ def pair_of(name: str, group: Group, batch: Batch) -> Pair:
 
 def torch_pairs(batch: Batch) -> Iterator[Pair]:
     tokens, ids, weights = batch
-    for name, low_latency, capacity in (("low_latency=True", True, None), ("capacity=N", False, 2 * TOKENS * TOPK)):
-        with Group(
-            experts=EXPERTS, topk=TOPK, hidden=HIDDEN, max_tokens=TOKENS, low_latency=low_latency, capacity=capacity
-        ) as group:
-            yield pair_of(f"laneway.torch, {name}", group, batch)
-            if not low_latency:
-                leaves = tokens.detach().requires_grad_(), ids, weights.detach().requires_grad_()
-                yield pair_of(f"laneway.torch, {name}, with gradients", group, leaves)
+    new_group = functools.partial(Group, experts=EXPERTS, topk=TOPK, hidden=HIDDEN, max_tokens=TOKENS)
+    yield pair_of("laneway.torch, low_latency=True", new_group(low_latency=True), batch)
+    group = new_group(capacity=2 * TOKENS * TOPK)
+    yield pair_of("laneway.torch, capacity=N", group, batch)
+    leaves = tokens.detach().requires_grad_(), ids, weights.detach().requires_grad_()
+    yield pair_of("laneway.torch, capacity=N, with gradients", group, leaves)
 
 
 def deep_ep_pairs(batch: Batch) -> Iterator[Pair]:
@@ -87,15 +88,14 @@ def main() -> None:
     weights, ids = torch.rand(TOKENS, EXPERTS, device="cuda").topk(TOPK)
     batch = tokens, ids, weights
     machine = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
-    addition = microseconds(lambda: tokens + tokens)
+    pairs = [*torch_pairs(batch), *deep_ep_pairs(batch)]
+    addition, *times = microseconds([lambda: tokens + tokens, *(call for _, *calls in pairs for call in calls)])
     if not as_json:
         print(f"{machine['gpu']}, PyTorch {machine['torch']}. x + x costs the host {addition} us.")
         print(f"{'Host time, us':48} Dispatch  Combine")
-    for pairs in (torch_pairs, deep_ep_pairs):
-        for name, *calls in pairs(batch):
-            dispatch, combine = map(microseconds, calls)
-            figures = {"calls": name, "dispatch_us": dispatch, "combine_us": combine, "addition_us": addition}
-            print(json.dumps(machine | figures) if as_json else f"{name:48} {dispatch:8} {combine:8}", flush=True)
+    for (name, _, _), dispatch, combine in zip(pairs, times[::2], times[1::2], strict=True):
+        figures = {"calls": name, "dispatch_us": dispatch, "combine_us": combine, "addition_us": addition}
+        print(json.dumps(machine | figures) if as_json else f"{name:48} {dispatch:8} {combine:8}")
     dist.destroy_process_group()
 
 

@@ -1,6 +1,7 @@
 """The scenarios of `laneway.torch` for layouts, formats, reuse, started calls, statistics and masks."""
 
 import functools
+from datetime import timedelta
 
 import plain_layer as plain
 import pytest
@@ -24,7 +25,7 @@ def flat_layer(group):
 
 
 def flat_layout():
-    for options in ({}, {"capacity": 40}):
+    for options in ({}, {"capacity": 40}, {"capacity": 70000}):
         with make_group(layout="flat", **options) as group:
             for counts in ((24, 17), (0, 5)):
                 Case(group, counts).check(flat_layer(group))
@@ -143,14 +144,16 @@ def started_calls():
 
 
 def check_that_a_start_waits_for_no_peer(**options):
-    with make_group(**options) as group:
+    with make_group(timeout=timedelta(seconds=20), **options) as group:
         case = Case(group)
         case.check(started_layer(group), backward=False)
+        # The first use of a kernel loads it, which waits for the whole GPU.
+        total = case.batch.tokens.sum().item()
         if dist.get_rank() == 1:
             dist.barrier()
         pending = group.start_dispatch(*case.inputs[:3])
         if dist.get_rank() == 0:
-            assert case.batch.tokens.sin().isfinite().all()
+            assert case.batch.tokens.sum().item() == total
             dist.barrier()
         received = pending.wait()
         case.compare([group.combine(run_experts(received, case.matrices), received)])

@@ -60,7 +60,7 @@ def new_memory_is_nan():
 
 
 def no_row_or_gradient_holds_garbage():
-    for options in ({}, {"alignment": 8}, {"capacity": 150}):
+    for options in ({}, {"alignment": 8}, {"capacity": 150}, {"capacity": 70000}):
         with make_group(**options) as group, new_memory_is_nan(), torch.autograd.set_detect_anomaly(True):
             check_normed_layer(group)
     with make_group() as group, new_memory_is_nan():

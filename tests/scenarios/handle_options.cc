@@ -154,10 +154,16 @@ void sourceColumns(const Trial& trial) {
   }
 }
 
-void paddingIsSkipped(const Trial& trial) {
-  const Shape shape =
-      trial.fit({.expertMajor = true, .alignment = 16, .skipsPadding = true, .dispatchRecipe = NCCL_EP_DISP_QUANT_FWD});
-  checkOn(trial, createGroup(trial.rank, testConfigFor(shape)), Workload(shape, trial.seed));
+void unusedRows(const Trial& trial) {
+  for (const lanewayUnusedRows_t unused : {LANEWAY_UNUSED_ROWS_UNTOUCHED, LANEWAY_UNUSED_ROWS_ALL}) {
+    const bool all = unused == LANEWAY_UNUSED_ROWS_ALL;
+    checkBothLayouts(trial,
+                     trial.fit({.alignment = 16,
+                                .unusedRows = unused,
+                                .dispatchRecipe = NCCL_EP_DISP_QUANT_FWD,
+                                .columnMajorScales = all}),
+                     {}, kUsualSms, {.tokensInWindow = all});
+  }
 }
 
 }  // namespace
@@ -167,7 +173,7 @@ std::vector<Scenario> handleOptionScenarios() {
       {"a batch beyond a handle's memory is routed again", 4, longBatchIsRoutedAgain, kProtocol},
       {"a batch beyond a handle's memory fails the group", 4, longBatchFailsUnasked},
       {"flat rows keep the source's columns", 4, sourceColumns, kWideWarps},
-      {"padding is left unwritten", 4, paddingIsSkipped},
+      {"unused rows are left untouched, or all zeroed", 4, unusedRows, kProtocol},
   };
 }
 

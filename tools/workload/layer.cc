@@ -40,7 +40,7 @@ bool needsOptions(const Shape& shape, const CallStyle& style) {
       !shape.quantizes() &&
       (shape.scaleBytes() % 16 != 0 || elementBytesOf(shape.forwardedDtype) != 4 || shape.forwardedDtype == ncclInt32);
   return unusual || isFp4(shape) || shape.columnMajorScales || shape.packedScales || style.countsUnpadded ||
-         shape.skipsPadding;
+         shape.unusedRows != LANEWAY_UNUSED_ROWS_PADDING;
 }
 ncclEpCombQuant_t combineRecipe(const Shape& shape) {
   if (shape.combinedAs != (shape.lowLatency ? LANEWAY_QUANT_NVFP4 : LANEWAY_QUANT_MXFP8) ||
@@ -206,7 +206,7 @@ lanewayDispatchOptions_t Layer::dispatchOptions(std::vector<size_t>& strides) co
   lanewayDispatchOptions_t options{};
   options.size = sizeof(options);
   options.quantization = shape.dispatchedAs();
-  options.skip_padding = shape.skipsPadding ? 1 : 0;
+  options.unused_rows = shape.unusedRows;
   if (isFp4(shape)) options.global_scale = globalScale.get();
   if (style_.countsUnpadded) options.unpadded_counters = dispatchCounters.unpadded.get();
   const size_t* extents = receivedScales.get()->sizes;

@@ -45,9 +45,9 @@ void Layer::checkUpdate() const {
 // A row that is longer than its payload ends with zeros.
 void Layer::checkRow(const char* name, size_t index, std::span<const char> bytes,
                      std::vector<char> Payload::* part) const {
-  if (index >= received().rows.size() || !received().rows[index].written)
-    return expect(isPoison(bytes), "unused row {} of the {} was written", index, name);
-  const ReceivedRow& row = received().rows[index];
+  const ReceivedRow unused{.written = workload().shape().unusedRows == LANEWAY_UNUSED_ROWS_ALL};
+  const ReceivedRow& row = index < received().rows.size() ? received().rows[index] : unused;
+  if (!row.written) return expect(isPoison(bytes), "unused row {} of the {} was written", index, name);
   auto wanted = row.real() ? reference_->delivered(row).*part : std::vector<char>();
   wanted.resize(bytes.size());
   expect(std::memcmp(bytes.data(), wanted.data(), bytes.size()) == 0, "row {} of the {} is not token {} of rank {}",
@@ -110,8 +110,9 @@ void Layer::checkReceivedMetadata() const {
       wantedWeights.push_back(choice != nullptr ? choice->weight : otherwise);
     }
   }
-  wantedIds.resize(receivedWeights.rows() * columns, style_.unusedRowsMarked ? -1 : kUntouchedId);
-  wantedWeights.resize(wantedIds.size(), style_.unusedRowsMarked ? 0 : kUntouchedWeight);
+  const bool marked = style_.unusedRowsMarked || shape.unusedRows == LANEWAY_UNUSED_ROWS_ALL;
+  wantedIds.resize(receivedWeights.rows() * columns, marked ? -1 : kUntouchedId);
+  wantedWeights.resize(wantedIds.size(), marked ? 0 : kUntouchedWeight);
   expectNumbers("the received weights", receivedWeights, wantedWeights);
   if (!shape.expertMajor) expectNumbers("the received ids", receivedIds, wantedIds);
 }

@@ -68,7 +68,8 @@ Received layOutByExpert(const std::vector<ReceivedRow>& arrivals, const Shape& s
   Received received;
   for (std::vector<ReceivedRow>& zone : zones) {
     const size_t unpadded = zone.size();
-    while (zone.size() % shape.alignment != 0) zone.push_back({.written = !shape.skipsPadding});
+    while (zone.size() % shape.alignment != 0)
+      zone.push_back({.written = shape.unusedRows != LANEWAY_UNUSED_ROWS_UNTOUCHED});
     received.totalRows += static_cast<int>(zone.size());
     zone.resize(std::min(zone.size(), capacity - received.rows.size()));
     received.unpaddedRows.push_back(static_cast<int>(std::min(unpadded, zone.size())));

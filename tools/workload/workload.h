@@ -27,7 +27,7 @@ struct Shape {
   // For high throughput.
   bool eager = false;
   bool sourceColumns = false;
-  bool skipsPadding = false;
+  lanewayUnusedRows_t unusedRows = LANEWAY_UNUSED_ROWS_PADDING;
   bool backward = false;  // then the tokens and the results stand for gradients
   bool weighted =
       false;  // the combine is, or backward its gradients are made in place of a dispatch; then it is expert-major

@@ -66,7 +66,9 @@ Object dispatch(const Arguments& arguments) {
   lanewayDispatchOptions_t options{};
   options.size = sizeof(options);
   options.quantization = arguments.number<"quantization", lanewayQuantization_t>();
-  options.skip_padding = arguments.number<"skip_padding">();
+  options.unused_rows =
+      arguments.number<"zero_unused_rows">() != 0 ? LANEWAY_UNUSED_ROWS_ALL : LANEWAY_UNUSED_ROWS_PADDING;
+  if (arguments.number<"skip_padding">() != 0) options.unused_rows = LANEWAY_UNUSED_ROWS_UNTOUCHED;
   ncclEpDispatchInputs_t inputs = NCCL_EP_DISPATCH_INPUTS_INIT;
   inputs.tokens = call.dense<"tokens">();
   inputs.topk_weights = call.dense<"weights">();
