@@ -12,6 +12,7 @@ from laneway._communicator import connect, find_device
 from laneway._library import Error
 from laneway._messages import explainer
 from laneway._streams import stream_finder
+from laneway._tensors import allocator_finder
 
 _explain = explainer(
     {
@@ -81,7 +82,7 @@ class Connection:
         self.fixed_rows, self.local_experts = shape.fixed_rows, shape.local_experts
         self.dispatch_zeroes = shape.zeroes_unused_rows and shape.has_few_unused_rows
         self.device = find_device()
-        self.stream = stream_finder(self.device)
+        self.stream, self.allocator = stream_finder(self.device), allocator_finder(self.device)
         self._communicator = connect(members, self.device, timeout_ns)
         with contextlib.ExitStack() as undo:
             undo.callback(_binding.disconnect, self._communicator)

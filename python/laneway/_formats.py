@@ -1,4 +1,4 @@
-"""The quantized forms of rows, and the layouts of their scales."""
+"""The quantized forms of rows."""
 
 from typing import NamedTuple
 
@@ -29,11 +29,3 @@ DISPATCHED = {
     "mxfp8": Format(_binding.MXFP8, 32, torch.uint8),
 }
 COMBINED = {"mxfp8": _binding.MXFP8, "nvfp4": _binding.NVFP4}
-
-
-def new_scales(like: Tensor, rows: int, columns: int, dtype: torch.dtype, *, column_major: bool) -> Tensor:
-    """Each column of column-major scales starts at a multiple of 16 bytes, as a GEMM's bulk loads need."""
-    if not column_major:
-        return like.new_empty((rows, columns), dtype=dtype)
-    unit = 16 // dtype.itemsize
-    return like.new_empty_strided((rows, columns), (1, (rows + unit - 1) // unit * unit), dtype=dtype)

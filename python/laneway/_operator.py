@@ -8,6 +8,9 @@ from torch import Tensor
 from torch._library.effects import EffectType
 from torch.utils.checkpoint import CheckpointPolicy
 
+from laneway._connection import connection_of
+from laneway._tensors import traceable_allocator
+
 Context = Any  # autograd's has no type
 Function = Callable[..., Any]
 
@@ -23,51 +26,59 @@ def forbid_recomputing() -> None:
         notes["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
-def operator(
-    name: str,
-    schema: str,
-    run: Function,
-    outputs: Function,
-    keep: Function = lambda ctx, inputs, output: None,
-    differentiate: Function | None = None,
-) -> Function:
-    """Return what makes the call. The schema starts with all of its tensors.
+class Operator:
+    """PyTorch's dispatcher costs several times as much as a call, so it is used only where something may be tracing.
 
-    `outputs` takes the arguments of `run`, and only allocates. The last two are as for `register_autograd`.
-    PyTorch's dispatcher costs several times as much as the call, so it is used only where something may be tracing.
+    The schema starts with all of its tensors, and ends with the group's name. `body` takes the group's connection, an
+    allocator, whether to launch, and then the other arguments. Without launching it gives only the outputs' shapes.
     """
-    registered = torch.library.custom_op(f"laneway::{name}", run, mutates_args=(), schema=schema)
-    tensors = schema.split("->")[0].count("Tensor")
 
-    @registered.register_fake
-    def _(*arguments: object) -> object:
-        forbid_recomputing()
-        return outputs(*arguments)
+    def __init__(self, name: str, schema: str, body: Function) -> None:
+        def run(*arguments: Any) -> object:  # noqa: ANN401 - the schema has the types
+            connection = connection_of(arguments[-1])
+            return body(connection, connection.allocator(), True, *arguments[:-1])
 
-    # The other ranks need each call, also where this rank's result is empty or unused. So the compiler may not drop,
-    # repeat or reorder any.
-    registered.register_effect(EffectType.ORDERED)
+        def trace(*arguments: Any) -> object:  # noqa: ANN401
+            forbid_recomputing()
+            connection = connection_of(arguments[-1])
+            return body(connection, traceable_allocator(connection.device), False, *arguments[:-1])
 
-    def forward(ctx: Context, *arguments: object) -> object:
-        result = run(*arguments)
-        keep(ctx, arguments, result)
-        return result
+        self._name, self._run, self._tensors = name, run, schema.split("->")[0].count("Tensor")
+        self._registered = torch.library.custom_op(f"laneway::{name}", run, mutates_args=(), schema=schema)
+        self._registered.register_fake(trace)
+        # The other ranks need each call, also where this rank's result is empty or unused. So the compiler may not
+        # drop, repeat or reorder any.
+        self._registered.register_effect(EffectType.ORDERED)
+        self._with_gradients: Function = self._registered
 
-    with_gradients: Function = registered
-    if differentiate is not None:
-        registered.register_autograd(differentiate, setup_context=keep)
+    def register_autograd(self, differentiate: Function, keep: Function = lambda ctx, inputs, output: None) -> None:
+        """As that of a custom operator."""
+        run = self._run
+
+        def forward(ctx: Context, *arguments: object) -> object:
+            result = run(*arguments)
+            keep(ctx, arguments, result)
+            return result
+
+        self._registered.register_autograd(differentiate, setup_context=keep)
         members = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
-        with_gradients = type(name, (torch.autograd.Function,), members).apply  # type: ignore[attr-defined]
+        function = type(self._name, (torch.autograd.Function,), members)
+        # The wrapper that this skips is for the transforms of torch.func, whose tensors have no memory to send.
+        self._with_gradients = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
-    def call(*arguments: Any) -> object:  # noqa: ANN401 - the schema has the types
+    def __call__(self, *arguments: Any) -> Any:  # noqa: ANN401
         if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
-            return registered(*arguments)
+            return self._registered(*arguments)
         differentiable = False
-        for tensor in arguments[:tensors]:
+        for tensor in arguments[: self._tensors]:
             if tensor is not None:
                 if type(tensor) not in _PLAIN:
-                    return registered(*arguments)
+                    return self._registered(*arguments)
                 differentiable = differentiable or tensor.requires_grad
-        return with_gradients(*arguments) if differentiable and torch.is_grad_enabled() else run(*arguments)
+        if differentiable and torch.is_grad_enabled():
+            return self._with_gradients(*arguments)
+        return self._run(*arguments)
 
-    return call
+
+def operator(schema: str) -> Callable[[Function], Operator]:
+    return lambda body: Operator(body.__name__, schema, body)

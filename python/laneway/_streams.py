@@ -45,12 +45,6 @@ def lend(values: Iterable[object], stream: Stream) -> None:
             value.record_stream(stream)
 
 
-def dense(tensor: Tensor) -> Tensor:
-    """The kernels need rows that start at multiples of 16 bytes."""
-    ready = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
-    return tensor if ready else tensor.clone(memory_format=torch.contiguous_format)
-
-
 class Pending(Generic[Result]):
     """A call that has been started."""
 

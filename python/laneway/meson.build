@@ -1,8 +1,8 @@
 # The Python package. The build's copy works where it lies, and so does an installation's.
 modules = [
   '__init__.py', '__main__.py', '_binding.pyi', '_checks.py', '_communicator.py', '_connection.py', '_formats.py',
-  '_library.py', '_messages.py', '_operator.py', '_operators.py', '_received.py', '_streams.py', 'host_time.py',
-  'py.typed', 'torch.py',
+  '_gradients.py', '_library.py', '_messages.py', '_operator.py', '_operators.py', '_received.py', '_streams.py',
+  '_tensors.py', 'host_time.py', 'py.typed', 'torch.py',
 ]
 package_files = []
 foreach file : modules

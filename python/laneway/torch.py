@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from laneway import _binding, _operators
+from laneway import _binding, _gradients, _operators
 from laneway._checks import TOKEN_DTYPES, Checks
 from laneway._communicator import LONGEST_TIMEOUT_NS, count, find_device, members_of, on_all_ranks
 from laneway._connection import Connection, Shape, connection_of, register, unregister
@@ -20,6 +20,8 @@ __all__ = ["Group", "Pending", "Received", "Statistics"]
 
 Dispatched = Literal["fp8", "fp8_ue8m0", "mxfp8"] | None
 Combined = Literal["mxfp8", "nvfp4"] | None
+
+_gradients.register()
 
 
 class Group:

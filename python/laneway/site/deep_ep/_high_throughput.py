@@ -7,8 +7,8 @@ import torch
 from laneway import Error, _binding
 from laneway._checks import TOKEN_DTYPES, require_tensor, require_whole_vectors
 from laneway._communicator import count
-from laneway._formats import new_scales
-from laneway._streams import dense, device_module, is_capturing, lend
+from laneway._streams import device_module, is_capturing, lend
+from laneway._tensors import dense, new_matrix
 from torch import Tensor
 
 from deep_ep._arguments import Payload, Rows, require_ids, require_weights
@@ -71,8 +71,9 @@ def route_once(
     kind, size = _binding.new_handle_kind(
         group.made, flat=not request.expanded, topk=group.shape.topk, alignment=request.alignment, max_tokens=max_tokens
     )
-    routing = ids.new_empty(size, dtype=torch.uint8)
-    expert_ends, rank_ends = (ids.new_empty(n, dtype=torch.int32) for n in (group.local_experts, transport.ranks))
+    new = transport.allocator()
+    routing = new((size,), (1,), torch.uint8)
+    expert_ends, rank_ends = new((group.local_experts,), (1,), torch.int32), new((transport.ranks,), (1,), torch.int32)
     longest, total, counts = group.counters.tensor_split((1, 2)) if request.max_tokens is None else (None,) * 3
     call.launch(
         _binding.route, group, kind, routing=routing, ids=ids,
@@ -85,7 +86,7 @@ def route_once(
         rows += -rows % alignment
     return EPHandle(
         [], rank_ends, alignment, request.expanded, request.experts, group.sms,
-        transport, group.shape, kind, routing, transport.current_stream(), expert_ends, len(ids), rows,
+        transport, group.shape, kind, routing, transport.current_stream(), expert_ends, ids.shape[0], rows,
     )  # fmt: skip
 
 
@@ -123,14 +124,17 @@ def deliver(
     """Return the rows, their ids and their weights. Without `weights` only the rows move."""
     tokens, scales, rows = payload.tokens, payload.scales, handle._rows
     group = handle.group_for(payload.row_bytes, call)
-    received = tokens.new_empty((rows, tokens.shape[1]))
+    new, topk = handle._transport.allocator(), group.shape.topk
+    received = new_matrix(new, rows, tokens.shape[1], tokens.dtype)
     row_scales = row_ids = row_weights = None
     if scales is not None:
-        row_scales = new_scales(scales, rows, scales.shape[1], scales.dtype, column_major=column_major)
+        row_scales = new_matrix(new, rows, scales.shape[1], scales.dtype, column_major)
     if weights is not None:
         weights = dense(weights)
-        row_weights = weights.new_empty(rows if handle.do_expand else (rows, group.shape.topk))
-        row_ids = None if handle.do_expand else torch.empty_like(row_weights, dtype=torch.int64)
+        row_weights = (
+            new((rows,), (1,), torch.float32) if handle.do_expand else new_matrix(new, rows, topk, torch.float32)
+        )
+        row_ids = None if handle.do_expand else new_matrix(new, rows, topk, torch.int64)
     call.launch(
         _binding.dispatch, group, handle._kind, routing=handle._routing,
         tokens=dense(tokens), scales=scales, weights=weights,
@@ -196,7 +200,7 @@ def combine(
         require_weights(topk_weights, (rows,) if handle.do_expand else (rows, topk), transport.device)
     with order.call(transport, (x, topk_weights)) as call:
         group = handle.group_for(hidden * x.element_size(), call)
-        sums = x.new_empty((handle._tokens, hidden))
+        sums = new_matrix(transport.allocator(), handle._tokens, hidden, x.dtype)
         weights = None if topk_weights is None else topk_weights.new_empty((handle._tokens, topk))
         call.launch(
             _binding.combine, group, handle._kind, routing=handle._routing,

@@ -9,7 +9,8 @@ from laneway import Error, _binding
 from laneway._checks import TOKEN_DTYPES, require_tensor
 from laneway._communicator import count
 from laneway._formats import DISPATCHED
-from laneway._streams import dense, device_module, lend
+from laneway._streams import device_module, lend
+from laneway._tensors import Allocate, dense, new_matrix
 from torch import Tensor
 
 from deep_ep._arguments import Rows, require_ids, require_weights
@@ -38,16 +39,18 @@ class Quantization(NamedTuple):
     def number(self) -> int:
         return DISPATCHED["fp8_ue8m0" if self.use_ue8m0 else "fp8"].number if self.use_fp8 else 0
 
-    def new_rows(self, x: Tensor, experts: int, rows: int) -> tuple[Tensor, Tensor | None]:
+    def new_rows(self, new: Allocate, x: Tensor, experts: int, rows: int) -> tuple[Tensor, Tensor | None]:
         """The scales have their last two dimensions transposed, as DeepGEMM wants them."""
-        shape = (experts, rows, x.shape[1])
+        hidden = x.shape[1]
+        blocks = new(
+            (experts, rows, hidden), (rows * hidden, hidden, 1), torch.float8_e4m3fn if self.use_fp8 else x.dtype
+        )
         if not self.use_fp8:
-            return x.new_empty(shape), None
-        columns, dtype = DISPATCHED["fp8"].scales_in(x.shape[1]), torch.float32
+            return blocks, None
+        columns, dtype = DISPATCHED["fp8"].scales_in(hidden), torch.float32
         if self.use_ue8m0:
             columns, dtype = (columns + 3) // 4, torch.int32
-        scales = x.new_empty_strided((experts, rows, columns), (rows * columns, 1, rows), dtype=dtype)
-        return x.new_empty(shape, dtype=torch.float8_e4m3fn), scales
+        return blocks, new((experts, rows, columns), (rows * columns, 1, rows), dtype)
 
 
 class LowLatency:
@@ -71,8 +74,9 @@ class LowLatency:
         group = transport.group_for(shape, x.shape[1] * x.element_size(), sms=0)
         kind, size = self._kinds.get(group) or self._prepare(group)
         with Order(asynchronous=asynchronous and not hooked).call(transport, (x, topk_idx)) as call:
-            rows, scales = quantization.new_rows(x, group.local_experts, transport.ranks * max_tokens)
-            counts, routing = x.new_empty(group.local_experts, dtype=torch.int32), x.new_empty(size, dtype=torch.uint8)
+            new = transport.allocator()
+            rows, scales = quantization.new_rows(new, x, group.local_experts, transport.ranks * max_tokens)
+            counts, routing = new((group.local_experts,), (1,), torch.int32), new((size,), (1,), torch.uint8)
             call.launch(
                 _binding.dispatch, group, kind, routing=routing, ids=dense(topk_idx), tokens=dense(x),
                 rows=rows, row_scales=scales, counts=counts, send_only=hooked,
@@ -96,7 +100,7 @@ class LowLatency:
         with Order(asynchronous=asynchronous and not hooked).call(transport, (x, topk_idx, topk_weights)) as call:
             if call.stream != handle.stream:
                 lend((handle.routing,), device_module().current_stream())
-            sums = x.new_empty((batch, hidden)) if out is None else out
+            sums = new_matrix(transport.allocator(), batch, hidden, x.dtype) if out is None else out
             call.launch(
                 _binding.combine, handle.group, handle.kind, routing=handle.routing, ids=dense(topk_idx),
                 rows=dense(x), weights=dense(topk_weights), sums=sums, send_only=hooked,

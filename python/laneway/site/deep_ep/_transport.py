@@ -10,6 +10,7 @@ from laneway import Error, _binding
 from laneway._communicator import connect, count, find_device, on_all_ranks
 from laneway._messages import explainer
 from laneway._streams import is_capturing, new_side_stream, stream_finder
+from laneway._tensors import allocator_finder
 
 # The C library's limits.
 MOST_TOKENS = 1 << 18
@@ -79,7 +80,7 @@ class Transport:
         self._members = weakref.ref(members)
         self.ranks, self.max_tokens, self.timeout_ns, self.masks = members.size(), max_tokens, timeout_ns, masks
         self.device = find_device()
-        self.current_stream = stream_finder(self.device)
+        self.current_stream, self.allocator = stream_finder(self.device), allocator_finder(self.device)
         self.side_stream = new_side_stream()
         self.groups: dict[Shape, list[Group]] = {}
         self.routing_tokens = FEWEST_ROUTING_TOKENS
