@@ -26,10 +26,13 @@ void Handle::update(const Tensor& ids, const ncclEpLayoutInfo_t& info, const lan
                     CUstream stream) {
   Launch launch(*this, stream);
   const Plan& plan = this->plan();
-  const Routing routing = routingOf(ids, launch.addresses());
   const RowMap map = rowMap(launch);
-  require(routing.tokens <= map.maxTokens || more.longest_batch != nullptr,
-          "topk_idx has {} rows, but the handle's max_tokens is {}.", routing.tokens, map.maxTokens);
+  // A batch that the row map cannot hold is only announced.
+  const bool announces = more.longest_batch != nullptr && std::cmp_greater(ids.rows(), map.maxTokens);
+  require(!announces || ids.rows() <= kMaxTokens, "topk_idx has {} rows, but the limit is {}.", ids.rows(), kMaxTokens);
+  const Routing routing = announces ? Routing{} : routingOf(ids, launch.addresses());
+  require(routing.tokens <= map.maxTokens, "topk_idx has {} rows, but the handle's max_tokens is {}.", routing.tokens,
+          map.maxTokens);
   requireUsage(plan.config.counterPolicy != NCCL_EP_META_EXCHANGE_REQUIRE_FUSED || !hasCounters(info),
                "layout_info has a counter, but under NCCL_EP_META_EXCHANGE_REQUIRE_FUSED only a dispatch takes them.");
   // Each lane of the routing waits for all others, so they must all run at once.
@@ -46,6 +49,7 @@ void Handle::update(const Tensor& ids, const ncclEpLayoutInfo_t& info, const lan
                  .placement = plan.config.placement(),
                  .trapOnOverflow = !plan.config.dropOverflow,
                  .tokens = routing.tokens,
+                 .announcedTokens = static_cast<int32_t>(ids.rows()),
                  .bitmapWords = plan.routeScratch.bitmapWords,
                  .byTopk = Divisor::of(map.topk),
                  .byKeysPerRank = Divisor::of(map.localExperts + 1)};

@@ -110,9 +110,9 @@ ncclResult_t lanewayInitHandle(ncclEpHandle_t* handle, ncclEpGroup_t ep_group, n
 /* More counters of an HT Update. Each is a 1D int32 tensor, or NULL to leave it out. They include dropped rows. */
 typedef struct {
   unsigned int size; /* its sizeof */
-  /* [1]: the longest batch of any rank. If that is beyond the handle's `max_tokens`, the Update makes no routing and
-   * leaves zeros in the other counters, so that the ranks can repeat it with larger handles. Without this counter, such
-   * a batch fails the group. */
+  /* [1]: the longest batch of any rank, which may then be beyond M too. If it is beyond the handle's `max_tokens`, the
+   * Update makes no routing and leaves zeros in the other counters, so that the ranks can repeat it with larger handles
+   * or in a larger group. Without this counter, a peer's batch beyond `max_tokens` fails the group. */
   const ncclEpTensor_t* longest_batch;
   /* [L]. Expert-major: the row after each expert's last, without its padding. Flat: the running sum of the counts. */
   const ncclEpTensor_t* expert_ends;

@@ -128,7 +128,8 @@ struct RouteCall {
   Placement placement;
   bool trapOnOverflow;
   int32_t tokens;
-  int32_t bitmapWords;  // a lane orders 32 times this many tokens at once
+  int32_t announcedTokens;  // the same, unless they are too many: then none is ordered
+  int32_t bitmapWords;      // a lane orders 32 times this many tokens at once
   Divisor byTopk;
   Divisor byKeysPerRank;  // see picks.cuh
 };

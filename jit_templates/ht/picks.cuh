@@ -87,8 +87,7 @@ class RunOrder {
       const int token = call_.byTopk.divide(index);
       picks[round.first * topk + index] = hw::bitCast<uint64_t>(pick(round.first, token, index - token * topk));
     });
-    // A batch that the row map cannot hold is only announced.
-    Lane::deal(call_.tokens <= call_.map.maxTokens ? round.tokens : 0, [&](int token) {
+    Lane::deal(round.tokens, [&](int token) {
       const int team = ownTeam(call_.peers);
       termsWord(call_.map, team, round.first + token) = static_cast<uint16_t>(visits(team, spec::kTeamSize, token));
       if constexpr (kAcrossTeams) listTrips(round.first, token);

@@ -37,7 +37,7 @@ class Bank {
   // Collective over the lane. Tells every rank that this lane's picks are ready and waits for all of theirs. The flag
   // carries the batch's shape. Returns false if the group has failed.
   bool exchangeFlags() const {
-    const uint64_t own = flagValue(routing().call, call_.map.topk * kTopkUnit + call_.tokens);
+    const uint64_t own = flagValue(routing().call, call_.map.topk * kTopkUnit + call_.announcedTokens);
     Lane::deal(spec::kTeamSize, [&](int place) { hw::postFlag(flag(place, ownSeat(peers_), Lane::number()), own); });
     if constexpr (kAcrossTeams) {
       if (Lane::warp() == kMaxWarps - 1) forOtherTeams(peers_, [&](int team) { sendTo(team, own); });

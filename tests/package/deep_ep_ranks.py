@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import socket
 import threading
 import weakref
 
@@ -241,6 +242,15 @@ def one_rank_replaces_its_elastic_buffer():
     made.destroy()
 
 
+def hosts_are_counted():
+    case = Case()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(socket, "gethostname", lambda: f"host {case.rank}")
+        with buffer() as made:
+            per_rank, per_host, *_ = made.get_dispatch_layout(case.ids, EXPERTS)
+    same(per_host, per_rank)
+
+
 def threads_take_turns():
     cases, found = [Case(), Case((2, 9), seed=20)], []
     with buffer() as made:
@@ -276,6 +286,7 @@ def mistakes_are_named_and_lose_nothing():
             "handle's batch": lambda: made.dispatch(x[1:], handle),
             "dispatch received": lambda: made.combine(rows[1:], handle),
             "handle is tuple": lambda: made.combine(rows, ()),
+            "the limit is 262144": lambda: dispatch(made, *(part[:1, :8].repeat(262145, 1) for part in case.inputs)),
             "cannot share evenly": lambda: elastic.dispatch(x, ids, weights, num_experts=9),
             "expert_alignment is 3": lambda: elastic.dispatch(
                 x, ids, num_experts=8, do_expand=True, expert_alignment=3
@@ -283,6 +294,7 @@ def mistakes_are_named_and_lose_nothing():
             "num_max_tokens_per_rank is 2": lambda: elastic.dispatch(
                 x, ids, weights, num_experts=EXPERTS, num_max_tokens_per_rank=2, do_cpu_sync=False
             ),
+            "a rank has 30 tokens": lambda: elastic.dispatch(*Case((3, 30)).inputs, num_experts=EXPERTS),
             "do_expand is True": lambda: elastic.dispatch(x, handle=handle, do_expand=True),
             "num_max_dispatch_tokens_per_rank is 2": lambda: made.low_latency_dispatch(x, ids, 2, EXPERTS),
             "must be contiguous": lambda: made.low_latency_combine(
@@ -328,6 +340,7 @@ SCENARIOS = [
     masks,
     elastic_modes,
     one_rank_replaces_its_elastic_buffer,
+    hosts_are_counted,
     threads_take_turns,
     mistakes_are_named_and_lose_nothing,
     failures_reach_every_rank,

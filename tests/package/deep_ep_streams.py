@@ -71,6 +71,13 @@ def two_micro_batches_in_normal_mode():
             case.check_sums(sums, tolerance=FP8_TOLERANCE)
 
 
+def a_process_group_of_nccl():
+    made = deep_ep.Buffer(dist.new_group(backend="nccl"), low_latency_mode=True)
+    layer(made, Case())
+    low_latency_layer(made, Case())
+    made.destroy()
+
+
 def dual_batch_overlap():
     """As in vLLM, the caller switches to a stream of its own for the transfers."""
     cases, compute, transfers = [Case(), Case((7, 24), seed=30)], torch.cuda.current_stream(), torch.cuda.Stream()
@@ -220,6 +227,7 @@ def a_transfer_runs_beside_the_callers_work():
 
 SCENARIOS = [asynchronous_calls_in_every_order, two_micro_batches_in_normal_mode]
 GPU_SCENARIOS = [
+    a_process_group_of_nccl,
     dual_batch_overlap,
     calls_on_unordered_streams_take_turns,
     low_latency_in_graphs,

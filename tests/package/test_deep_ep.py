@@ -25,6 +25,15 @@ def test_calls(target, printed, scenario):
     assert printed.count(f"passed {scenario}\n") == RANKS, printed
 
 
+def test_calls_across_teams():
+    chosen = ["normal_mode", "any_batch_on_one_rank", "elastic_modes", "two_hooks_are_pending"]
+    command = [*laneway_run("emulator"), sys.executable, PROGRAM, "emulator", *chosen]
+    succeeded, printed = run_ranks(*command, NCCL_EP_COMM_SMS="3", NCCL_LSA_TEAM_SIZE="1", NCCL_EP_DEBUG="1")
+    assert succeeded, printed
+    assert "in teams of 1" in printed
+    assert printed.count("passed ") == len(chosen) * RANKS
+
+
 def test_it_wins_over_an_installed_deep_ep(tmp_path):
     (tmp_path / "other/deep_ep").mkdir(parents=True)
     other = tmp_path / "other/deep_ep/__init__.py"

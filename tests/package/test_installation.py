@@ -8,7 +8,7 @@ from pathlib import Path
 
 import laneway
 import pytest
-from programs import ROOT, laneway_run, run
+from programs import ROOT, laneway_run, run, run_ranks
 
 pytestmark = pytest.mark.skipif(not (ROOT / "build/wheel").is_dir(), reason="they need ./dev packages")
 EXAMPLE = ROOT / "examples/layer.cc"
@@ -49,6 +49,14 @@ def test_the_shared_library_has_only_the_public_functions_and_needs_only_the_sys
         assert set(run("nm", "--dynamic", "--defined-only", "--format=just-symbols", library).split()) == declared
         needed = set(re.findall(r"NEEDED\s+(lib[\w+]+)", run("objdump", "-p", library)))
         assert needed <= {"libstdc++", "libm", "libgcc_s", "libc", "libdl", "libpthread"}
+
+
+def test_an_installed_command_brings_its_own_deep_ep(prefix):
+    program = Path(__file__).with_name("deep_ep_ranks.py")
+    command = [*laneway_run("emulator", [prefix / "bin/laneway"]), sys.executable]
+    assert str(prefix) in run(*command, "-c", "import deep_ep, laneway; laneway.activate(); print(laneway.__file__)")
+    succeeded, printed = run_ranks(*command, program, "emulator", "normal_mode", NCCL_EP_COMM_SMS="3")
+    assert succeeded, printed
 
 
 def test_pkg_config_builds_the_example(prefix):

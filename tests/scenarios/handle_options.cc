@@ -86,6 +86,8 @@ Workload lopsided(const Shape& shape, uint64_t seed) {
 
 void longBatchIsRoutedAgain(const Trial& trial) {
   ncclEpGroupConfig_t config = testConfigFor(trial.fit({.expertMajor = true, .eager = true}));
+  config.max_dispatch_tokens_per_rank = kShortBatch;
+  const OwnedGroup smallGroup = createGroup(trial.rank, config);
   config.max_dispatch_tokens_per_rank = 4096;
   const OwnedGroup group = createGroup(trial.rank, config);
   for (const bool expertMajor : {false, true}) {
@@ -96,9 +98,11 @@ void longBatchIsRoutedAgain(const Trial& trial) {
     const DeviceTensor small(trial.rank.stream(), ncclUint8, {bytesFor(group, shape, kShortBatch)});
     const DeviceTensor large(trial.rank.stream(), ncclUint8, {bytesFor(group, shape, shape.tokens)});
     trial.rank.meet();
-    counters.update(layer, handleFor(group, shape, kShortBatch, small.get()));
-    expectNoRows(layer.updateCounters);
-    counters.expectDeclined(shape.tokens);
+    for (const OwnedGroup* declining : {&smallGroup, &group}) {
+      counters.update(layer, handleFor(*declining, shape, kShortBatch, small.get()));
+      expectNoRows(layer.updateCounters);
+      counters.expectDeclined(shape.tokens);
+    }
     expectError(ncclEpDispatch(handleFor(group, shape, kShortBatch, small.get()).get(), &layer.dispatchInputs,
                                &layer.dispatchOutputs, nullptr, nullptr, trial.rank.stream().get()),
                 kUsage, "holds no routing");

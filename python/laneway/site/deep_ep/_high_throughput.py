@@ -47,6 +47,7 @@ class EPHandle:
     _stream: int  # on which the routing was allocated
     _expert_ends: Tensor
     _tokens: int
+    _max_tokens: int
     _rows: int
 
     @property
@@ -61,7 +62,7 @@ class EPHandle:
         """Also keeps the routing from the allocator until the call has used it."""
         if call.stream != self._stream:
             lend((self._routing,), device_module().current_stream())
-        return self._transport.group_for(self._shape, row_bytes, self.num_sms)
+        return self._transport.group_for(self._shape, row_bytes, self._max_tokens, self.num_sms)
 
 
 def route_once(
@@ -86,11 +87,14 @@ def route_once(
         rows += -rows % alignment
     return EPHandle(
         [], rank_ends, alignment, request.expanded, request.experts, group.sms,
-        transport, group.shape, kind, routing, transport.current_stream(), expert_ends, ids.shape[0], rows,
+        transport, group.shape, kind, routing, transport.current_stream(), expert_ends,
+        ids.shape[0], max_tokens, rows,
     )  # fmt: skip
 
 
-def route_and_wait(call: Call, transport: Transport, group: Group, ids: Tensor, request: Request) -> EPHandle:
+def route_and_wait(
+    call: Call, transport: Transport, shape: Shape, row_bytes: int, ids: Tensor, request: Request
+) -> EPHandle:
     """A handle must hold the longest batch of any rank, which only the routing finds out.
 
     So it is sized like the last, and routed again if that was too small or far too large. All ranks decide alike.
@@ -98,15 +102,18 @@ def route_and_wait(call: Call, transport: Transport, group: Group, ids: Tensor, 
     if is_capturing(transport.device):
         raise Error("a dispatch that waits for its counts cannot be captured. Use do_cpu_sync=False, or low latency.")
     while True:
-        room = group.max_tokens if transport.max_tokens else min(transport.routing_tokens, group.max_tokens)
+        group = transport.group_for(shape, row_bytes, transport.routing_tokens, request.sms)
+        room = transport.max_tokens or transport.routing_tokens
         handle = route_once(call, transport, group, ids, request, room)
         _binding.wait(group.made, call.stream)
         _binding.check(group.made)
         longest, handle._rows, *counts = group.counters.tolist()
         fitting = max(1 << max(longest - 1, 0).bit_length(), FEWEST_ROUTING_TOKENS)
-        if transport.max_tokens or longest <= room <= 2 * fitting:
+        if longest <= room and (transport.max_tokens or room <= 2 * fitting):
             handle.num_recv_tokens_per_expert_list = [rows + -rows % request.alignment for rows in counts]
             return handle
+        if transport.max_tokens:
+            raise Error(f"a rank has {longest} tokens, but the buffer's num_max_tokens_per_rank is {room}.")
         transport.routing_tokens = fitting
 
 
@@ -154,11 +161,11 @@ def dispatch(
         require_weights(topk_weights, ids.shape, transport.device)
     count("expert_alignment", request.alignment)
     shape = Shape(count("num_experts", request.experts), count("the number of columns of topk_idx", ids.shape[1]))
-    group = transport.group_for(shape, payload.row_bytes, request.sms)
     with order.call(transport, (*payload, ids, topk_weights)) as call:
         if request.max_tokens is None:
-            handle = route_and_wait(call, transport, group, dense(ids), request)
+            handle = route_and_wait(call, transport, shape, payload.row_bytes, dense(ids), request)
         else:
+            group = transport.group_for(shape, payload.row_bytes, request.max_tokens, request.sms)
             handle = route_once(call, transport, group, dense(ids), request, request.max_tokens)
         # The ids travel with the weights.
         needs_weights = topk_weights is None and not request.expanded

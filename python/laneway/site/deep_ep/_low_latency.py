@@ -71,7 +71,7 @@ class LowLatency:
         if batch > count("num_max_dispatch_tokens_per_rank", max_tokens):
             raise Error(f"x has {batch} rows, but num_max_dispatch_tokens_per_rank is {max_tokens}.")
         shape = Shape(count("num_experts", experts), count("the number of columns of topk_idx", topk), max_tokens)
-        group = transport.group_for(shape, x.shape[1] * x.element_size(), sms=0)
+        group = transport.group_for(shape, x.shape[1] * x.element_size(), max_tokens, sms=0)
         kind, size = self._kinds.get(group) or self._prepare(group)
         with Order(asynchronous=asynchronous and not hooked).call(transport, (x, topk_idx)) as call:
             new = transport.allocator()

@@ -12,17 +12,16 @@ from laneway._messages import explainer
 from laneway._streams import is_capturing, new_side_stream, stream_finder
 from laneway._tensors import allocator_finder
 
-# The C library's limits.
-MOST_TOKENS = 1 << 18
-MOST_ROWS = 1 << 30
-
 FEWEST_ROUTING_TOKENS = 64
+# A group takes 24 bytes for each of its tokens, columns and teams. One for the library's limit is seldom needed.
+GROUP_TOKENS = (1 << 14, 1 << 16, 1 << 18)
 
 _explain = explainer(
     {
         "ncclEpGroupDestroy": "destroy",
         "ncclEpMaskClean": "low_latency_clean_mask_buffer",
-        "max_dispatch_tokens_per_rank": "the limit of tokens for a rank",
+        "max_dispatch_tokens_per_rank": "the buffer's most tokens for a rank",
+        "options.max_tokens": "num_max_tokens_per_rank",
         "the handle's max_tokens": "num_max_tokens_per_rank",
         "a handle whose max_tokens": "a call whose num_max_tokens_per_rank",
         "max_token_bytes": "the size of a dispatched row",
@@ -43,23 +42,19 @@ class Shape(NamedTuple):
 
 
 class Group:
-    def __init__(self, transport: "Transport", shape: Shape, row_bytes: int, sms: int) -> None:
-        self.shape, self.row_bytes = shape, row_bytes
+    def __init__(self, transport: "Transport", shape: Shape, row_bytes: int, max_tokens: int, sms: int) -> None:
+        self.shape, self.row_bytes, self.max_tokens = shape, row_bytes, max_tokens
         self.local_experts = shape.experts // transport.ranks
-        rows_per_token = transport.ranks * max(min(shape.topk, self.local_experts), 1)
-        own = (shape.low_latency_tokens or transport.max_tokens or min(MOST_TOKENS, MOST_ROWS // rows_per_token), sms)
-        all_tokens, all_sms = zip(*on_all_ranks(transport.members, lambda: own), strict=True)
-        self.max_tokens: int = shape.low_latency_tokens or max(all_tokens)
         self.made = _binding.new_group(
-            transport.communicator(),
+            transport.connect(),
             _explain,
             low_latency=shape.low_latency_tokens != 0,
             experts=shape.experts,
             topk=shape.topk,
-            max_tokens=self.max_tokens,
-            row_bytes=row_bytes,
+            max_tokens=max_tokens,
+            row_bytes=count("the size of a row in bytes", row_bytes),
             capacity=None,
-            sms=min(all_sms),
+            sms=count("num_sms", sms, least=0),
             timeout_ns=transport.timeout_ns,
             masks=transport.masks,
         )
@@ -76,7 +71,7 @@ class Transport:
     def __init__(
         self, members: dist.ProcessGroup, max_tokens: int = 0, timeout_ns: int = 0, masks: bool = False
     ) -> None:
-        """Without `max_tokens`, high throughput takes any batch that the library can."""
+        """Without `max_tokens`, high throughput grows with the batches."""
         self._members = weakref.ref(members)
         self.ranks, self.max_tokens, self.timeout_ns, self.masks = members.size(), max_tokens, timeout_ns, masks
         self.device = find_device()
@@ -91,31 +86,32 @@ class Transport:
         # The end of the process frees all, and need not wait for a kernel whose peer is gone.
         self.close.atexit = False  # type: ignore[misc]
 
-    @property
-    def members(self) -> dist.ProcessGroup:
-        if (members := self._members()) is None:
-            raise Error("the buffer's process group has been destroyed.")
-        return members
-
-    def communicator(self) -> _binding.Communicator:
+    def connect(self) -> _binding.Communicator:
+        """Collective the first time, which is the only use of the process group."""
         if self._communicator is None:
-            self._communicator = connect(self.members, self.device, self.timeout_ns)
+            if (members := self._members()) is None:
+                raise Error("the buffer's process group has been destroyed.")
+            self.max_tokens = max(on_all_ranks(members, lambda: self.max_tokens))
+            self._communicator = connect(members, self.device, self.timeout_ns)
             self._to_close.callback(_binding.disconnect, self._communicator)
         return self._communicator
 
-    def group_for(self, shape: Shape, row_bytes: int, sms: int) -> Group:
+    def group_for(self, shape: Shape, row_bytes: int, tokens: int, sms: int) -> Group:
         """Collective if it is new. Older groups stay, since graphs may use them."""
         if not self.close.alive:
             raise Error("the buffer has been destroyed.")
-        for group in self.groups.get(shape, ()):
-            if group.row_bytes >= row_bytes:
+        known = self.groups.get(shape, [])
+        for group in known:
+            if group.row_bytes >= row_bytes and (group.max_tokens >= tokens or self.max_tokens):
                 return group
         if is_capturing(self.device):
             raise Error("a buffer's first call of each shape allocates, so make one before capturing a graph.")
-        count("the size of a row in bytes", row_bytes)
-        group = Group(self, shape, row_bytes, count("num_sms", sms, least=0))
+        self.connect()
+        roomy = next((step for step in GROUP_TOKENS if step >= tokens), tokens)
+        max_tokens = shape.low_latency_tokens or self.max_tokens or roomy
+        group = Group(self, shape, row_bytes, max_tokens, known[0].sms if known else sms)
         self._to_close.callback(_binding.close, group.made)
-        self.groups.setdefault(shape, []).append(group)
+        self.groups[shape] = [*known, group]
         return group
 
     def is_usable(self) -> bool:
