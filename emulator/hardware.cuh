@@ -7,6 +7,7 @@
 #include "jit_templates/parameters.h"
 
 #define LANEWAY_KERNEL(name, warps, Call) extern "C" __attribute__((visibility("default"))) void name(const Call& call)
+#define LANEWAY_EARLY_KERNEL LANEWAY_KERNEL
 #define LANEWAY_UNROLL
 #define LANEWAY_ROLLED
 #define LANEWAY_APART

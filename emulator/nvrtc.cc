@@ -115,7 +115,8 @@ nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const 
   files[kMainFile] = source;
   for (int index = 0; index < headerCount; ++index) {
     const std::string name = headerNames[index];
-    if (name == "spec.h" || name.starts_with("jit_templates/") || name.starts_with("tools/"))
+    if (name == "spec.h" || name.starts_with("jit_templates/") || name.starts_with("tools/") ||
+        name.starts_with("laneway/"))
       files[name] = headers[index];
   }
   for (const laneway::SourceFile& file : laneway::embeddedSources().files) files.try_emplace(file.name, file.text);

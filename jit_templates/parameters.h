@@ -92,6 +92,14 @@ struct DevCommBytes {
   alignas(8) unsigned char bytes[512];
 };
 
+// RankState::failed is 0, or 1 once the failure has been reported. A kernel of the caller's that gives up on a tile
+// stores this plus the tile's number; see laneway/device.cuh.
+constexpr uint32_t kFirstLateTile = 2;
+
+// See ht/signal.cuh and ht/sum_list.cuh.
+constexpr int kRowCounters = 4096;
+constexpr uint32_t kWidestColumnTile = 1024;
+
 // A rank's own device state. A count of tokens for each local expert follows it.
 struct RankState {
   DevCommBytes devComm;
@@ -112,6 +120,8 @@ struct RankState {
   uint32_t stalled;                  // as the other teams were last told
   int32_t outboxTaken;               // rows; see ll/outbox.cuh
   uint32_t outboxSent;
+  uint32_t landedRows[kRowCounters];
+  alignas(kVectorBytes) char zeros[kWidestColumnTile];
 
   uint64_t* expertTokens() { return reinterpret_cast<uint64_t*>(this + 1); }
 };
@@ -144,6 +154,12 @@ struct LeaveCall {
   Operation refused;  // the rank's last call, if the host refused it
   bool again;         // the farewell has been sent
 };
+
+// Of a wait for one of the rank's own calls, which is to report a late peer first.
+constexpr uint64_t deadlineOf(const Peers& peers) {
+  constexpr uint64_t kLongestNs = uint64_t{1} << 61;
+  return 2 * (peers.timeoutNs < kLongestNs ? peers.timeoutNs : kLongestNs);
+}
 
 // The time that a rank gives its messages to leave. Those for a dead peer never do.
 constexpr uint64_t drainingNs(const Peers& peers) {

@@ -16,6 +16,12 @@ static_library('example', '../examples/layer.cc', dependencies: common)
 
 fs.copyfile('../scripts/plot_results.py')
 
+configure_file(
+  input: 'scenarios/device_header.h.in',
+  output: 'device_header.h',
+  configuration: {'device': fs.read('../include/laneway/device.cuh'), 'watch': fs.read('../include/laneway/watch.h')},
+)
+
 # A build with sanitizers runs only scenarios.
 unit_tests = sanitizers != 'none' ? [] : files(
   'engine/plans_test.cc', 'engine/templates_test.cc', 'include/interface_test.cc', 'include/layout.c',
@@ -42,7 +48,7 @@ laneway_tests = executable(
   'scenarios/creation.cc', 'scenarios/departures.cc', 'scenarios/failures.cc', 'scenarios/gradients.cc',
   'scenarios/handles.cc', 'scenarios/incidents.cc', 'scenarios/residency.cc', 'scenarios/set_up.cc',
   'scenarios/low_latency.cc', 'scenarios/masks.cc', 'scenarios/modes.cc', 'scenarios/properties.cc',
-  'scenarios/capacities.cc', 'scenarios/handle_options.cc',
+  'scenarios/capacities.cc', 'scenarios/clients.cc', 'scenarios/handle_options.cc',
   'scenarios/recipes.cc', 'scenarios/rows.cc', 'scenarios/scales.cc',
   'scenarios/sequences.cc', 'scenarios/servers.cc', 'scenarios/signals.cc',
   'scenarios/statistics.cc', 'scenarios/strictness.cc', 'scenarios/teams.cc', 'scenarios/trainers.cc',

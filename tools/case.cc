@@ -46,6 +46,7 @@ Workload Case::workload() const {
 ncclEpGroupConfig_t Case::groupConfig() const {
   ncclEpGroupConfig_t config = groupConfigFor(shape);
   config.max_num_sms = sms;
+  if (signalRows != 0) config.ht_flow = NCCL_EP_HT_FLOW_PULL_PUSH;
   config.enable_mask = masks ? 1 : 0;
   return config;
 }
@@ -83,6 +84,8 @@ std::string Case::mode() const {
         {window, shape.lowLatency ? ", window output" : ", windows"}}) {
     if (used) name += words;
   }
+  if (signalRows != 0) name += formatted(", a flag for {} rows", signalRows);
+  if (signalColumns != 0) name += formatted(", a flag for {} columns", signalColumns);
   if (trace) name += ", routed by " + trace->name;
   return name;
 }
@@ -122,6 +125,8 @@ void Case::addTo(nlohmann::ordered_json& json) const {
                {"skew", shape.skew},
                {"seed", seed}});
   if (!preset.empty()) json["preset"] = preset;
+  if (signalRows != 0) json["signal_rows"] = signalRows;
+  if (signalColumns != 0) json["signal_columns"] = signalColumns;
   if (trace) json["routing"] = trace->name;
   if (link != 0) json["link_gb_per_s"] = link;
 }

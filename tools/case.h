@@ -21,6 +21,9 @@ struct Case {
   int tokens = 0;
   int sms = 0;  // 0 leaves it to the library
   bool window = false;
+  // The granularity of each call's signal, or 0.
+  int signalRows = 0;
+  int signalColumns = 0;
   uint64_t seed = 1;
   double link = 0;  // GB/s that the rings are sized for; 0 leaves it to the library
   bool scaleModel = false;

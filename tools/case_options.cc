@@ -36,6 +36,8 @@ void checkCase(const Case& chosen, int teamSize) {
   require(shape.topk <= shape.experts, "--topk is {}, but there are only {} experts.", shape.topk, shape.experts);
   require((shape.expertMajor && !shape.lowLatency) || shape.alignment == 1,
           "--alignment needs --algorithm ht and --layout expert-major.");
+  require((shape.expertMajor && !shape.lowLatency) || chosen.signalRows + chosen.signalColumns == 0,
+          "--signal-rows and --signal-columns need --algorithm ht and --layout expert-major.");
   require(shape.skew >= 0 && shape.skew <= 8, "--skew is {}, but takes numbers from 0 to 8.", shape.skew);
   require((!shape.quantizes() && shape.combinedAs == LANEWAY_QUANT_NONE) ||
               (shape.dtype == ncclBfloat16 && shape.hidden % 8 == 0),

@@ -69,6 +69,7 @@ int RunCommand::run() {
   if (emulate_) {
     files.push_back(emulatorFile());
     setenv("LANEWAY_EMULATOR_HOST_MEMORY", "1", /*overwrite=*/0);
+    setenv("TRITON_INTERPRET", "1", /*overwrite=*/0);
   }
   preload(files);
   setenv("NCCL_EP_HOME", homeOf(libraryFile()).c_str(), /*overwrite=*/1);

@@ -26,7 +26,16 @@ void dispatchWith(Handle& handle, DispatchArguments arguments, const lanewayDisp
   require(enumBits(arguments.options.quant_recipe) == NCCL_EP_DISP_QUANT_NONE, "quant_recipe must be 0 in this call.");
   arguments.forwardsScales = readFormat(options.quantization) == FormatId::kPlain && arguments.inputs.scales != nullptr;
   arguments.extras = options;
+  arguments.ownCall = true;
   handle.dispatch(arguments, stream);
+}
+
+// It weighs if it is given weights in the forward pass.
+CombineArguments ownCombine(CombineArguments arguments) {
+  require(enumBits(arguments.options.quant_recipe) == NCCL_EP_COMB_QUANT_NONE, "quant_recipe must be 0 in this call.");
+  arguments.ownCall = true;
+  arguments.weighted = arguments.inputs.topk_weights != nullptr && passOf(arguments.options.pass_direction) == kForward;
+  return arguments;
 }
 
 HandleShape withOptions(HandleShape shape, const lanewayHandleOptions_t* given, const GroupConfig& config) {
@@ -91,19 +100,22 @@ ncclResult_t lanewayDispatchQuantized(ncclEpHandle_t handle, const ncclEpDispatc
   });
 }
 
+ncclResult_t lanewayCombine(ncclEpHandle_t handle, const ncclEpCombineInputs_t* inputs,
+                            const ncclEpCombineOutputs_t* outputs, const ncclEpCombineConfig_t* config,
+                            cudaStream_t stream) {
+  return guarded(__func__, Operation::kCombine, handle,
+                 [&] { required(handle).combine(ownCombine({inputs, outputs, config}), stream); });
+}
+
 ncclResult_t lanewayCombineQuantized(ncclEpHandle_t handle, const ncclEpCombineInputs_t* inputs,
                                      const ncclEpCombineOutputs_t* outputs, const ncclEpCombineConfig_t* config,
                                      lanewayQuantization_t quantization, cudaStream_t stream) {
   return guarded(__func__, Operation::kCombine, handle, [&] {
     Handle& known = required(handle);
-    CombineArguments arguments(inputs, outputs, config);
-    require(enumBits(arguments.options.quant_recipe) == NCCL_EP_COMB_QUANT_NONE,
-            "quant_recipe must be 0 in this call.");
+    CombineArguments arguments = ownCombine({inputs, outputs, config});
     arguments.format = readFormat(quantization);
     require(formatOf(arguments.format).combines, "quantization is {}, but a combine takes no {}.",
             enumBits(quantization), arguments.format == FormatId::kPlain ? "0 here" : formatOf(arguments.format).name);
-    arguments.weighted =
-        arguments.inputs.topk_weights != nullptr && passOf(arguments.options.pass_direction) == kForward;
     known.combine(arguments, stream);
   });
 }
@@ -114,7 +126,7 @@ ncclResult_t lanewayCombineWeighted(ncclEpHandle_t handle, const ncclEpCombineIn
   return guarded(__func__, Operation::kCombine, handle, [&] {
     Handle& known = required(handle);
     CombineArguments arguments(inputs, outputs, config);
-    arguments.weighted = true;
+    arguments.ownCall = arguments.weighted = true;
     known.combine(withRecipe(arguments, known.group().config()), stream);
   });
 }
@@ -169,6 +181,13 @@ ncclResult_t lanewayExpectRows(ncclEpHandle_t handle, size_t rows) {
     requireUsage(known.isEager(),
                  "this call needs a group whose max_recv_tokens_per_rank is 0, and a handle without a capacity.");
     known.promiseRows(rows);
+  });
+}
+
+ncclResult_t lanewayGetWatch(ncclEpGroup_t ep_group, lanewayWatch_t* watch) {
+  return guarded(__func__, [&] {
+    const Peers& peers = required(ep_group, "ep_group").peers();
+    required(watch, "watch") = {&peers.state->failed, deadlineOf(peers)};
   });
 }
 

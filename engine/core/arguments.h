@@ -31,6 +31,7 @@ struct DispatchArguments {
   ncclEpDispatchConfig_t options;
   // The entry point decides these.
   lanewayDispatchOptions_t extras{};
+  bool ownCall = false;  // it is free of the interface's rules for a signal
   bool forwardsScales = false;
   uint32_t forwardedAlignment = 1;  // of both tensors of such scales
 
@@ -50,6 +51,7 @@ struct CombineArguments {
   ncclEpCombineConfig_t options;
   // The entry point decides these.
   FormatId format = FormatId::kPlain;
+  bool ownCall = false;
   bool weighted = false;  // high throughput applies inputs.topk_weights
 };
 

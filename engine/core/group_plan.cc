@@ -59,13 +59,13 @@ KernelId GroupPlan::addKernel(const char* file, const char* entry, int blocks, i
 }
 
 void GroupPlan::addRowKernels(const std::vector<int>& warps, const std::string& constants) {
-  constexpr std::array<const char*, kEntries> kNames{"combine_bf16",      "combine_fp16", "combine_fp32",
-                                                     "combine_quantized", "dispatch",     "dispatch_quantized",
-                                                     "dispatch_gradients"};
+  constexpr std::array<const char*, kEntries> kNames{"combine_bf16",       "combine_fp16",      "combine_fp32",
+                                                     "combine_quantized",  "dispatch",          "dispatch_quantized",
+                                                     "dispatch_gradients", "combine_by_columns"};
   for (const Pass pass : {kForward, kBackward}) {
     for (size_t entry = 0; entry < warps.size(); ++entry) {
-      const int blocks =
-          static_cast<Entry>(entry) < Entry::kDispatch ? config.sms.combineIn(pass) : config.sms.dispatchIn(pass);
+      const bool combines = std::string_view(kNames[entry]).starts_with("combine");
+      const int blocks = combines ? config.sms.combineIn(pass) : config.sms.dispatchIn(pass);
       entries_[pass][entry] = add({rowProgram(blocks, constants), kNames[entry], blocks, warps[entry]});
     }
   }

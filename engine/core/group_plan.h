@@ -23,7 +23,7 @@ struct KernelSpec {
 // An index into `GroupPlan::kernels`.
 using KernelId = size_t;
 
-// The kernels that move rows. Only high throughput has the last.
+// The kernels that move rows. Only high throughput has the last two.
 enum class Entry : uint8_t {
   kCombineBf16,
   kCombineFp16,
@@ -31,9 +31,10 @@ enum class Entry : uint8_t {
   kCombineQuantized,
   kDispatch,
   kDispatchQuantized,
-  kDispatchGradients
+  kDispatchGradients,
+  kCombineByColumns
 };
-constexpr size_t kEntries = 7;
+constexpr size_t kEntries = 8;
 constexpr Entry combineEntry(Dtype dtype, FormatId format) {
   return format == FormatId::kPlain ? static_cast<Entry>(dtype) : Entry::kCombineQuantized;
 }

@@ -33,7 +33,7 @@ std::string mismatch(const Incident& incident, uint32_t call) {
   }
   return formatted(
       "and rank {} are in different calls (call {}). They must agree on the operation, handle, top-k, row sizes, "
-      "recipe, weights and, in low latency, send_only and the outputs' windows and offsets.",
+      "recipe, weights, combine_signal and, in low latency, send_only and the outputs' windows and offsets.",
       incident.peer, call);
 }
 
@@ -49,6 +49,12 @@ std::string predicateOf(const Incident& incident, double timeoutSeconds) {
     case IncidentKind::kUnprepared: return unprepared(incident, call);
     case IncidentKind::kMismatch: return mismatch(incident, call);
     case IncidentKind::kNoSignal:
+      if (incident.operation == Operation::kDispatch) {
+        return formatted(
+            "has a kernel that waited {:g} s for flag {} of dispatch_signal. Launch it after the dispatch, and let it "
+            "wait only for rows that come.",
+            2 * timeoutSeconds, incident.found);
+      }
       return formatted("waited {:g} s for flag {} of combine_signal (call {}).", timeoutSeconds, incident.found, call);
     case IncidentKind::kTimeout:
       return formatted("waited {:g} s for {} (lane {}, call {}), which has stopped or is in another call.",
@@ -92,7 +98,8 @@ std::string causeOf(const Incident& notice) {
       return formatted("{} and rank {} are in different calls, such as with another handle or top-k", subject,
                        notice.peer);
     case IncidentKind::kNoSignal:
-      return formatted("{} waited in vain for flag {} of combine_signal", subject, notice.found);
+      return formatted("{} waited in vain for flag {} of {}_signal", subject, notice.found,
+                       notice.operation == Operation::kDispatch ? "dispatch" : "combine");
     case IncidentKind::kTimeout: return formatted("{} waited in vain for {}", subject, peerName(notice.peer));
     case IncidentKind::kBadExpert:
       return formatted("{} has expert id {}, which is beyond num_experts; -1 means no expert", subject, notice.found);

@@ -24,6 +24,16 @@ void placePipes(PerPass<PipeLayout>& layouts, const PerPass<int>& lanes, Place p
   layouts[kBackward] = layouts[kForward];
 }
 
+// What a dispatch by experts needs to stage any batch in one round, if the group has asked for that.
+uint64_t wholeBatchBytes(const GroupConfig& config) {
+  if (config.flow != NCCL_EP_HT_FLOW_PULL_PUSH || config.acrossTeams()) return 0;
+  const uint64_t tiles = divideUp(config.maxRowBytes, kLargestTile / 2);
+  const uint64_t tokenBytes =
+      config.maxRowBytes + tiles * (weightBytesFor(config.maxTopk) + kLineBytes) + config.ranks * sizeof(uint32_t);
+  const uint64_t lanes = std::max(config.sms.dispatch, config.sms.dispatchBackward);
+  return (config.maxTokens + lanes) * tokenBytes + lanes * 2 * kLineBytes;
+}
+
 // Returns their bytes.
 uint64_t placeArrays(RowMap& map, char* memory, const GroupConfig& config, const HandleShape& shape) {
   map.maxTokens = shape.maxTokens != 0 ? shape.maxTokens : config.maxTokens;
@@ -110,7 +120,11 @@ WindowPlan planWindow(const GroupConfig& config, int routeLanes) {
   plan.route.relayedManifests = offsets.take<uint32_t>(config.acrossTeams() ? manifests : 0);
   plan.route.picksPerBatch = static_cast<uint64_t>(config.maxTokens) * config.maxTopk;
   plan.route.picks = offsets.take<uint64_t>(teams * kBanks * plan.route.picksPerBatch);
+  placePipes(plan.combine, combineLanes, [&](PipeLayout& layout, uint64_t /*lanes*/) {
+    layout.returns = offsets.take<float>(kBanks * teams * plan.route.picksPerBatch);
+  });
 
+  plan.stagingOffset = offsets.take<char>(0);
   const auto placeRings = [&](RingRule rule, uint64_t largestStep, uint64_t lanes, uint64_t count) {
     const uint64_t share = roundUp(rule.rankBytes / lanes, kLineBytes);
     const uint64_t laneBytes = std::clamp(share, rule.shallowest * largestStep, kDeepestRing * largestStep);
@@ -127,9 +141,9 @@ WindowPlan planWindow(const GroupConfig& config, int routeLanes) {
     layout.rings = placeRings(combineRule(config), largestStep, lanes, teams);
     layout.outboxes = placeRings(networkRule(config), largestRecord, lanes, links);
     layout.inboxes = placeRings(networkRule(config), largestRecord, lanes, links);
-    layout.returns = offsets.take<float>(kBanks * teams * plan.route.picksPerBatch);
   });
-  plan.bytes = offsets.end();
+  plan.bytes = std::max(offsets.end(), plan.stagingOffset + wholeBatchBytes(config));
+  plan.stagingBytes = plan.bytes - plan.stagingOffset;
   return plan;
 }
 

@@ -72,7 +72,7 @@ Signal signalOf(const char* name, const ncclEpSignal_t* given, const Handle& han
   flags.requireEntries(parts);
   return {.flags = reinterpret_cast<int32_t*>(flags.data(space)),
           .parts = static_cast<int32_t>(std::min<size_t>(parts, kMaxRows)),
-          .rowsPerPart = signal.granularity};
+          .partSize = static_cast<int32_t>(std::min<size_t>(signal.granularity, kMaxRows))};
 }
 
 }  // namespace laneway::ht

@@ -203,6 +203,66 @@ DispatchPlan planDispatch(const Plan& group, const CallShape& shape) {
                          size_t{slotBytes} * (crew.producers + crew.consumers * pipe.slots.bundle)};
 }
 
+// All workers stage, and then all pull. They share the room as evenly as whole bundles allow.
+std::optional<DispatchByExperts> planByExperts(const Plan& group, const CallShape& shape, const PipePlan& pipe) {
+  const GroupConfig& config = group.config;
+  const Tiling& tiling = pipe.tiling;
+  const int lanes = config.sms.dispatchIn(shape.pass);
+  const Rings area{group.window.stagingOffset, group.window.stagingBytes / lanes / kLineBytes * kLineBytes};
+  const auto stagingOf = [&](uint32_t recordBytes) {
+    const uint64_t orderBytes = config.ranks * sizeof(uint32_t);
+    const uint64_t fitting = (area.laneBytes - kLineBytes) / (orderBytes + uint64_t{recordBytes} * tiling.tiles);
+    const uint64_t tokens = std::min<uint64_t>(fitting, config.maxTokens);
+    return Staging{static_cast<int32_t>(tokens), recordBytes, roundUp(tokens * orderBytes, kLineBytes)};
+  };
+  const uint32_t fitting = sharedRoom(config) / pipe.slots.bytes;
+  Slots slots = pipe.slots;
+  slots.bundle = bundleFor(divideUp<uint32_t>(fitting, pipe.crew.workers() + 2), Load(config, shape.topk),
+                           divideUp(shape.tokens, lanes), pipe.crew.workers());
+  const ExpertsPlan plan{area, stagingOf(tiling.recordBytes),
+                         stagingOf(tiling.weightsOffset + tiling.weightBytes - tiling.tileBytes), slots,
+                         std::min<int32_t>(pipe.crew.workers(), static_cast<int32_t>(fitting) / slots.bundle)};
+  if (plan.staged.tokens == 0) return std::nullopt;
+  const size_t room =
+      std::max(size_t{slots.bytes} * slots.bundle * plan.workers, config.localExperts() * sizeof(int32_t));
+  return {{plan, sharedStateBytes(config.ranks) + room}};
+}
+
+// The workers are split by the rows that each side sums. The ring holds a turn of each, and what a link carries while
+// their flags go round.
+CombineByColumns planByColumns(const Plan& group, const CallShape& shape, uint32_t partBytes) {
+  constexpr uint32_t kLongestList = 256;
+  constexpr uint32_t kRowsPerTurn = 64;
+  constexpr uint64_t kSteps = 320;
+  const GroupConfig& config = group.config;
+  const uint32_t terms = termsFor(config, shape.topk);
+  const uint32_t tileBytes = std::min(partBytes % kWidestColumnTile == 0 ? kWidestColumnTile : kNarrowestColumnTile,
+                                      roundUp(shape.rows.bytes, kLineBytes));
+  const uint64_t laneBytes = group.window.combine[shape.pass].rings.laneBytes;
+  const Ring ring = ringOf(tileBytes, terms, std::min(kSteps, laneBytes / tileBytes / terms));
+  const uint32_t bundle = std::min<uint32_t>(kLongestList / rowsPerTerm(config, shape), kThreadsPerWarp);
+  const uint32_t tokens =
+      std::clamp<uint32_t>(kRowsPerTurn / terms, 1, std::min<uint32_t>(ring.depth / 2, kThreadsPerWarp));
+  const uint32_t listed = std::max(bundle * rowsPerTerm(config, shape), tokens * terms) + kListedRowsInFlight;
+  const uint32_t slotBytes = listBytesFor<char*>(kThreadsPerWarp) + listBytesFor<ListedRow>(listed);
+  const int workers = std::min(group.workersOf(shape.entry), static_cast<int>(sharedRoom(config) / slotBytes));
+  const double pushing = 1.15 * shape.topk;
+  const auto wanted = static_cast<int>(std::lround(workers * pushing / (pushing + Load(config, shape.topk).arrivals)));
+  const int pushers = std::clamp(wanted, 2, workers - 2);
+  const Tiling rows{.rowBytes = shape.rows.bytes,
+                    .tileBytes = shape.rows.bytes,
+                    .scaleRowBytes = 0,
+                    .scaleTileBytes = 0,
+                    .tiles = 1,
+                    .byTiles = Divisor::of(1),
+                    .weightsOffset = 0,
+                    .weightBytes = 0,
+                    .recordBytes = 0};
+  return {{{{0, 0, slotBytes, static_cast<int32_t>(bundle)}, ring}, {pushers, workers - pushers}, 1, rows, {}},
+          static_cast<int>(tokens),
+          sharedStateBytes(config.ranks) + size_t{slotBytes} * workers};
+}
+
 CombinePlan planCombine(const Plan& group, const CallShape& shape) {
   const GroupConfig& config = group.config;
   const PipeLayout& layout = group.window.combine[shape.pass];

@@ -1,6 +1,8 @@
 // How one dispatch or combine cuts its rows, splits its warps, and uses the rings and shared memory.
 #pragma once
 
+#include <optional>
+
 #include "engine/core/payload.h"
 #include "engine/ht/plan.h"
 
@@ -23,6 +25,22 @@ struct DispatchPlan {
   size_t sharedBytes;
 };
 DispatchPlan planDispatch(const Plan& group, const CallShape& shape);
+
+// For a dispatch with a signal, whose plan for the rings is `pipe`. There is none if a lane cannot stage one token.
+struct DispatchByExperts {
+  ExpertsPlan plan;
+  size_t sharedBytes;
+};
+std::optional<DispatchByExperts> planByExperts(const Plan& group, const CallShape& shape, const PipePlan& pipe);
+
+// For a combine whose signal has parts of `partBytes`, a multiple of kNarrowestColumnTile.
+constexpr uint32_t kNarrowestColumnTile = 512;
+struct CombineByColumns {
+  PipePlan pipe;
+  int tokensPerTurn;
+  size_t sharedBytes;
+};
+CombineByColumns planByColumns(const Plan& group, const CallShape& shape, uint32_t partBytes);
 
 struct CombinePlan {
   PipePlan pipe;

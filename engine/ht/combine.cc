@@ -28,18 +28,34 @@ void addWeights(CombineCall& call, const CombineArguments& arguments, const Tens
   call.outputWeights = reinterpret_cast<float*>(gradients.data(space));
 }
 
-// The kernel could take any signal. These are the interface's rules.
 void addSignal(CombineCall& call, const Handle& handle, const CombineArguments& arguments, const Tensor& input,
                const AddressSpace& space) {
   const auto check = [&](uint32_t columns) {
+    const size_t widest = arguments.ownCall ? kNarrowestColumnTile : 2048;
     const size_t unit =
-        std::min<size_t>(roundUp(input.columns() * input.elementBytes(), 512), 2048) / input.elementBytes();
+        std::min(roundUp(input.columns() * input.elementBytes(), kNarrowestColumnTile), widest) / input.elementBytes();
     require(columns % unit == 0, "combine_signal.granularity is {}, but it must be a multiple of {}.", columns, unit);
     require(call.format == FormatId::kPlain && arguments.options.send_only == 0,
             "combine_signal allows neither a quant_recipe nor send_only.");
   };
   call.signal = signalOf("combine_signal", arguments.inputs.combine_signal, handle, space, NCCL_EP_SIGNAL_UNIT_COLUMNS,
                          input.columns(), check);
+  const size_t columns = std::min<size_t>(call.signal.partSize, roundUp(input.columns(), kWidestColumnTile));
+  call.signal.partSize = static_cast<int32_t>(columns * input.elementBytes());
+}
+
+// Returns the shared memory that it needs.
+size_t addPlan(CombineCall& call, const Plan& plan, const CallShape& shape) {
+  if (shape.entry == Entry::kCombineByColumns) {
+    const CombineByColumns planned = planByColumns(plan, shape, call.signal.partSize);
+    static_cast<PipePlan&>(call) = planned.pipe;
+    call.tokensPerTurn = planned.tokensPerTurn;
+    return planned.sharedBytes;
+  }
+  const CombinePlan planned = planCombine(plan, shape);
+  static_cast<PipePlan&>(call) = planned.pipe;
+  call.sums = planned.sums;
+  return planned.sharedBytes;
 }
 
 }  // namespace
@@ -68,17 +84,18 @@ void Handle::combine(const CombineArguments& arguments, CUstream stream) {
   offerWindow(call, plan.config, input, space, /*mayBeDirect=*/!rows.quantizes());
   addSignal(call, *this, arguments, input, space);
 
-  const Entry entry = combineEntry(summedDtype(input), call.format);
-  const CombinePlan planned =
-      planCombine(plan, {rows, shape().topk, entry, pass, call.tokens, call.window != nullptr, call.map.expertMajor});
-  static_cast<PipePlan&>(call) = planned.pipe;
-  call.sums = planned.sums;
+  call.dtype = summedDtype(input);
+  const bool byColumns = call.signal.flags != nullptr && !plan.config.acrossTeams();
+  const Entry entry = byColumns ? Entry::kCombineByColumns : combineEntry(call.dtype, call.format);
+  const size_t sharedBytes =
+      addPlan(call, plan, {rows, shape().topk, entry, pass, call.tokens, call.window != nullptr, call.map.expertMajor});
   call.layout = plan.window.combine[pass];
   call.picksPerBatch = plan.window.route.picksPerBatch;
-  call.signature = digestOf(rows.bytes, entry, call.format, call.weighing, call.map.expertMajor, call.tiling.tileBytes);
+  call.signature = digestOf(rows.bytes, entry, call.dtype, call.format, call.weighing, call.map.expertMajor,
+                            call.tiling.tileBytes, call.ring.recordBytes);
   Kernel kernel = group().kernel(plan.kernel(entry, pass));
   kernel.threads = call.crew.warps() * kThreadsPerWarp;
-  launch.run(kernel, call, planned.sharedBytes, domainOf(call));
+  launch.run(kernel, call, sharedBytes, domainOf(call));
 }
 
 }  // namespace laneway::ht

@@ -65,14 +65,24 @@ class DispatchBuilder {
     call_.rows = static_cast<int32_t>(std::min<size_t>({static_cast<size_t>(call_.rows), rows.rows(), weights.rows()}));
   }
 
-  void addSignal(const ncclEpSignal_t* given, const Tensor& outputTokens) {
+  // After all tensors of received rows. Peers may read `input` where it lies, unless it is null.
+  void addSignal(const ncclEpSignal_t* given, const Tensor* input, const Tensor& outputTokens, bool ownCall) {
     const auto check = [&](uint32_t rows) {
-      require(std::has_single_bit(rows) && call_.map.alignment % rows == 0,
-              "dispatch_signal.granularity is {}, but it must be a power of two that divides the alignment, {}.", rows,
-              call_.map.alignment);
+      require(std::has_single_bit(rows), "dispatch_signal.granularity is {}, but it must be a power of two.", rows);
+      require(ownCall || call_.map.alignment % rows == 0,
+              "dispatch_signal.granularity is {}, but it must be one that divides the alignment, {}. lanewayDispatch "
+              "takes any.",
+              rows, call_.map.alignment);
     };
     call_.signal =
         signalOf("dispatch_signal", given, handle_, space_, NCCL_EP_SIGNAL_UNIT_ROWS, outputTokens.rows(), check);
+    call_.offersByExperts = given != nullptr && !plan_.config.acrossTeams();
+    if (!call_.offersByExperts) return;
+    const auto rowsPerCounter = std::max<uint32_t>(call_.signal.partSize, divideUp(call_.rows, kRowCounters));
+    call_.counterBits = std::countr_zero(std::bit_ceil(rowsPerCounter));
+    if (input == nullptr || !input->liesInWindow(space_)) return;
+    call_.window = input->window(space_);
+    call_.windowOffset = input->windowOffset();
   }
 
   void treatUnusedRows(lanewayUnusedRows_t wanted) {
@@ -82,25 +92,41 @@ class DispatchBuilder {
   }
 
   Entry entryFor(RowSizes rows) const {
-    const bool byVectors =
-        rows.scaleBytes == 0 || (call_.inputScales.movesByVectors() && call_.outputScales.movesByVectors());
+    const bool stagesScalesAlone = call_.offersByExperts && call_.window != nullptr;
+    const bool byVectors = rows.scaleBytes == 0 || (call_.inputScales.movesByVectors() &&
+                                                    call_.outputScales.movesByVectors() && !stagesScalesAlone);
     return byVectors && !rows.quantizes() ? Entry::kDispatch : Entry::kDispatchQuantized;
   }
 
   void launch(RowSizes rows, Entry entry) {
     if (handle_.isEager() && shortest_) handle_.requireRoomForAllRows(*shortest_, launch_);
     call_.layout = plan_.window.dispatch[pass_];
-    const DispatchPlan planned =
-        planDispatch(plan_, {rows, call_.map.topk, entry, pass_, call_.tokens, call_.window != nullptr});
+    const CallShape shape{rows,  call_.map.topk, entry,
+                          pass_, call_.tokens,   call_.window != nullptr && !call_.offersByExperts};
+    const DispatchPlan planned = planDispatch(plan_, shape);
+    const size_t sharedBytes = std::max(planned.sharedBytes, addPlanByExperts(shape, planned.pipe));
     static_cast<PipePlan&>(call_) = planned.pipe;
     call_.direct = planned.direct;
     if (call_.tiling.tiles > 1) call_.outputScales.fitWordsTo(call_.tiling.scaleTileBytes);
     call_.signature = digestOf(rows.bytes, rows.scaleBytes, pass_, rows.format, call_.quantization.roundScales,
                                call_.map.expertMajor);
-    launch_.run(handle_.group().kernel(plan_.kernel(entry, pass_)), call_, planned.sharedBytes, domainOf(call_));
+    launch_.run(handle_.group().kernel(plan_.kernel(entry, pass_)), call_, sharedBytes, domainOf(call_));
   }
 
  private:
+  // Returns the shared memory that it needs.
+  size_t addPlanByExperts(const CallShape& shape, const PipePlan& pipe) {
+    if (!call_.offersByExperts) return 0;
+    const std::optional<DispatchByExperts> planned = planByExperts(plan_, shape, pipe);
+    if (!planned) {
+      call_.offersByExperts = false;
+      call_.window = nullptr;
+      return 0;
+    }
+    call_.byExperts = planned->plan;
+    return planned->sharedBytes;
+  }
+
   // Takes note of a tensor with a row for each received one.
   const Tensor& received(const Tensor& tensor) {
     if (!handle_.isEager()) tensor.requireAtLeastRows(handle_.capacity(), handle_.capacityName());
@@ -140,7 +166,8 @@ void Handle::dispatch(const DispatchArguments& arguments, CUstream stream) {
     requireAbsent(arguments.outputs.topk_idx, "outputs.topk_idx", "in a backward dispatch");
   }
   builder.treatUnusedRows(readEnum(arguments.extras.unused_rows, "options.unused_rows", LANEWAY_UNUSED_ROWS_ALL));
-  builder.addSignal(arguments.outputs.dispatch_signal, output);
+  builder.addSignal(arguments.outputs.dispatch_signal, payload.sizes.quantizes() ? nullptr : &payload.inputTokens,
+                    output, arguments.ownCall);
   builder.launch(payload.sizes, builder.entryFor(payload.sizes));
 }
 
@@ -157,7 +184,7 @@ void Handle::combineWeightedBackward(const ncclEpCombineInputs_t& forward, const
   builder.addTokens(input, output, rowBytes, /*mayBeDirect=*/false);
   builder.addForwardPass(rows, weights, rowWeights("gradients.topk_weights", gradients.topk_weights, output, 0));
   builder.treatUnusedRows(LANEWAY_UNUSED_ROWS_PADDING);
-  builder.addSignal(gradients.dispatch_signal, output);
+  builder.addSignal(gradients.dispatch_signal, &input, output, /*ownCall=*/true);
   builder.launch({rowBytes}, Entry::kDispatchGradients);
 }
 

@@ -13,6 +13,7 @@ constexpr int kMostRouteLanes = 16;
 constexpr int kUsualContexts = 32;
 // Of BF16, FP16 and FP32. With 32 warps a reducer has too few registers for its rows, and spills.
 constexpr std::array<int, kSummedDtypes> kCombineWarps{24, 24, 24};
+constexpr int kByColumnsWarps = 24;
 
 // Whole rows beat more warps, since a tile costs its warp about the same time whatever its size.
 int dispatchWarpsFor(const GroupConfig& config, int gateways) {
@@ -34,10 +35,10 @@ Plan::Plan(const GroupConfig& resolved)
   const BarrierPlan barriers(config.sms);
   const auto [bf16, fp16, fp32] = kCombineWarps;
   const int dispatch = dispatchWarpsFor(config, gateways);
-  addRowKernels({bf16, fp16, fp32, bf16, dispatch, dispatch, dispatch},
+  addRowKernels({bf16, fp16, fp32, bf16, dispatch, dispatch, dispatch, kByColumnsWarps},
                 formatted("constexpr int kTailSession = {}, kDispatchWarps = {};\n"
-                          "constexpr int kBf16Warps = {}, kFp16Warps = {}, kFp32Warps = {};\n{}",
-                          barriers.tailSession(), dispatch, bf16, fp16, fp32, config.pacing.lines()));
+                          "constexpr int kBf16Warps = {}, kFp16Warps = {}, kFp32Warps = {}, kByColumnsWarps = {};\n{}",
+                          barriers.tailSession(), dispatch, bf16, fp16, fp32, kByColumnsWarps, config.pacing.lines()));
   windowBytes = window.bytes;
   controlBytes = window.controlBytes;
   devComm.barrierSessions = barriers.sessionCount();

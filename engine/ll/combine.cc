@@ -17,7 +17,7 @@ void addInput(CombineCall& call, const Handle& handle, const Tensor& input, cons
 }  // namespace
 
 void Handle::combine(const CombineArguments& arguments, CUstream stream) {
-  const auto& [inputs, outputs, options, format, weighted] = arguments;
+  const auto& [inputs, outputs, options, format, ownCall, weighted] = arguments;
   requireUsage(!weighted,
                "this call needs the high-throughput algorithm. In low latency an expert-major ncclEpCombine weighs.");
   const bool quantizes = format != FormatId::kPlain;

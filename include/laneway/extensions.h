@@ -5,6 +5,7 @@
 #ifndef LANEWAY_EXTENSIONS_H_
 #define LANEWAY_EXTENSIONS_H_
 
+#include <laneway/watch.h>
 #include <nccl_ep.h>
 
 #ifdef __cplusplus
@@ -55,7 +56,9 @@ typedef struct {
  * tokens are then copied unread.
  *
  * `outputs->scales` has the rows of `outputs->tokens`, and a column for each scale. Where a scale is one byte, it may
- * instead be int32 with four scales in each column, the first in the low byte, and zeros after the last. */
+ * instead be int32 with four scales in each column, the first in the low byte, and zeros after the last.
+ *
+ * The granularity of a signal need not divide the alignment. */
 ncclResult_t lanewayDispatch(ncclEpHandle_t handle, const ncclEpDispatchInputs_t* inputs,
                              const ncclEpDispatchOutputs_t* outputs, const ncclEpLayoutInfo_t* layout_info,
                              const ncclEpDispatchConfig_t* config, const lanewayDispatchOptions_t* options,
@@ -66,6 +69,12 @@ ncclResult_t lanewayDispatchQuantized(ncclEpHandle_t handle, const ncclEpDispatc
                                       const ncclEpDispatchOutputs_t* outputs, const ncclEpLayoutInfo_t* layout_info,
                                       const ncclEpDispatchConfig_t* config, lanewayQuantization_t quantization,
                                       cudaStream_t stream);
+
+/* ncclEpCombine whose signal may have any multiple of 512 bytes as its granularity, such as 256 BF16 columns.
+ * `quant_recipe` is 0. With `inputs->topk_weights`, a forward HT call weighs as lanewayCombineWeighted does. */
+ncclResult_t lanewayCombine(ncclEpHandle_t handle, const ncclEpCombineInputs_t* inputs,
+                            const ncclEpCombineOutputs_t* outputs, const ncclEpCombineConfig_t* config,
+                            cudaStream_t stream);
 
 /* ncclEpCombine of BF16 rows that cross the links as MXFP8 or NVFP4, in both algorithms and every layout.
  * `quant_recipe` is 0. With `inputs->topk_weights`, a forward HT call weighs as lanewayCombineWeighted does. */
@@ -135,6 +144,9 @@ ncclResult_t lanewaySetCapacity(ncclEpHandle_t handle, size_t rows);
  * its dispatches take outputs of that many rows, never wait for the count, and may be captured. If more rows come than
  * an output has, the group fails. Local. */
 ncclResult_t lanewayExpectRows(ncclEpHandle_t handle, size_t rows);
+
+/* Gives what a kernel needs to wait for a dispatch's signal; see laneway/device.cuh. It lasts as long as the group. */
+ncclResult_t lanewayGetWatch(ncclEpGroup_t ep_group, lanewayWatch_t* watch);
 
 /* One rank's totals since its group was made. They are always kept and only grow, so subtract two readings for a span.
  * Each is a 1D int64 tensor in device or pinned host memory, or NULL to leave it out. */

@@ -32,7 +32,7 @@ typedef enum { NCCL_EP_FWD_PASS = 0, NCCL_EP_BWD_PASS = 1 } ncclEpPassDir_t;
 /* ON requires the dispatch output and the combine input to be NCCL windows. AUTO and OFF take any tensor. */
 typedef enum { NCCL_EP_ZERO_COPY_AUTO = 0, NCCL_EP_ZERO_COPY_OFF = 1, NCCL_EP_ZERO_COPY_ON = 2 } ncclEpZeroCopyMode_t;
 
-/* A hint on how HT moves rows. Laneway has one flow, and its results serve every value. */
+/* Every value gives the same results. PULL_PUSH makes room to stage a whole batch, for a dispatch with a signal. */
 typedef enum { NCCL_EP_HT_FLOW_AUTO = 0, NCCL_EP_HT_FLOW_PUSH_PULL = 1, NCCL_EP_HT_FLOW_PULL_PUSH = 2 } ncclEpHtFlow_t;
 
 /* Which HT calls take counters. Laneway always fixes the rows in ncclEpUpdateHandle. */

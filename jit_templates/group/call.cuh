@@ -14,11 +14,18 @@ constexpr uint64_t kOneEndedLane = uint64_t{1} << kEndedLanesShift;
 inline uint64_t ticket() { return (uint64_t{hw::launch()} << kRunningLanesBits | 1) % kOneEndedLane; }
 constexpr uint64_t runningLanes(uint64_t word) { return word % (1 << kRunningLanesBits); }
 
+inline bool runsAlone(uint64_t word) { return (word - runningLanes(word) * ticket()) % kOneEndedLane == 0; }
+
+// For one thread of each lane of an early kernel, before `beginCall`. It then sees all that earlier calls have done.
+inline void awaitEarlierCalls(const Peers& peers) {
+  pollAtMost(deadlineOf(peers), [&] { return runsAlone(hw::loadFlag(&peers.state->lanes)); });
+}
+
 // For one thread of each lane. Returns false if the group has failed.
 inline bool beginCall(const Peers& peers, Operation operation) {
   const uint64_t before = hw::add(&peers.state->lanes, ticket());
   const bool failed = hasFailed(peers);
-  if ((before - runningLanes(before) * ticket()) % kOneEndedLane == 0) return !failed;
+  if (runsAlone(before)) return !failed;
   failGroup(peers, {IncidentKind::kOverlap, operation});
   return false;
 }
@@ -27,6 +34,7 @@ inline bool beginCall(const Peers& peers, Operation operation) {
 // find the group failed.
 inline LANEWAY_APART bool takesClearing(const Peers& peers) {
   constexpr uint64_t kPatienceNs = 5'000'000'000;
+  reportLateTile(peers);
   const uint32_t own = hw::launch() | 1U << 31;
   const bool takes = hw::exchangeInOrder(&peers.state->clearing, own) != own;
   hw::tallyInOrder(&peers.state->lanes, kOneEndedLane - ticket());

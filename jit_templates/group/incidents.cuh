@@ -38,20 +38,31 @@ inline LANEWAY_APART void sendNotices(const Peers& peers, uint64_t notice) {
   }
 }
 
-// Fails the group, which ends every wait of this rank, and tells the host and the peers. Only the first incident
-// counts, and only for that one this returns true. It then waits for the host's log, since the program may end with the
-// kernel.
-inline LANEWAY_APART bool failGroup(const Peers& peers, Incident incident) {
+// Tells the host and the peers. It then waits for the host's log, since the program may end with the kernel.
+inline void reportFailure(const Peers& peers, const Incident& incident) {
   constexpr uint64_t kPatienceNs = 200'000'000;
   constexpr uint64_t kLoggingNs = 1'000'000'000;
-  if (hw::exchange(&peers.state->failed, 1) != 0) return false;
   IncidentRecord& record = peers.records[kFailureRecord];
   record.incident = incident;
   hw::postFlag(&record.posted, 1);
   sendNotices(peers, noticeOf(incident, incident.origin < 0 ? peers.rank : incident.origin));
   if constexpr (kAcrossTeams) flushAll(peers, kPatienceNs);
   pollAtMost(kLoggingNs, [&] { return hw::loadFlag(&record.logged) != 0; });
+}
+
+// Fails the group, which ends every wait of this rank. Only the first incident is reported, and only for that one this
+// returns true.
+inline LANEWAY_APART bool failGroup(const Peers& peers, Incident incident) {
+  if (hasFailed(peers) || hw::exchange(&peers.state->failed, 1) == 1) return false;
+  reportFailure(peers, incident);
   return true;
+}
+
+// Reports a failure that a kernel of the caller's has only marked.
+inline LANEWAY_APART void reportLateTile(const Peers& peers) {
+  const uint32_t mark = hw::peek(&peers.state->failed);
+  if (mark < kFirstLateTile || hw::exchange(&peers.state->failed, 1) == 1) return;
+  reportFailure(peers, {.kind = IncidentKind::kNoSignal, .operation = Operation::kDispatch, .found = mark - kFirstLateTile});
 }
 
 // Fails the group if a peer has forsaken this rank's call. A failure says more than a farewell, so it goes first.

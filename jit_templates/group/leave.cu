@@ -9,6 +9,7 @@ LANEWAY_KERNEL(leave, 1, LeaveCall) {
   const Peers& peers = call.peers;
   if (!leadsWarp()) return;
   const Incident farewell{.kind = IncidentKind::kLeft, .operation = call.refused, .found = peers.state->call};
+  reportLateTile(peers);
   if (!call.again && !hasFailed(peers)) sendNotices(peers, noticeOf(farewell, peers.rank));
   *call.drained = 1;
   if constexpr (kAcrossTeams) *call.drained = hasFailed(peers) || flushAll(peers, 0) ? 1 : 0;

@@ -1,5 +1,6 @@
 // Combine: pushers store each rank's row for a token into the ring at its home, and reducers there sum the rows.
 // The ring of a home in another team is at its relay.
+#include "jit_templates/ht/by_columns.cuh"
 #include "jit_templates/ht/direct.cuh"
 #include "jit_templates/ht/pushers.cuh"
 #include "jit_templates/ht/signal.cuh"
@@ -15,14 +16,15 @@ void postCredits(const CombineCall& call) {
 void listen(const CombineCall& call) {
   greet(call, /*publishes=*/call.weighing != Weighing::kNone);
   if (!hearGreetings(call, /*writer=*/false)) return;
+  if (!kAcrossTeams && call.signal.flags != nullptr) hw::letNextKernelLaunch();
   hearPeers(call, [&] { forOtherTeams(call.peers, [&](int team) { tendChannel(call, TeamSums{call}, team); }); });
 }
 
-template <class Push, class ReduceSlice>
-void playRole(const CombineCall& call, Push push, ReduceSlice reduceSlice) {
+template <class Push, class Reduce>
+void playRole(const CombineCall& call, Push push, Reduce reduce) {
   switch (call.crew.roleOf(Lane::warp())) {
     case Role::kProducer: return push();
-    case Role::kConsumer: return reduceTokens(call, reduceSlice);
+    case Role::kConsumer: return reduce();
     case Role::kProducersHerald: return postProgress<kProduced>(call);
     case Role::kConsumersHerald: return postCredits(call);
     case Role::kListener: return listen(call);
@@ -37,16 +39,19 @@ void movePlain(const CombineCall& call) {
     if (!awaitGreetings(call)) return;
     if (pipe().direct) return pullSums<Element>(call);
   }
-  playRole(
-      call, [&] { pushTerms<Element>(call); },
-      [](const Slice& slice, Addend* list) { slice.reducePlain<Element>(list); });
+  const auto reduceSlice = [](const Slice& slice, Addend* list) { slice.reducePlain<Element>(list); };
+  playRole(call, [&] { pushTerms<Element>(call); }, [&] { reduceTokens(call, reduceSlice); });
 }
 
 void moveQuantized(const CombineCall& call) {
   const auto reduceSlice = [&](const Slice& slice, Addend* list) {
     withQuantizer</*kCombining=*/true>(call.format, [&]<class Chosen>(Chosen) { slice.reduceQuantized<Chosen>(list); });
   };
-  playRole(call, [&] { pushQuantized(call); }, reduceSlice);
+  playRole(call, [&] { pushQuantized(call); }, [&] { reduceTokens(call, reduceSlice); });
+}
+
+void moveByColumns(const CombineCall& call) {
+  playRole(call, [&] { pushByColumns(call); }, [&] { reduceByColumns(call); });
 }
 
 // Collective over a warp. Nobody is to train on a failed call unawares.
@@ -62,10 +67,11 @@ bool finishTogether(const CombineCall& call) {
   return meet(call, spec::kTailSession) && peersPersist(call.peers);
 }
 
+// It reads nothing of the caller's but the row map before the first `awaitedParts` flags are set.
 template <void (*kMoveRows)(const CombineCall&)>
-void combine(const CombineCall& call) {
+void combine(const CombineCall& call, int awaitedParts) {
   openPipe(call, Operation::kCombine);
-  if (call.signal.flags != nullptr && pipe().failedAtEntry == 0) awaitSignal(call);
+  if (awaitedParts != 0 && pipe().failedAtEntry == 0) awaitSignal(call, awaitedParts);
   if (pipe().failedAtEntry == 0) {
     if (call.weighing != Weighing::kNone) sendReturns(call);
     kMoveRows(call);
@@ -79,11 +85,22 @@ void combine(const CombineCall& call) {
   if (Lane::warp() == 0) endCall(call.peers, completed && finishTogether(call), [&] { clearOutputs(call); });
 }
 
+// Only across teams does a signal come here.
+template <class Element>
+void combinePlain(const CombineCall& call) {
+  combine<movePlain<Element>>(call, kAcrossTeams ? call.signal.parts : 0);
+}
+
 }  // namespace
 
-LANEWAY_KERNEL(combine_bf16, spec::kBf16Warps, CombineCall) { combine<movePlain<Bf16>>(call); }
-LANEWAY_KERNEL(combine_fp16, spec::kFp16Warps, CombineCall) { combine<movePlain<Fp16>>(call); }
-LANEWAY_KERNEL(combine_fp32, spec::kFp32Warps, CombineCall) { combine<movePlain<Fp32>>(call); }
-LANEWAY_KERNEL(combine_quantized, spec::kBf16Warps, CombineCall) { combine<moveQuantized>(call); }
+LANEWAY_KERNEL(combine_bf16, spec::kBf16Warps, CombineCall) { combinePlain<Bf16>(call); }
+LANEWAY_KERNEL(combine_fp16, spec::kFp16Warps, CombineCall) { combinePlain<Fp16>(call); }
+LANEWAY_KERNEL(combine_fp32, spec::kFp32Warps, CombineCall) { combinePlain<Fp32>(call); }
+LANEWAY_KERNEL(combine_quantized, spec::kBf16Warps, CombineCall) { combine<moveQuantized>(call, 0); }
+LANEWAY_EARLY_KERNEL(combine_by_columns, spec::kByColumnsWarps, CombineCall) {
+  if (kAcrossTeams) return;
+  if (call.crew.roleOf(Lane::warp()) == Role::kListener && leadsWarp()) awaitEarlierCalls(call.peers);
+  combine<moveByColumns>(call, 1);
+}
 
 }  // namespace laneway::ht

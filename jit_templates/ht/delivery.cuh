@@ -11,6 +11,10 @@ inline bool carriesWeights(const Tiling& tiling, const Tile& tile) {
   return tiling.weightBytes != 0 && tile.index == 0;
 }
 
+inline uint32_t recordBytesOf(const Tiling& tiling, const Tile& tile) {
+  return tiling.weightsOffset + (carriesWeights(tiling, tile) ? tiling.weightBytes : 0);
+}
+
 // One thread's part in delivering a record. The jobs of a bundle have their own slots and sharers, so a warp delivers
 // all of them at once.
 struct Delivery {
@@ -151,34 +155,51 @@ void deliver(const DispatchCall& call, Copy& copy, const Delivery& delivery) {
   });
 }
 
-// The row at a place of a zone's padding, or -1 if the padding is shorter.
-inline int32_t paddingRow(const RowMap& map, int expert, int place) {
-  const Zone zone = map.zones[expert];
-  return zone.count + place < paddedRows(map, zone.count) ? zone.start + zone.count + place : -1;
-}
+// This lane's share of the rows that pad the zones, and of those after the last. Some places have no row.
+class UnusedRows {
+ public:
+  UnusedRows(const DispatchCall& call, bool padding, bool tail)
+      : call_(call),
+        longestPadding_(padding ? lesser(call.map.alignment - 1, call.rows) : 0),
+        tail_(tail ? call.rows - lesser(greater(call.map.header->totalRows, 0), call.rows) : 0) {}
 
-// Writes zeros to this warp's share of the rows that pad the zones, and of those after the last.
+  bool empty() const { return tail_ + longestPadding_ == 0; }
+
+  // Deals the rows over `sharers`, of which the caller is one, as `use(row)`.
+  template <class Use>
+  void deal(int sharer, int sharers, Use use) const {
+    const uint32_t places = tail_ + call_.map.localExperts * longestPadding_;
+    LANEWAY_ROLLED
+    for (uint32_t place = sharer * Lane::kCount + Lane::number(); place < places; place += sharers * Lane::kCount) {
+      const int32_t row = place < tail_ ? call_.rows - 1 - place : paddingAt(place - tail_);
+      if (within(row, call_.rows)) use(row);
+    }
+  }
+
+ private:
+  int32_t paddingAt(uint32_t place) const {
+    const Zone zone = call_.map.zones[place / longestPadding_];
+    const int32_t inZone = zone.count + static_cast<int32_t>(place % longestPadding_);
+    return inZone < paddedRows(call_.map, zone.count) ? zone.start + inZone : -1;
+  }
+
+  const DispatchCall& call_;
+  uint32_t longestPadding_;
+  uint32_t tail_;
+};
+
+// Collective over the warp, which is one of `warps` that share the rows. They have landed when it returns.
 template <bool kAnyLayout>
-void zeroUnusedRows(const DispatchCall& call, const Slot& slot) {
-  const RowMap& map = call.map;
-  const uint32_t longestPadding = call.zeroesPadding ? lesser(map.alignment - 1, call.rows) : 0;
-  const uint32_t tail = call.zeroesTail ? call.rows - lesser(greater(map.header->totalRows, 0), call.rows) : 0;
-  const uint32_t candidates = tail + map.localExperts * longestPadding;
-  if (candidates == 0) return;
+void zeroRows(const DispatchCall& call, const Slot& slot, const UnusedRows& rows, int warp, int warps) {
+  if (rows.empty()) return;
   Copy copy;
   copy.clear(slot.tile(), call.tiling.recordBytes, Sharer::among(1));
-  LANEWAY_ROLLED
-  for (uint32_t index = Lane::warp() * Lane::kCount + Lane::number(); index < candidates;
-       index += call.crew.workers() * Lane::kCount) {
-    const int32_t row = index < tail
-                            ? call.rows - 1 - index
-                            : paddingRow(map, (index - tail) / longestPadding, (index - tail) % longestPadding);
-    if (!within(row, call.rows)) continue;
+  rows.deal(warp, warps, [&](int32_t row) {
     Sharer::alone().deal(static_cast<int>(call.tiling.tiles), [&](int step) {
       storeRows<kAnyLayout>(call, copy, {slot, tileAt(call.tiling, step), {row, 0, false, false}, Sharer::among(1)});
     });
     if (leadsWarp() && call.outputWeights != nullptr && call.outputIds == nullptr) call.outputWeights[row] = 0;
-  }
+  });
 }
 
 // Gives this lane's share of the flat rows after the last token no experts and no weights.

@@ -2,8 +2,9 @@
 // Those in other teams pull it from their relay, to which the gateway has put it.
 //
 // In a direct call the stagers write each tile to its final rows instead. Only scales and weights then take the ring,
-// and its flags say that the rows have landed.
+// and its flags say that the rows have landed. With signals the call goes by experts, and takes no ring.
 #include "jit_templates/group/writers.cuh"
+#include "jit_templates/ht/by_experts.cuh"
 #include "jit_templates/ht/counters.cuh"
 #include "jit_templates/ht/gateway.cuh"
 #include "jit_templates/ht/row_kinds.cuh"
@@ -11,10 +12,6 @@
 
 namespace laneway::ht {
 namespace {
-
-uint32_t recordBytesOf(const Tiling& tiling, const Tile& tile) {
-  return tiling.weightsOffset + (carriesWeights(tiling, tile) ? tiling.weightBytes : 0);
-}
 
 // What crosses the network: this rank's records as they lie in its ring, which the whole team there then reads.
 struct StagedRecords {
@@ -124,11 +121,7 @@ void pullRows(const DispatchCall& call) {
     next = walk.next();
     copy.endLoads();
     readUpTo(next.firstStep());
-    if constexpr (requires { &Rows::deliverBundle; }) {
-      Rows::deliverBundle(call, copy, first, bundle);
-    } else {
-      deliver<Rows::kAnyLayout>(call, copy, {slot, staged.tile, job.arrival(), sharer});
-    }
+    deliverJobs<Rows>(call, copy, first, bundle, {slot, staged.tile, job.arrival(), sharer});
   }
 }
 
@@ -139,11 +132,27 @@ void postCredits(const DispatchCall& call) {
 }
 
 // The lane counts as a writer from before it hears the greetings until it ends.
-void listen(const DispatchCall& call) {
-  const bool writer = call.window != nullptr;
+bool isWriter(const DispatchCall& call) { return call.window != nullptr && !call.offersByExperts; }
+
+// Collective over a warp.
+bool exchangeGreetings(const DispatchCall& call) {
   greet(call, /*publishes=*/false);
-  if (writer && leadsWarp()) beginWriting(call.peers);
-  if (!hearGreetings(call, writer)) return;
+  if (isWriter(call) && leadsWarp()) beginWriting(call.peers);
+  return hearGreetings(call, isWriter(call));
+}
+
+// Collective over the lane.
+bool agreesOnExperts(const DispatchCall& call) {
+  if (Lane::warp() == 0) {
+    postPosition(call, kProduced, 0, /*publishes=*/false);
+    exchangeGreetings(call);
+  }
+  Lane::sync();
+  return pipe().byExperts;
+}
+
+void listen(const DispatchCall& call) {
+  if (call.offersByExperts ? pipe().greeted == 0 : !exchangeGreetings(call)) return;
   hearPeers(call, [&] {
     forOtherTeams(call.peers, [&](int team) { tendChannel(call, StagedRecords{call}, team); });
     relayProgress(call);
@@ -175,23 +184,30 @@ LANEWAY_APART void clearOutputs(const DispatchCall& call) {
 }
 
 template <class Rows>
+void dispatchByRings(const DispatchCall& call) {
+  playRole<Rows>(call);
+  if (Lane::warp() < call.crew.workers()) {
+    zeroRows<Rows::kAnyLayout>(call, firstSlotOf(call), {call, call.zeroesPadding, call.zeroesTail}, Lane::warp(),
+                               call.crew.workers());
+  }
+  if (call.markUnusedRows) markUnusedRows(call);
+  if (!Lane::isLast()) return;
+  writeCounters(call.map, call.counters);
+  uncountDroppedRows(call.map, ownSeat(call.peers), call.counters);
+}
+
+template <class Rows>
 void runDispatch(const DispatchCall& call) {
   openPipe(call, Operation::kDispatch);
-  const bool began = pipe().failedAtEntry == 0;
-  if (began) {
-    playRole<Rows>(call);
-    if (Lane::warp() < call.crew.workers()) zeroUnusedRows<Rows::kAnyLayout>(call, firstSlotOf(call));
-    if (call.markUnusedRows) markUnusedRows(call);
-    if (Lane::isLast()) {
-      writeCounters(call.map, call.counters);
-      uncountDroppedRows(call.map, ownSeat(call.peers), call.counters);
-    }
+  if (pipe().failedAtEntry == 0) {
+    const bool byExperts = !kAcrossTeams && call.offersByExperts && agreesOnExperts(call);
+    byExperts ? dispatchByExperts<Rows>(call) : dispatchByRings<Rows>(call);
   }
   Lane::sync();
   if (Lane::warp() != 0) return;
-  if (began && call.window != nullptr && leadsWarp()) endWriting(call.peers);
+  if (pipe().failedAtEntry == 0 && isWriter(call) && leadsWarp()) endWriting(call.peers);
   endCall(call.peers, hasCompleted(call), [&] { clearOutputs(call); });
-  if (call.signal.flags != nullptr) raiseSignal(call);
+  if (call.signal.flags != nullptr) finishSignal(call);
 }
 
 }  // namespace

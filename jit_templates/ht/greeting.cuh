@@ -1,9 +1,10 @@
-// The start of a dispatch or combine: each lane tells the same lane of every rank which call it is in, and whether its
-// received rows lie in a window.
+// The start of a dispatch or combine: each lane tells the same lane of every rank which call it is in, and what it
+// offers.
 //
-// If all ranks offer the same window the call is direct: homes write and read those rows where they lie. Every rank
-// hears every offer, so all decide alike. Greetings have two banks, since no rank ends a call before all have begun it.
-// Those from another team come to the relay, which passes them on. A call across teams is never direct.
+// If all ranks offer to dispatch by experts, they do. If all offer the same window the call is direct: the peers write
+// and read that tensor where it lies. Every rank hears every offer, so all decide alike. Greetings have two banks,
+// since no rank ends a call before all have begun it. Those from another team come to the relay, which passes them on.
+// A call across teams is never direct.
 #pragma once
 
 #include "jit_templates/ht/pipe.cuh"
@@ -14,7 +15,8 @@ namespace laneway::ht {
 // Collective over a warp. With `publishes`, whoever hears the greeting also sees what the lane has written.
 inline LANEWAY_APART void greet(const PipeCall& call, bool publishes) {
   const bool offers = call.window != nullptr;
-  const uint64_t flag = flagValue(pipe().call, pipe().signature + (offers ? 1 : 0));
+  const uint64_t flag = flagValue(
+      pipe().call, pipe().signature + (offers ? kOffersWindow : 0) + (call.offersByExperts ? kOffersByExperts : 0));
   const int self = ownSeat(call.peers);
   forOtherTeams(call.peers, [&](int team) {
     Channel::onRail(call.peers, team).putWord(greetingAt(call, Lane::number(), self), flag);
@@ -23,10 +25,10 @@ inline LANEWAY_APART void greet(const PipeCall& call, bool publishes) {
   warpFor(spec::kTeamSize, [&](int place) {
     Greeting* greeting = greetingIn(pipe().windows[place], call, self);
     if (offers) {
-      const int32_t first = lesser(greater(call.map.firstRows[place], 0), call.rows);
+      const int32_t first = call.offersByExperts ? 0 : lesser(greater(call.map.firstRows[place], 0), call.rows);
       hw::storePeer(&greeting->windowKey, hw::windowKey(call.peers, call.window));
       hw::storePeer(&greeting->offset, call.windowOffset + static_cast<uint64_t>(first) * call.tiling.rowBytes);
-      hw::storePeer(&greeting->rows, int64_t{call.rows - first});
+      hw::storePeer(&greeting->rows, int64_t{call.offersByExperts ? call.tokens : call.rows - first});
     }
     offers || publishes ? hw::postFlag(&greeting->flag, flag) : hw::postCredit(&greeting->flag, flag);
   });
@@ -71,6 +73,7 @@ inline LANEWAY_APART bool hearGreetings(const PipeCall& call, bool writer) {
   if constexpr (kAcrossTeams) relayGreetings(call);
   bool heard = true;
   bool direct = !kAcrossTeams && call.window != nullptr;
+  bool byExperts = call.offersByExperts;
   warpFor(spec::kRanks, [&](int index) {
     // Teammates come first, since one without a routing relays nothing.
     const int seat = kAcrossTeams ? (seatAt(ownTeam(call.peers), 0) + index) % spec::kRanks : index;
@@ -81,20 +84,23 @@ inline LANEWAY_APART bool hearGreetings(const PipeCall& call, bool writer) {
       return isBehindRelay(call.peers, seat) && greetingFrom(call, relayOf(call.peers, seat)) < 0;
     };
     heard = heard && awaitPeers(call, [&] { return meter((words = greetingFrom(call, seat)) >= 0, relayIsLate); });
-    if (heard && words / 2 != pipe().signature / 2) {
+    if (heard && words >> kOfferBits != pipe().signature >> kOfferBits) {
       failCall(call, IncidentKind::kMismatch, rankAt(call.peers, seat));
       heard = false;
     }
-    direct = direct && heard && words % 2 == 1 &&
+    byExperts = byExperts && (words & kOffersByExperts) != 0;
+    direct = direct && heard && (words & kOffersWindow) != 0 &&
              hw::loadPeer(&greeting->windowKey) == hw::windowKey(call.peers, call.window);
     if (!direct) return;
     pipe().offers[seat] = {hw::windowOn(call.window, seat) + hw::loadPeer(&greeting->offset),
                            hw::loadPeer(&greeting->rows)};
   });
   direct = warpAll(direct);
+  byExperts = warpAll(byExperts);
   if (!warpAll(heard) || (direct && writer && !peersPersist(call.peers))) return false;
   if (leadsWarp()) {
     if (direct) pipe().direct = true;
+    if (byExperts) pipe().byExperts = true;
     hw::announce(&pipe().greeted, 1);
   }
   // Whatever any thread of this warp announces from here on also publishes `direct`.

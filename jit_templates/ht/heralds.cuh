@@ -45,17 +45,22 @@ inline uint32_t awaitWorkers(const PipeCall& call, Side side, uint32_t steps) {
   return hw::warpMin(least);
 }
 
+// Tells every teammate how far a side has come. With `publishes`, they then see what this warp has seen written.
+inline void postPosition(const PipeCall& call, Side side, uint32_t position, bool publishes) {
+  paceFlag();
+  warpFor(spec::kTeamSize, [&](int place) {
+    uint64_t* flag = flagIn(pipe().windows[place], call.layout, side, Lane::number(), ownSeat(call.peers));
+    const uint64_t value = flagValue(pipe().call, position);
+    publishes ? hw::postFlag(flag, value) : hw::postCredit(flag, value);
+  });
+}
+
 // A herald's work. Its first flag says that this rank has made the call, so that no peer blames it for another's
 // absence.
 template <Side kSide>
 void postProgress(const PipeCall& call) {
   for (uint32_t position = 0;;) {
-    paceFlag();
-    warpFor(spec::kTeamSize, [&](int place) {
-      uint64_t* flag = flagIn(pipe().windows[place], call.layout, kSide, Lane::number(), ownSeat(call.peers));
-      const uint64_t value = flagValue(pipe().call, position);
-      position != 0 && kSide == kProduced ? hw::postFlag(flag, value) : hw::postCredit(flag, value);
-    });
+    postPosition(call, kSide, position, position != 0 && kSide == kProduced);
     if (position == kFinished) return;
     position = awaitWorkers(call, kSide, position == 0 && kSide == kProduced ? call.firstSteps : position + 1);
     if (position == 0) return;

@@ -208,7 +208,7 @@ struct WeightedRow {
 struct Signal {
   int32_t* flags;  // null if there are none
   int32_t parts;
-  int32_t rowsPerPart;  // of a dispatch
+  int32_t partSize;  // rows in a dispatch, and bytes of each row in a combine
 };
 
 // What a record passes through.
@@ -233,8 +233,11 @@ struct PipeCall : PipePlan {
   PipeLayout layout;
   RowMap map;
   Signal signal;
-  void* window;  // if not null, the tensor of received rows lies at `windowOffset` in it, and peers may use it there
+  // If not null, a tensor lies at `windowOffset` in it, and peers may use it there. That is the tensor of received
+  // rows, or in a dispatch by experts the input.
+  void* window;
   uint64_t windowOffset;
+  bool offersByExperts;
   const char* input;
   const float* inputWeights;  // null if the call has none, or no rows
   float* outputWeights;
@@ -243,8 +246,26 @@ struct PipeCall : PipePlan {
   int32_t rows;  // of the tensors of received rows; at most the capacity
 };
 
+// A lane's part of the staging area: uint32_t[tokens][home] for the order of its jobs, and then the records.
+struct Staging {
+  int32_t tokens;  // of the lane, in one round
+  uint32_t recordBytes;
+  uint64_t recordsOffset;
+};
+
+// How a dispatch by experts moves its rows; see by_experts.cuh. Ranks agree on the staging.
+struct ExpertsPlan {
+  Rings area;
+  Staging staged;
+  Staging inPlace;  // its records lack their tiles
+  Slots slots;
+  int32_t workers;
+};
+
 struct DispatchCall : PipeCall {
-  Transit direct;  // its records lack their tiles, and its slots lie within those of each puller
+  ExpertsPlan byExperts;
+  int32_t counterBits;  // each counter of landed rows is for 2^this
+  Transit direct;       // its records lack their tiles, and its slots lie within those of each puller
   Counters counters;
   Strided output;
   Strided inputScales;
@@ -281,10 +302,21 @@ struct SumPlan {
   int32_t directWorkers;
 };
 
+// One row of a list of sums; see sum_list.cuh.
+struct alignas(kVectorBytes) ListedRow {
+  const char* row;
+  float weight;
+  int16_t target;  // of the sum that it ends, or -1
+  bool copies;     // it is a whole sum, and keeps its bits
+};
+constexpr int kListedRowsInFlight = 8;
+
 struct CombineCall : PipeCall {
+  int32_t tokensPerTurn;  // of a reducer by columns
   SumPlan sums;
   char* output;
   uint64_t picksPerBatch;
+  Dtype dtype;
   Weighing weighing;
   FormatId format;
 };

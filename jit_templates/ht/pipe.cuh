@@ -45,12 +45,15 @@ struct PipeState {
   ChannelState channels[kTeams];
   uint32_t relayed[kAcrossTeams ? spec::kRanks : 1];  // [team][place]: the landed steps that a teammate knows of
   int32_t claimedBundles;                             // see walk.cuh
+  Run round;                                          // see by_experts.cuh
+  int32_t roundJobs;
   uint32_t call;
   uint32_t signature;
-  uint32_t greeted;     // by every rank, which makes `offers` valid, and `direct` if this rank offers a window
+  uint32_t greeted;     // by every rank, which makes `offers`, `direct` and `byExperts` valid if this rank offers them
   uint32_t entered;     // every teammate has left the rings of the last call
   Operation operation;  // for reports
   bool direct;
+  bool byExperts;
   uint32_t failedAtEntry;
 };
 inline PipeState& pipe() { return Lane::state<PipeState>(); }
@@ -102,6 +105,10 @@ inline int64_t progressOf(const PipeCall& call, int laneIndex, int seat) {
 
 inline LANEWAY_APART void reportTimeout(const PipeCall& call) {
   if (hasFailed(call.peers)) return;  // saves the search
+  LANEWAY_ROLLED
+  for (int part = 0; pipe().operation == Operation::kCombine && part < call.signal.parts; ++part) {
+    if (hw::loadSignal(call.signal.flags + part) != part) return failCall(call, IncidentKind::kNoSignal, -1, part);
+  }
   failCall(call, IncidentKind::kTimeout,
            suspect(call.peers, [&](int seat, int laneIndex) { return progressOf(call, laneIndex, seat); }));
 }
@@ -125,8 +132,11 @@ inline bool awaitWord(const PipeCall& call, const uint32_t* word, uint32_t least
   return hw::observe(word) >= least || pollWord(call, word, least);
 }
 
-// The low bit of a greeting's flag says that it offers a window, and the rest are the signature.
-constexpr uint32_t signatureOf(uint32_t call, uint32_t update) { return (call + update * 0x9E3779B1) << 1; }
+// The low bits of a greeting's flag say what it offers, and the rest are the signature.
+constexpr uint32_t kOffersWindow = 1;
+constexpr uint32_t kOffersByExperts = 2;
+constexpr int kOfferBits = 2;
+constexpr uint32_t signatureOf(uint32_t call, uint32_t update) { return (call + update * 0x9E3779B1) << kOfferBits; }
 
 // For one thread.
 inline void checkEntry(const PipeCall& call, Operation operation) {
@@ -141,7 +151,7 @@ inline void checkEntry(const PipeCall& call, Operation operation) {
   pipe().operation = operation;
   pipe().greeted = pipe().entered = 0;
   pipe().claimedBundles = 0;
-  pipe().direct = false;
+  pipe().direct = pipe().byExperts = false;
   pipe().failedAtEntry = healthy && prepared && received <= call.rows ? 0 : 1;
   if (!prepared) {
     failCall(call, IncidentKind::kUnprepared, -1, call.tokens, header.stamp == map.stamp ? batch : -1);

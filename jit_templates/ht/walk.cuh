@@ -51,21 +51,16 @@ class Walk {
         first_(-windowWords()),
         ahead_(fetch(hw::thread())) {}
 
-  // Collective over the warp.
+  // Both are collective over the warp. After the end, `again` gives this warp's first bundle of another walk.
   Bundle next() {
-    int bundle = claim() - passed_;
-    while (bundle * bundleJobs() >= window_.count()) {
-      const int bundles = divideUp(window_.count(), bundleJobs());
-      passed_ += bundles;
-      bundle -= bundles;
-      first_ += windowWords();
-      if (first_ >= end_) return {0, {kFinished, 0, 0}};
-      window_ = WarpBitmap(jobsIn(ahead_, first_ + hw::thread()));
-      ahead_ = fetch(first_ + windowWords() + hw::thread());
-    }
-    const int earlier = bundle * bundleJobs();
-    const int jobs = lesser(bundleJobs(), window_.count() - earlier);
-    return {jobs, jobAt(window_.find(earlier + lesser(sharer_.job, jobs - 1)))};
+    claimed_ = claim();
+    return claimedBundle();
+  }
+  Bundle again() {
+    first_ = -windowWords();
+    ahead_ = fetch(hw::thread());
+    window_ = {};
+    return claimedBundle();
   }
 
   Sharer sharerOf(const Bundle& bundle) const {
@@ -81,6 +76,22 @@ class Walk {
     uint32_t prompt;
     uint32_t lagging;
   };
+
+  Bundle claimedBundle() {
+    int bundle = claimed_ - passed_;
+    while (bundle * bundleJobs() >= window_.count()) {
+      const int bundles = divideUp(window_.count(), bundleJobs());
+      passed_ += bundles;
+      bundle -= bundles;
+      first_ += windowWords();
+      if (first_ >= end_) return {0, {kFinished, 0, 0}};
+      window_ = WarpBitmap(jobsIn(ahead_, first_ + hw::thread()));
+      ahead_ = fetch(first_ + windowWords() + hw::thread());
+    }
+    const int earlier = bundle * bundleJobs();
+    const int jobs = lesser(bundleJobs(), window_.count() - earlier);
+    return {jobs, jobAt(window_.find(earlier + lesser(sharer_.job, jobs - 1)))};
+  }
 
   int bundleJobs() const { return lesser(rules_.bundle, hw::kWarpWidth); }
   uint32_t windowWords() const {
@@ -153,6 +164,7 @@ class Walk {
   Words ahead_;     // this thread's of the next window
   WarpBitmap window_;
   int passed_ = 0;  // the bundles before the window
+  int claimed_ = 0;
   int kept_ = 0;
 };
 

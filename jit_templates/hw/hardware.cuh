@@ -11,6 +11,14 @@
     name##Body(call);                                                                                                  \
   }                                                                                                                    \
   __forceinline__ void name##Body(const Call& call)
+// The same for a kernel that may run beside the one before it. It waits last, so that later work still follows both.
+#define LANEWAY_EARLY_KERNEL(name, warps, Call)                                                                        \
+  __forceinline__ void name##Body(const Call& call);                                                                   \
+  extern "C" __global__ void __launch_bounds__((warps) * kThreadsPerWarp, 1) name(const __grid_constant__ Call call) { \
+    name##Body(call);                                                                                                  \
+    asm volatile("griddepcontrol.wait;" ::: "memory");                                                                 \
+  }                                                                                                                    \
+  __forceinline__ void name##Body(const Call& call)
 #define LANEWAY_UNROLL _Pragma("unroll")
 // Left to itself the compiler unrolls short run-time loops 16 times, and the roles no longer fit the instruction cache.
 #define LANEWAY_ROLLED _Pragma("unroll 1")
@@ -66,7 +74,7 @@ inline uint64_t nanoseconds() {
 inline void pause() { __nanosleep(100); }
 // The polls between two looks at the clock.
 constexpr uint32_t kPollsPerCheck = 64;
-// Once every block has called this, the stream's next kernel may take SMs, though it still waits for this one's end. So
+// Once every block has called this, the stream's next kernel may take SMs, even if it then waits for this one's end. So
 // call it only once every peer has begun the call, since a peer may share the GPU and need those SMs.
 inline void letNextKernelLaunch() { asm volatile("griddepcontrol.launch_dependents;"); }
 inline void trap() { __trap(); }
@@ -137,7 +145,7 @@ inline int32_t loadSignal(const int32_t* flag) {
   return value;
 }
 
-// Counts one block as finished and returns how many were before it, whose work it then sees.
+// Counts one block or row as finished and returns how many were before it, whose work it then sees.
 inline uint32_t countFinished(uint32_t* word) {
   uint32_t before = 0;
   asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(before) : "l"(word) : "memory");

@@ -38,6 +38,7 @@ def new_group(
     sms: int,
     timeout_ns: int,
     masks: bool,
+    stage_whole_batch: bool = False,
 ) -> Group:
     """Collective. `explain` makes an exception of each of its messages. Rows beyond a capacity are dropped."""
 
@@ -85,6 +86,8 @@ def dispatch(
     round_scales: bool = False,
     zero_unused_rows: bool = False,
     skip_padding: bool = False,
+    flags: Tensor | None = None,
+    granularity: int = 0,
     backward: bool = False,
     send_only: bool = False,
 ) -> None:
@@ -103,6 +106,8 @@ def combine(
     row_weights: Tensor | None = None,
     weights: Tensor | None = None,
     quantization: int = 0,
+    flags: Tensor | None = None,
+    granularity: int = 0,
     backward: bool = False,
     send_only: bool = False,
 ) -> None:
@@ -122,6 +127,7 @@ def combine_weighted_backward(
     row_weight_grads: Tensor,
 ) -> None: ...
 def sms(group: Group, /) -> int: ...
+def watch(group: Group, /) -> tuple[int, int]: ...
 def sends(group: Group, /) -> int:
     """Return the number of the latest call with `send_only`. The group keeps its tensors until it is completed."""
 

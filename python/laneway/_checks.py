@@ -5,10 +5,12 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
+from laneway._communicator import count
 from laneway._connection import Shape
 from laneway._formats import COMBINED, DISPATCHED
 from laneway._library import Error
 from laneway._received import Received
+from laneway._signals import Signal
 
 TOKEN_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 ID_DTYPES = (torch.int64, torch.int32)
@@ -66,6 +68,16 @@ class Checks:
         rows = self._rows("results", results, quantization, COMBINED, None)
         if rows != self._received(received).tokens.shape[0]:
             raise Error(f"results has {rows} rows, but received.tokens has {received.tokens.shape[0]}.")
+
+    def signal(self, signal: object) -> Signal:
+        if not isinstance(signal, Signal):
+            raise Error(f"signal is {type(signal).__name__}, but must be a Signal.")
+        if self._shape.low_latency or self._shape.flat or torch.compiler.is_compiling():
+            raise Error("a signal needs the expert-major layout of high throughput, and code that is not compiled.")
+        if not require_tensor("signal.flags", signal.flags, self._device, (torch.int32,), 1).is_contiguous():
+            raise Error("signal.flags must be contiguous.")
+        count("signal.granularity", signal.granularity)
+        return signal
 
     @staticmethod
     def _received(received: object) -> Received:

@@ -11,6 +11,7 @@ from laneway import _binding
 from laneway._communicator import connect, find_device
 from laneway._library import Error
 from laneway._messages import explainer
+from laneway._signals import Watch
 from laneway._streams import stream_finder
 from laneway._tensors import allocator_finder
 
@@ -30,6 +31,9 @@ _explain = explainer(
         "dispatch_output_per_expert_alignment": "alignment",
         "topk_idx": "ids",
         "inputs.tokens": "the input",
+        "dispatch_signal": "signal",
+        "combine_signal": "signal",
+        "the signal tensor": "signal.flags",
         "handle_mem": "received.routing",
         "must be destroyed": "must be closed",
         "destroyed its group": "closed its group",
@@ -55,6 +59,7 @@ class Shape:
     zeroes_unused_rows: bool
     column_major_scales: bool
     masks: bool
+    stages_whole_batch: bool
 
     @property
     def local_experts(self) -> int:
@@ -81,6 +86,8 @@ class Connection:
         self.shape = shape
         self.fixed_rows, self.local_experts = shape.fixed_rows, shape.local_experts
         self.dispatch_zeroes = shape.zeroes_unused_rows and shape.has_few_unused_rows
+        self.followed_inputs: object = None
+        """Those of the latest dispatch with a signal. A kernel that runs beside it must not get their memory."""
         self.device = find_device()
         self.stream, self.allocator = stream_finder(self.device), allocator_finder(self.device)
         self._communicator = connect(members, self.device, timeout_ns)
@@ -98,8 +105,10 @@ class Connection:
                 sms=sms,
                 timeout_ns=timeout_ns,
                 masks=shape.masks,
+                stage_whole_batch=shape.stages_whole_batch,
             )
             undo.callback(_binding.close, self.group)
+            self.sms, self.watch = _binding.sms(self.group), Watch(*_binding.watch(self.group))
             self.kind, self.routing_bytes = _binding.new_handle_kind(
                 self.group, flat=shape.flat, topk=shape.topk, alignment=shape.alignment, max_tokens=0
             )

@@ -17,7 +17,7 @@ NO_GRADIENT = (
 
 
 def keep_for_dispatch(ctx: Context, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> None:
-    tokens, _, weights, _, routing, _, _, anchored, group = inputs
+    tokens, _, weights, _, routing, *_, anchored, group = inputs
     rows, row_scales = output[:2]
     ctx.save_for_backward(routing)
     ctx.set_materialize_grads(False)
@@ -41,11 +41,11 @@ def differentiate_dispatch(ctx: Context, *grads: Maybe) -> tuple[Maybe, ...]:
         shape = connection_of(group).shape
         weight_grads = routing.new_zeros((count, shape.topk) if shape.flat else (count,), dtype=torch.float32)
     token_grads, weight_grads = _operators.dispatch_backward(row_grads, weight_grads, routing, batch, group)
-    return None if only_weights else token_grads, None, weight_grads, *[None] * 6
+    return None if only_weights else token_grads, None, weight_grads, *[None] * 8
 
 
 def keep_for_combine(ctx: Context, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    results, weights, _, routing, _, _, group = inputs
+    results, weights, _, routing, *_, group = inputs
     ctx.call = group, results.shape[0]
     ctx.save_for_backward(routing, *(() if weights is None else (results, weights)))
 
@@ -56,8 +56,8 @@ def differentiate_combine(ctx: Context, sum_grads: Tensor) -> tuple[Maybe, ...]:
         raise Error(NO_BACKWARD)
     routing, *weighed = ctx.saved_tensors
     if weighed:
-        return *_operators.combine_backward(sum_grads, *weighed, routing, group), *[None] * 5
-    return _operators.dispatch(sum_grads, None, None, None, routing, count, "", False, group)[0], *[None] * 6
+        return *_operators.combine_backward(sum_grads, *weighed, routing, group), *[None] * 7
+    return _operators.dispatch(sum_grads, None, None, None, routing, None, 0, count, "", False, group)[0], *[None] * 8
 
 
 def refuse_gradients(ctx: Context, *grads: Maybe) -> None:

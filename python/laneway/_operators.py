@@ -65,13 +65,13 @@ def route(connection: Connection, new: Allocate, launches: bool, ids: Tensor) ->
 
 
 @operator(
-    "(Tensor tokens, Tensor? scales, Tensor? weights, Tensor? total, Tensor routing, SymInt? count, str quantization, "
-    "bool anchored, str group) -> (Tensor rows, Tensor? row_scales, Tensor? anchor, Tensor? row_weights, "
-    "Tensor? row_ids, Tensor? counts)"
+    "(Tensor tokens, Tensor? scales, Tensor? weights, Tensor? total, Tensor routing, Tensor? flags, int granularity, "
+    "SymInt? count, str quantization, bool anchored, str group) -> (Tensor rows, Tensor? row_scales, Tensor? anchor, "
+    "Tensor? row_weights, Tensor? row_ids, Tensor? counts)"
 )
 def dispatch(
     connection: Connection, new: Allocate, launches: bool, tokens: Tensor, scales: Maybe, weights: Maybe,
-    total: Tensor, routing: Tensor, count: int | None, quantization: str, anchored: bool,
+    total: Tensor, routing: Tensor, flags: Maybe, granularity: int, count: int | None, quantization: str, anchored: bool,
 ) -> tuple[Maybe, ...]:  # fmt: skip
     """Without a `count` it waits for the `total`. Without `weights` it moves only the rows."""
     if count is None:
@@ -90,9 +90,12 @@ def dispatch(
             clear_unused(connection, count, rows, row_scales, row_weights, row_ids=row_ids)
         if anchor is not None:
             anchor[:1, :1].zero_()
+        tokens, weights = dense(tokens), None if weights is None else weights.contiguous()
+        if flags is not None:
+            connection.followed_inputs = [tensor.detach() for tensor in (tokens, scales, weights) if tensor is not None]
         _binding.dispatch(
             connection.group, connection.stream(), connection.kind, routing=routing,
-            tokens=dense(tokens), scales=scales, weights=None if weights is None else weights.contiguous(),
+            tokens=tokens, scales=scales, weights=weights, flags=flags, granularity=granularity,
             rows=rows, row_scales=row_scales, row_weights=row_weights, row_ids=row_ids, counts=counts,
             quantization=DISPATCHED[quantization].number if quantization else 0,
             backward=weights is None, zero_unused_rows=connection.dispatch_zeroes,
@@ -138,12 +141,12 @@ def dispatch_low_latency(
 
 
 @operator(
-    "(Tensor results, Tensor? weights, Tensor ids, Tensor routing, str quantization, bool send_only, str group) "
-    "-> Tensor"
+    "(Tensor results, Tensor? weights, Tensor ids, Tensor routing, Tensor? flags, int granularity, str quantization, "
+    "bool send_only, str group) -> Tensor"
 )
 def combine(
     connection: Connection, new: Allocate, launches: bool, results: Tensor, weights: Maybe, ids: Tensor,
-    routing: Tensor, quantization: str, send_only: bool,
+    routing: Tensor, flags: Maybe, granularity: int, quantization: str, send_only: bool,
 ) -> Tensor:  # fmt: skip
     sums = new_matrix(new, ids.shape[0], results.shape[1], results.dtype)
     if launches:
@@ -151,6 +154,7 @@ def combine(
         _binding.combine(
             connection.group, connection.stream(), connection.kind, routing=routing,
             ids=ids.contiguous() if low_latency else None, rows=dense(results), sums=sums,
+            flags=flags, granularity=granularity,
             weights=weights if low_latency else None, row_weights=None if low_latency else weights,
             quantization=COMBINED[quantization] if quantization else 0, send_only=send_only,
         )  # fmt: skip

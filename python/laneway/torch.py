@@ -14,12 +14,15 @@ from laneway._communicator import LONGEST_TIMEOUT_NS, count, find_device, member
 from laneway._connection import Connection, Shape, connection_of, register, unregister
 from laneway._library import Error
 from laneway._received import Received, Statistics
+from laneway._signals import Signal, Watch
 from laneway._streams import Pending, Result, device_module, is_capturing, lend, new_side_stream, start_on
 
-__all__ = ["Group", "Pending", "Received", "Statistics"]
+__all__ = ["Group", "Pending", "Received", "Signal", "Statistics", "Watch"]
 
 Dispatched = Literal["fp8", "fp8_ue8m0", "mxfp8"] | None
 Combined = Literal["mxfp8", "nvfp4"] | None
+Flags = tuple[Tensor | None, int]
+_NO_FLAGS: Flags = None, 0
 
 _gradients.register()
 
@@ -48,6 +51,7 @@ class Group:
         layout: Literal["expert_major", "flat"] = "expert_major",
         column_major_scales: bool = False,
         masks: bool = False,
+        stage_whole_batch: bool = False,
     ) -> None:
         """Connect the ranks of `process_group`, or else of the default one, on the current CUDA device.
 
@@ -71,6 +75,8 @@ class Group:
                 token, and `combine` then applies no weights. Low latency is expert-major.
             column_major_scales: Stores `received.scales` transposed, as FP8 matrix products want them.
             masks: In low latency, go on without a rank that fails or is late by `timeout`, then 100 s by default.
+            stage_whole_batch: Takes memory for one batch, so that a dispatch with a signal flags its first rows at
+                once. Without it, that holds only for a batch that fits the group's buffers.
         """
         members = members_of(process_group)
         rows = None if isinstance(capacity, str) and capacity == "exact" else capacity
@@ -84,6 +90,8 @@ class Group:
                 raise Error("a low-latency group takes neither capacity nor alignment.")
             if layout == "flat" and (low_latency or alignment != 1):
                 raise Error("the flat layout takes neither low_latency nor alignment.")
+            if stage_whole_batch and low_latency:
+                raise Error("stage_whole_batch needs low_latency=False.")
             if masks and not low_latency:
                 raise Error("masks need low_latency=True.")
             if timeout is not None and not (isinstance(timeout, timedelta) and timeout > timedelta()):
@@ -103,6 +111,7 @@ class Group:
                 zeroes_unused_rows=zero_unused_rows,
                 column_major_scales=column_major_scales,
                 masks=bool(masks),
+                stages_whole_batch=bool(stage_whole_batch),
             )
 
         shape = on_all_ranks(members, checked_shape)[members.rank()]
@@ -112,8 +121,13 @@ class Group:
         connection = Connection(members, shape, sms or 0, timeout_ns)
         self.device: torch.device = connection.device
         """Where the tensors must be: the GPU, or the CPU on the emulator."""
+        self.dtype: torch.dtype = dtype
         self.local_experts: range = range(members.rank() * local, (members.rank() + 1) * local)
         """The experts that this rank holds."""
+        self.sms: int = connection.sms
+        """The SMs that a call takes."""
+        self.watch: Watch = connection.watch
+        """For a kernel that follows a dispatch. It lasts until the group is closed."""
         if low_latency:
             self._block_offsets = torch.tensor(range(0, local * block, block), dtype=torch.int32, device=self.device)
         self._checks = Checks(shape, self.device)
@@ -128,47 +142,54 @@ class Group:
         *,
         quantization: Dispatched = None,
         scales: Tensor | None = None,
+        signal: Signal | None = None,
     ) -> Received:
         """Send `tokens` [B, hidden] to the experts that `ids` [B, topk] names. A negative id names none.
 
         `weights` [B, topk] are for the `combine` that follows. B may differ between ranks and calls, and may be 0.
         A `quantization` turns BF16 tokens into E4M3 on their way. Tokens that are quantized already come with `scales`.
+        With a `signal`, the rows come expert by expert, and the next kernel on the stream may start beside the call.
         """
         self._checks.dispatch(tokens, ids, weights, quantization, scales)
+        flags = _NO_FLAGS if signal is None else self._checks.signal(signal)
         if self._shape.low_latency:
             return self._dispatch_low_latency(tokens, ids, weights, quantization, scales, send_only=False)
         routed = _operators.route(ids, self._name)
-        return self._deliver(routed, tokens, ids, weights, quantization, scales, self._row_count())
+        return self._deliver(routed, tokens, ids, weights, quantization, scales, self._row_count(), flags)
 
     def redispatch(
-        self, tokens: Tensor, received: Received, *, quantization: Dispatched = None, scales: Tensor | None = None
+        self,
+        tokens: Tensor,
+        received: Received,
+        *,
+        quantization: Dispatched = None,
+        scales: Tensor | None = None,
+        signal: Signal | None = None,
     ) -> Received:
         """Send other `tokens` of the same batch the way that `received` came. It needs no routing and never waits."""
         self._checks.redispatch(tokens, received, quantization, scales)
+        flags = _NO_FLAGS if signal is None else self._checks.signal(signal)
         if self._shape.low_latency:
             return self._dispatch_low_latency(tokens, received.ids, received.weights, quantization, scales, False)
         anchored = quantization is not None and tokens.requires_grad and torch.is_grad_enabled()
         rows, row_scales, anchor, _, _, _ = _operators.dispatch(
-            tokens,
-            scales,
-            None,
-            None,
-            received.routing,
-            received.tokens.shape[0],
-            quantization or "",
-            anchored,
-            self._name,
-        )
+            tokens, scales, None, None, received.routing, *flags, received.tokens.shape[0], quantization or "",
+            anchored, self._name,
+        )  # fmt: skip
         return Received(rows, *received[1:8], row_scales, quantization, anchor)
 
-    def combine(self, results: Tensor, received: Received, *, quantization: Combined = None) -> Tensor:
+    def combine(
+        self, results: Tensor, received: Received, *, quantization: Combined = None, signal: Signal | None = None
+    ) -> Tensor:
         """Return [B, hidden]: for each of this rank's tokens, the weighted sum of its experts' results.
 
         `results` has a row for each of `received.tokens`. Those that belong to no expert are not read. In the flat
         layout, the caller has weighted and summed each row's experts. With a `quantization`, BF16 rows travel as that.
+        With a `signal`, the call may start beside the kernel before it, whose tensors must not have been freed yet.
         """
         self._checks.combine(results, received, quantization)
-        return self._combine(results, received, quantization, send_only=False)
+        flags = _NO_FLAGS if signal is None else self._checks.signal(signal)
+        return self._combine(results, received, quantization, False, flags)
 
     def start_dispatch(
         self,
@@ -270,12 +291,12 @@ class Group:
 
     def _deliver(
         self, routed: tuple[Tensor, ...], tokens: Tensor, ids: Tensor, weights: Tensor,
-        quantization: Dispatched, scales: Tensor | None, row_count: int | None,
+        quantization: Dispatched, scales: Tensor | None, row_count: int | None, flags: Flags = _NO_FLAGS,
     ) -> Received:  # fmt: skip
         counts, offsets, total, routing = routed
         anchored = quantization is not None and tokens.requires_grad and torch.is_grad_enabled()
         rows, row_scales, anchor, row_weights, experts, kept = _operators.dispatch(
-            tokens, scales, weights.float(), total, routing, row_count, quantization or "", anchored, self._name
+            tokens, scales, weights.float(), total, routing, *flags, row_count, quantization or "", anchored, self._name
         )
         counts = counts if kept is None else kept
         return Received(
@@ -298,10 +319,12 @@ class Group:
             rows, counts, self._block_offsets, None, weights.float(), ids, routing, None, row_scales, quantization
         )
 
-    def _combine(self, results: Tensor, received: Received, quantization: Combined, send_only: bool) -> Tensor:
+    def _combine(
+        self, results: Tensor, received: Received, quantization: Combined, send_only: bool, flags: Flags = _NO_FLAGS
+    ) -> Tensor:
         weights = None if self._shape.flat else received.weights
         sums: Tensor = _operators.combine(
-            results, weights, received.ids, received.routing, quantization or "", send_only, self._name
+            results, weights, received.ids, received.routing, *flags, quantization or "", send_only, self._name
         )
         return sums
 

@@ -29,7 +29,6 @@ EMULATOR_VARIABLES = {
     "NCCL_EP_COMM_SMS": "3",
     # Without this vLLM asks PyTorch's NCCL communicator for a network, and a Gloo group has none.
     "EP_DISABLE_GIN": "1",
-    "TRITON_INTERPRET": "1",
     "VLLM_TARGET_DEVICE": "cpu",
     # The packages are installed without bytecode, and compiling it is most of an import.
     "PYTHONDONTWRITEBYTECODE": "",

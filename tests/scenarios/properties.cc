@@ -74,14 +74,19 @@ void runInterleaved(const Trial& trial, const OwnedGroup& group, const std::vect
   std::deque<Layer> layers;
   std::vector<OwnedHandle> handles;
   for (const Workload& workload : workloads) {
+    const Shape& shape = workload.shape();
     const bool windows = !trial.lowLatency && dice.oneIn(2);
+    const bool signals = !trial.lowLatency && shape.expertMajor && dice.oneIn(2);
     layers.emplace_back(trial.rank, workload,
                         CallStyle{.idDtype = dice.among({ncclInt32, ncclInt64}),
                                   .counterDtype = dice.among({ncclInt32, ncclInt64}),
                                   .globalIds = dice.oneIn(2),
                                   .sendOnly = dice.oneIn(2),
                                   .tokensInWindow = windows,
-                                  .resultsInWindow = windows});
+                                  .resultsInWindow = windows,
+                                  .signalRows = signals ? 1 << dice.upTo(5) : 0,
+                                  .signalColumns = signals && shape.combinedAs == LANEWAY_QUANT_NONE ? 256 : 0,
+                                  .inputInWindow = signals && dice.oneIn(2)});
     handles.push_back(initHandle(group, workload.shape()));
   }
   trial.rank.meet();

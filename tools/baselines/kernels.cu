@@ -1,5 +1,5 @@
-// The kernels that the benchmark measures the library against: permuting rows, unpermuting them, putting them,
-// and copying them over a paced link.
+// The benchmark's own kernels: permuting rows, unpermuting them, putting them, copying them over a paced link, and
+// timing a signal.
 #include "jit_templates/group/lane.cuh"
 #include "jit_templates/group/poll.cuh"
 #include "jit_templates/rows/copy.cuh"
@@ -156,6 +156,24 @@ LANEWAY_KERNEL(paced_chain, kCopyWarps, PacedCall) {
     beginLoad(copy, other.source, call.pieceBytes, {own.clocks, other.clocks});
     copy.endLoads();
   }
+}
+
+LANEWAY_KERNEL(reset_flags, 1, FlagsCall) {
+  warpFor(call.parts, [&](int part) { call.flags[part] = -1; });
+  if (leadsWarp()) *call.time = hw::nanoseconds();
+}
+
+// A rank without rows gets no flag, and takes no time.
+LANEWAY_EARLY_KERNEL(await_flag, 1, FlagsCall) {
+  constexpr uint64_t kPatienceNs = 100'000'000;
+  bool seen = false;
+  const uint64_t start = hw::nanoseconds();
+  while (warpAll(!seen && hw::nanoseconds() - start < kPatienceNs)) {
+    const auto* flags = reinterpret_cast<const uint32_t*>(call.flags);
+    for (int part = hw::thread(); part < call.parts; part += hw::kWarpWidth)
+      seen = seen | (hw::peek(flags + part) != ~0U);
+  }
+  if (seen = !warpAll(!seen); leadsWarp()) *call.time = seen ? hw::nanoseconds() - *call.time : 0;
 }
 
 }  // namespace laneway::baselines

@@ -61,4 +61,10 @@ struct PacedCall {
   bool loads;  // from the others' sources, and otherwise it stores into their targets
 };
 
+struct FlagsCall {
+  int32_t* flags;
+  int32_t parts;
+  uint64_t* time;  // when the flags were reset, and then the nanoseconds until the first was seen
+};
+
 }  // namespace laneway::baselines

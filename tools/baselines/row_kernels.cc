@@ -39,6 +39,8 @@ BaselineKernel BaselineKernel::summing(const Device& device, ncclDataType_t dtyp
   return load(device, formatted("sum_{}", dtypeName(dtype)).c_str(), blocks, baselines::kSumWarps, 0);
 }
 
+BaselineKernel BaselineKernel::ofOneWarp(const Device& device, const char* name) { return load(device, name, 1, 1, 0); }
+
 Pieces piecesFor(const Kernel& kernel, size_t rowBytes, size_t rows) {
   constexpr size_t kUnit = 1024;
   const size_t warps = static_cast<size_t>(kernel.blocks) * kernel.threads / kThreadsPerWarp;

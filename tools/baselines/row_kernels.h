@@ -18,6 +18,7 @@ namespace laneway {
 struct BaselineKernel : Kernel {
   static BaselineKernel copying(const Device& device, const char* name, int blocks, const Pacing& pacing = {});
   static BaselineKernel summing(const Device& device, ncclDataType_t dtype, int blocks);
+  static BaselineKernel ofOneWarp(const Device& device, const char* name);
 
   size_t sharedBytes = 0;
 };

@@ -6,6 +6,7 @@
 #include "tools/baselines/other_library.h"
 #include "tools/baselines/paced_copy.h"
 #include "tools/baselines/permuting.h"
+#include "tools/bench/first_flag.h"
 
 namespace laneway {
 namespace {
@@ -65,7 +66,10 @@ class CaseRun {
       Layer layer(rank_, workload_,
                   {.sendOnly = chosen.sendOnly,
                    .tokensInWindow = chosen.window,
-                   .resultsInWindow = chosen.window && !chosen.shape.lowLatency});
+                   .resultsInWindow = chosen.window && !chosen.shape.lowLatency,
+                   .signalRows = chosen.signalRows,
+                   .signalColumns = chosen.signalColumns,
+                   .inputInWindow = chosen.window && chosen.signalRows != 0});
       runLaneway(layer);
       if (!options_.baselines.against.empty()) runOther(OtherLibrary(options_.baselines.against), layer);
     }
@@ -97,6 +101,8 @@ class CaseRun {
       result_.laneway.timings[step] = measureStep(rank_, own.value(), step, options_.rounds);
       if (machine_.emulated) result_.traffic[step] = rank_.gather(rank_.takeTraffic());
     }
+    if (machine_.emulated || result_.chosen.signalRows == 0) return;
+    result_.firstFlagUs = timeFirstFlag(rank_, layer.dispatchSignal.flags, [&] { own.value().queue(kDispatchStep); });
   }
 
   void runOther(const OtherLibrary& library, Layer& layer) {

@@ -52,6 +52,7 @@ struct BenchResult {
   uint64_t bufferBytes = 0;
   int compiledPrograms = 0;
   Score laneway{};
+  std::optional<double> firstFlagUs{};  // of a dispatch with a signal, on a GPU
   std::vector<Score> baselines{};
   SelfCheck selfCheck{};  // of a paced link
   // Only from the emulator: [rank][peer].

@@ -120,7 +120,13 @@ void BenchCommand::declareModes(CLI::App& app) {
   Rounds& rounds = options_.rounds;
   app.add_option("--team-size", cases_.teamSize, "Splits the LSA teams, as NCCL_LSA_TEAM_SIZE does")
       ->check(CLI::Range(1, kMaxRanks));
-  app.add_flag("--window", cases_.chosen.window, "Receive into a window; ht: also combine from one");
+  app.add_flag("--window", cases_.chosen.window,
+               "Receive into a window; ht: also combine from one, and with a signal dispatch from one");
+  app.add_option("--signal-rows", cases_.chosen.signalRows, "ht: dispatch flags each tile of this many rows")
+      ->check(CLI::Range(1, 1 << 15));
+  app.add_option("--signal-columns", cases_.chosen.signalColumns,
+                 "ht: combine takes blocks of this many columns, all ready at once")
+      ->check(CLI::Range(1, 1 << 20));
   app.add_flag("--backward", shape.backward, "ht: the backward pass of both calls");
   app.add_flag("--weighted", shape.weighted,
                "ht: apply weights in combine; with --backward, dispatch makes its gradients");
@@ -140,7 +146,8 @@ void BenchCommand::declareModes(CLI::App& app) {
 
 void BenchCommand::declareBaselines(CLI::App& app) {
   Baselines& baselines = options_.baselines;
-  app.add_option("--against", baselines.against, "Also time the libnccl_ep.so at this path");
+  app.add_option("--against", baselines.against, "Also time the libnccl_ep.so at this path")
+      ->excludes("--signal-rows", "--signal-columns");
   app.add_flag("--fused-counters", baselines.countersInDispatch,
                "ht: give that library the counters in dispatch, not in Update")
       ->needs("--against");

@@ -31,6 +31,7 @@ Case runnable(const Case& chosen, const DeviceLimits& device) {
   part.sms = sms / kModelScale;
   part.tokens /= kModelScale;
   part.shape.tokens /= kModelScale;
+  part.signalRows = divideUp(chosen.signalRows, kModelScale);
   part.pacing.gbPerS /= kModelScale;
   // The rings are those that a rank with such a link has.
   const double usual =

@@ -34,6 +34,7 @@ std::string timeTable(const BenchResult& result) {
                       step == kRouteStep ? "-" : formatted("{:.1f}", timing.gigabytesPerSecond(result.payloadBytes)),
                       timing.hostUs);
   }
+  if (result.firstFlagUs) text += formatted("The dispatch's first flag came after {:.1f} us.\n", *result.firstFlagUs);
   return text;
 }
 

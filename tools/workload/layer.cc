@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "jit_templates/parameters.h"
+
 namespace laneway {
 namespace {
 
@@ -40,7 +42,7 @@ bool needsOptions(const Shape& shape, const CallStyle& style) {
       !shape.quantizes() &&
       (shape.scaleBytes() % 16 != 0 || elementBytesOf(shape.forwardedDtype) != 4 || shape.forwardedDtype == ncclInt32);
   return unusual || isFp4(shape) || shape.columnMajorScales || shape.packedScales || style.countsUnpadded ||
-         shape.unusedRows != LANEWAY_UNUSED_ROWS_PADDING;
+         shape.unusedRows != LANEWAY_UNUSED_ROWS_PADDING || style.signalRows > shape.alignment;
 }
 ncclEpCombQuant_t combineRecipe(const Shape& shape) {
   if (shape.combinedAs != (shape.lowLatency ? LANEWAY_QUANT_NVFP4 : LANEWAY_QUANT_MXFP8) ||
@@ -82,6 +84,12 @@ CounterTensors::CounterTensors(const Stream& stream, const Shape& shape, const C
   info.recv_total_counter = total.get();
 }
 
+OwnedSignal::OwnedSignal(const Stream& stream, int granularity, int extent)
+    : flags(stream, ncclInt32, sizes(granularity == 0 ? 0 : divideUp(extent, granularity))) {
+  signal.granularity = granularity;
+  signal.signal = flags.get();
+}
+
 Layer::Layer(const Rank& rank, const Workload& workload, const CallStyle& style)
     : Layer(rank, workload.shape(), style) {
   load(workload);
@@ -89,7 +97,8 @@ Layer::Layer(const Rank& rank, const Workload& workload, const CallStyle& style)
 
 Layer::Layer(const Rank& rank, const Shape& shape, const CallStyle& style)
     : ids(rank.stream(), style.idDtype, sizes(shape.tokens, shape.topk)),
-      tokens(rank.stream(), shape.dtype, sizes(shape.tokens, shape.hidden)),
+      tokens(rank.stream(), shape.dtype, sizes(shape.tokens, shape.hidden), style.inputInWindow ? rank.comm() : nullptr,
+             style.inputInWindow ? style.skippedBytes : 0),
       scales(rank.stream(), shape.scaleDtype(), sizes(shape.tokens, shape.quantizes() ? 0 : shape.scalesPerRow())),
       globalScale(rank.stream(), ncclFloat32, sizes(1)),
       weights(rank.stream(), weightDtype(shape), sizes(shape.tokens, shape.topk)),
@@ -106,11 +115,14 @@ Layer::Layer(const Rank& rank, const Shape& shape, const CallStyle& style)
                     shape.weighted || shape.backward ? rowWeightSizes(shape, !shape.weighted) : sizes(0)),
       combined(rank.stream(), shape.dtype, sizes(shape.tokens, shape.hidden)),
       weightGradients(rank.stream(), ncclFloat32, sizes(shape.tokens, shape.topk)),
+      dispatchSignal(rank.stream(), style.signalRows, shape.rowCapacity()),
+      combineSignal(rank.stream(), style.signalColumns, shape.hidden),
       updateCounters(rank.stream(), shape, style),
       dispatchCounters(rank.stream(), shape, style),
       rank_(rank),
       style_(style) {
   fillStructs(shape);
+  combineSignal.flags.writeNumbers([](size_t part) { return static_cast<double>(part); });
   if (isFp4(shape)) globalScale.writeNumbers([](size_t /*index*/) { return kGlobalScale; });
 }
 
@@ -127,6 +139,8 @@ void Layer::fillStructs(const Shape& shape) {
   dispatchOutputs.topk_weights =
       given(experts && !weighsInCombine && (!shape.backward || shape.weighted), receivedWeights);
   dispatchOutputs.topk_idx = given(experts && !shape.expertMajor && !shape.backward, receivedIds);
+  dispatchOutputs.dispatch_signal = dispatchSignal.given();
+  combineInputs.combine_signal = combineSignal.given();
   combineInputs.tokens = given(experts, results);
   combineInputs.topk_weights = given(shape.weighted || shape.backward, resultWeights);
   combineOutputs.tokens = combined.get();
@@ -188,7 +202,8 @@ void Layer::load(const Workload& workload) {
     std::ranges::copy(workload.scales(self, static_cast<int>(row)), bytes.begin());
   });
   receivedIds.writeNumbers([](size_t /*index*/) { return kUntouchedId; });
-  for (const DeviceTensor* output : {&receivedTokens, &receivedScales, &receivedWeights, &combined, &weightGradients})
+  for (const DeviceTensor* output :
+       {&receivedTokens, &receivedScales, &receivedWeights, &combined, &weightGradients, &dispatchSignal.flags})
     output->poison();
   for (const CounterTensors* counters : {&updateCounters, &dispatchCounters}) {
     for (const DeviceTensor* output :
@@ -245,6 +260,7 @@ void Layer::startCombine(const OwnedHandle& handle) const {
                                                  shape.combinedAs, rank_.stream().get()));
   }
   auto* call = shape.weighted && !shape.backward ? lanewayCombineWeighted : ncclEpCombine;
+  if (style_.signalColumns * elementBytesOf(shape.dtype) % 2048 != 0) call = lanewayCombine;
   if (shape.attentionRanks != 0) call = hasExperts() ? ncclEpAfReturn : ncclEpAfCombine;
   expectSuccess(call(handle.get(), &combineInputs, &combineOutputs, &combineConfig, rank_.stream().get()));
 }

@@ -21,6 +21,10 @@ struct CallStyle {
   bool resultsInWindow = false;
   size_t skippedBytes = 0;  // at the start of each of those three
   bool countsUnpadded = false;
+  // High throughput, expert-major: the granularity of each call's signal, or 0. The combine's flags start as set.
+  int signalRows = 0;
+  int signalColumns = 0;
+  bool inputInWindow = false;
 };
 
 void writeTokens(const DeviceTensor& tokens, const Workload& workload, int home);
@@ -36,6 +40,19 @@ struct CounterTensors {
   DeviceTensor total;
   DeviceTensor unpadded;
   ncclEpLayoutInfo_t info = NCCL_EP_LAYOUT_INFO_INIT;
+};
+
+// Its flags start as -1.
+struct OwnedSignal {
+  // For `extent` rows or columns. With a granularity of 0 it has no flags.
+  OwnedSignal(const Stream& stream, int granularity, int extent);
+
+  ncclEpSignal_t* given() { return signal.granularity != 0 ? &signal : nullptr; }
+  // Fails unless just the first `parts` flags are set.
+  void expectSet(size_t parts) const;
+
+  DeviceTensor flags;
+  ncclEpSignal_t signal = NCCL_EP_SIGNAL_INIT;
 };
 
 class Layer {
@@ -82,6 +99,8 @@ class Layer {
   DeviceTensor resultWeights;  // the same, for a weighted or backward combine
   DeviceTensor combined;
   DeviceTensor weightGradients;
+  OwnedSignal dispatchSignal;
+  OwnedSignal combineSignal;
   CounterTensors updateCounters;
   CounterTensors dispatchCounters;
   ncclEpDispatchInputs_t dispatchInputs = NCCL_EP_DISPATCH_INPUTS_INIT;

@@ -3,6 +3,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "tools/workload/layer.h"
 
@@ -27,6 +28,12 @@ void expectNumbers(const char* name, const DeviceTensor& tensor, const std::vect
 }
 
 }  // namespace
+
+void OwnedSignal::expectSet(size_t parts) const {
+  std::vector<int> wanted(flags.rows(), -1);
+  std::iota(wanted.begin(), wanted.begin() + static_cast<ptrdiff_t>(parts), 0);
+  expectNumbers("a signal's flags", flags, wanted);
+}
 
 void Layer::checkCounters(const CounterTensors& counters, const std::vector<int>& expertRows) const {
   const Shape& shape = workload().shape();
@@ -134,6 +141,8 @@ void Layer::checkDispatch() const {
   rank_.stream().synchronize();
   checkReceivedTokens();
   checkReceivedScales();
+  if (const size_t rows = style_.signalRows; rows != 0)
+    dispatchSignal.expectSet((received().rows.size() + rows - 1) / rows);
   if (!hasExperts()) return;
   if (workload().shape().backward) {
     if (workload().shape().weighted) checkRowWeightGradients();

@@ -28,6 +28,14 @@ class Call : public Descriptors {
   unsigned sendsOnly() const { return group.isLowLatency() ? arguments_.number<"send_only">() : 0; }
   ncclEpPassDir_t pass() const { return arguments_.number<"backward">() != 0 ? NCCL_EP_BWD_PASS : NCCL_EP_FWD_PASS; }
 
+  // Null if the call has no flags.
+  ncclEpSignal_t* signal() {
+    signal_.signal = dense<"flags">();
+    if (signal_.signal == nullptr) return nullptr;
+    signal_.granularity = arguments_.number<"granularity", int>();
+    return &signal_;
+  }
+
   template <class Launch>
   Object run(Launch launch) {
     group.queue(stream, [&] { succeed(launch(handle_.get())); });
@@ -41,6 +49,7 @@ class Call : public Descriptors {
  private:
   const Arguments& arguments_;
   OwnedHandle handle_;
+  ncclEpSignal_t signal_ = NCCL_EP_SIGNAL_INIT;
 };
 
 }  // namespace
@@ -78,6 +87,7 @@ Object dispatch(const Arguments& arguments) {
   outputs.topk_weights = call.dense<"row_weights">();
   outputs.scales = call.strided<"row_scales">(options.output_scale_strides, call.group.blocks());
   outputs.topk_idx = call.dense<"row_ids">();
+  outputs.dispatch_signal = call.signal();
   ncclEpLayoutInfo_t info = NCCL_EP_LAYOUT_INFO_INIT;
   info.expert_counters = call.dense<"counts">();
   ncclEpDispatchConfig_t config = NCCL_EP_DISPATCH_CONFIG_INIT;
@@ -96,6 +106,7 @@ Object combine(const Arguments& arguments) {
   ncclEpCombineInputs_t inputs = NCCL_EP_COMBINE_INPUTS_INIT;
   inputs.tokens = call.dense<"rows">(call.group.blocks());
   inputs.topk_weights = call.dense<"row_weights">();
+  inputs.combine_signal = call.signal();
   ncclEpCombineOutputs_t outputs = NCCL_EP_COMBINE_OUTPUTS_INIT;
   outputs.tokens = call.dense<"sums">();
   outputs.topk_weights = call.dense<"weights">();
@@ -103,11 +114,10 @@ Object combine(const Arguments& arguments) {
   config.send_only = call.sendsOnly();
   config.pass_direction = call.pass();
   const auto quantization = arguments.number<"quantization", lanewayQuantization_t>();
-  const bool weighs = inputs.topk_weights != nullptr && config.pass_direction == NCCL_EP_FWD_PASS;
   return call.run([&](ncclEpHandle_t handle) {
     if (quantization != LANEWAY_QUANT_NONE)
       return lanewayCombineQuantized(handle, &inputs, &outputs, &config, quantization, call.stream);
-    return (weighs ? lanewayCombineWeighted : ncclEpCombine)(handle, &inputs, &outputs, &config, call.stream);
+    return lanewayCombine(handle, &inputs, &outputs, &config, call.stream);
   });
 }
 

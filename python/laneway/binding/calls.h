@@ -7,7 +7,7 @@ namespace laneway::python {
 
 inline OwnGroup& groupOf(const Arguments& arguments) { return arguments.capsuleAt<OwnGroup>(0); }
 inline CUstream streamOf(const Arguments& arguments) {
-  return static_cast<CUstream>(PyLong_AsVoidPtr(arguments.at(1)));
+  return groupOf(arguments).streamFor(static_cast<CUstream>(PyLong_AsVoidPtr(arguments.at(1))));
 }
 
 Object route(const Arguments& arguments);

@@ -39,8 +39,9 @@ void OwnCommunicator::run(const char* verb, std::function<ncclResult_t()> call) 
   const ContextScope scope(context());
   const bool ended = Deadline(timeout_).runs([verb, call = std::move(call)] {
     // The library waits for a non-blocking communicator that is not ready yet.
-    if (const ncclResult_t result = call(); result != ncclInProgress)
-      check(result, formatted("{} the communicator", verb));
+    if (const ncclResult_t result = call(); result != ncclSuccess && result != ncclInProgress)
+      fail(result, "cannot {} the communicator: {}. NCCL_DEBUG=WARN shows why.", verb,
+           nccl().ncclGetErrorString(result));
   });
   if (!ended) {
     fail(ncclRemoteError, "cannot {} the communicator: NCCL waited {:g} s, so a rank has stopped.", verb,

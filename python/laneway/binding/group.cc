@@ -11,6 +11,7 @@ OwnGroup::OwnGroup(const OwnCommunicator& comm, const ncclEpGroupConfig_t& confi
   unlocked([&] {
     const ContextScope scope(context_);
     bridge_.emplace();
+    if (isEmulated()) emulatorsStream_.emplace();
     succeed(ncclEpCreateGroup(&group_, comm.get(), &config));
   });
 }

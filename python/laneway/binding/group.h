@@ -47,6 +47,9 @@ class OwnGroup {
   // Of the received rows, or 0 in high throughput.
   size_t blocks() const { return isLowLatency() ? config_.num_experts / ranks_ : 0; }
 
+  // On the emulator PyTorch has no streams, and ranks that are threads must not share the default one.
+  CUstream streamFor(CUstream given) const { return emulatorsStream_ ? emulatorsStream_->get() : given; }
+
   // It lets go of Python's lock, since the first handle of low latency is collective.
   OwnedHandle makeHandle(const HandleKind& kind, const ncclEpTensor_t* memory) const;
 
@@ -60,7 +63,7 @@ class OwnGroup {
       follow(stream);
       work();
       // PyTorch reads CPU tensors at once.
-      if (emulated_) wait(stream);
+      if (emulatorsStream_) wait(stream);
     });
   }
 
@@ -85,7 +88,7 @@ class OwnGroup {
   ncclEpGroupConfig_t config_;
   int ranks_;
   CUcontext context_;
-  bool emulated_ = isEmulated();
+  std::optional<Stream> emulatorsStream_;
   Object explain_;
   std::optional<Bridge> bridge_;
   ncclEpGroup_t group_ = nullptr;

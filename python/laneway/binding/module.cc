@@ -55,6 +55,7 @@ Object newGroup(const Arguments& arguments) {
   if (config.max_recv_tokens_per_rank != 0) config.overflow_policy = NCCL_EP_OVERFLOW_DROP;
   config.max_num_sms = arguments.number<"sms">();
   config.timeout_ns = arguments.number<"timeout_ns", uint64_t>();
+  if (arguments.number<"stage_whole_batch">() != 0) config.ht_flow = NCCL_EP_HT_FLOW_PULL_PUSH;
   config.enable_mask = arguments.number<"masks">();
   return capsuleOf(std::make_unique<OwnGroup>(communicatorOf(arguments), config, arguments.at(1)));
 }
@@ -89,6 +90,12 @@ Object sms(const Arguments& arguments) {
   info.size = sizeof(info);
   succeed(lanewayGetGroupInfo(groupOf(arguments).get(), &info));
   return owned(PyLong_FromUnsignedLong(info.dispatch_sms));
+}
+
+Object watch(const Arguments& arguments) {
+  lanewayWatch_t found{};
+  succeed(lanewayGetWatch(groupOf(arguments).get(), &found));
+  return owned(Py_BuildValue("(NK)", PyLong_FromVoidPtr(found.failed), found.deadline_ns));
 }
 
 Object sends(const Arguments& arguments) { return owned(PyLong_FromUnsignedLongLong(groupOf(arguments).sends())); }
@@ -214,6 +221,7 @@ PyMODINIT_FUNC PyInit__binding() {  // NOLINT(bugprone-reserved-identifier,reada
                               function<combine>("combine"),
                               function<combineWeightedBackward>("combine_weighted_backward"),
                               function<sms>("sms"),
+                              function<watch>("watch"),
                               function<sends>("sends"),
                               function<complete>("complete"),
                               function<laneway::python::wait>("wait"),
