@@ -23,6 +23,8 @@ VARIABLES = {
     "NCCL_NVLS_ENABLE": "0",
     "NCCL_MAX_CTAS": "4",
 }
+# Without this flag of the driver's, a GPU is split along its clusters of SMs, which differ in size.
+IGNORE_SM_COSCHEDULING = 1
 
 
 @dataclass
@@ -72,9 +74,7 @@ def partitioned_streams(ranks: int, sms: int) -> list[list[torch.cuda.Stream]]:
     torch.zeros(1, device="cuda")
     device = checked(driver.cuDeviceGet(torch.cuda.current_device()))
     whole = checked(driver.cuDeviceGetDevResource(device, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM))
-    # Otherwise the parts follow the GPU's clusters of SMs, which differ in size.
-    evenly = driver.CUdevSmResourceSplit_flags.CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING
-    parts = checked(driver.cuDevSmResourceSplitByCount(ranks, whole, evenly, sms))
+    parts = checked(driver.cuDevSmResourceSplitByCount(ranks, whole, IGNORE_SM_COSCHEDULING, sms))
     if [part.sm.smCount for part in parts] != [sms] * ranks:
         raise RuntimeError(f"cannot give {ranks} ranks {sms} SMs each: got {[part.sm.smCount for part in parts]}")
     streams: list[list[torch.cuda.Stream]] = []
