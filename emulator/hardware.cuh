@@ -165,6 +165,10 @@ inline Vector loadVector(const char* at, Use /*use*/) {
   return *reinterpret_cast<const Vector*>(at);
 }
 inline void storeVector(char* at, const Vector& value, Use /*use*/) { storePeer(reinterpret_cast<Vector*>(at), value); }
+inline void fetchVector(Vector* to, const char* at) { *to = loadVector(at, Use::kOnce); }
+inline void endFetchGroup() {}
+template <int kPending>
+void awaitFetches() {}
 inline void storeOnce(int64_t* at, int64_t value) { storePeer(at, value); }
 inline void storeOnce(float* at, float value) { storePeer(at, value); }
 

@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 from laneway.triton import nanoseconds
 from overlap_layers import Layers, Shape, Step
-from thread_ranks import VARIABLES, Rank, partitioned_streams, process_group, run_threads
+from thread_ranks import VARIABLES, Rank, lone_rank, partitioned_streams, run_threads
 from torch import Tensor
 
 PRESETS = {
@@ -29,7 +29,10 @@ PRESETS = {
 }
 # In the model a rank has its whole batch, but an eighth of a GPU and of a link. Its times are divided by 8.
 RANKS = SCALE = 8
-MODEL_SMS, TRANSFER_SMS, LINK_GB_PER_S, ADDED_LATENCY_US = 16, 16, 370, 1.5
+MODEL_SMS = TRANSFER_SMS = 16
+PACED_LINK = dict.fromkeys(("LANEWAY_PACE_GBPS", "LANEWAY_LINK_GBPS"), str(370 / SCALE)) | {
+    "LANEWAY_PACE_LATENCY_US": "1.5"
+}
 CALLS = 2
 # About 40 ms, in which the host queues a round.
 HEAD_START_CYCLES = 70_000_000
@@ -53,11 +56,11 @@ def microseconds(rank: Rank, steps: dict[str, Step], rounds: int) -> dict[str, f
     laps: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds):
         for name, step in steps.items():
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
             start.record()
             end.record()
             rank.meet()
-            torch.cuda._sleep(HEAD_START_CYCLES)
+            torch.cuda._sleep(HEAD_START_CYCLES)  # type: ignore[no-untyped-call]
             for call in range(1 + CALLS):
                 step()
                 (end if call else start).record()
@@ -161,8 +164,10 @@ def run(rank: Rank, options: argparse.Namespace, preset: str, sms: int, scale: i
 
 
 def load_kernels(shape: Shape, streams: list[torch.cuda.Stream], with_timeline: bool) -> None:
-    """Run every step on a group of one rank, which waits for nobody."""
-    alone = Rank(process_group(dist.HashStore(), 0, 1), streams)
+    """Run every step on a group of one rank, which waits for nobody and has no link."""
+    for name in PACED_LINK:
+        os.environ.pop(name, None)
+    alone = lone_rank(streams)
     with torch.cuda.stream(streams[0]):
         layers = Layers(alone.members, shape._replace(experts=shape.experts // RANKS), MODEL_SMS, TRANSFER_SMS // SCALE)
         with layers.group:
@@ -173,14 +178,13 @@ def run_model(options: argparse.Namespace) -> None:
     on_gpu = torch.cuda.is_available()
     streams: list[list[torch.cuda.Stream]] = [[] for _ in range(RANKS)]
     if on_gpu:
-        link = str(LINK_GB_PER_S / SCALE)
-        os.environ.update(LANEWAY_PACE_GBPS=link, LANEWAY_LINK_GBPS=link, LANEWAY_PACE_LATENCY_US=str(ADDED_LATENCY_US))
         streams = partitioned_streams(RANKS, MODEL_SMS)
         torch._C._set_sm_carveout_experimental(torch.cuda.get_device_properties().multi_processor_count - MODEL_SMS)
     for preset in options.preset:
         if on_gpu:
             load_kernels(PRESETS[preset], streams[0], options.timeline)
             torch.cuda.empty_cache()
+            os.environ.update(PACED_LINK)
         run_threads(
             streams, functools.partial(run, options=options, preset=preset, sms=MODEL_SMS if on_gpu else 3, scale=SCALE)
         )
@@ -190,7 +194,7 @@ def run_launched(options: argparse.Namespace) -> None:
     dist.init_process_group("gloo")
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     assert dist.group.WORLD is not None
-    rank = Rank(dist.group.WORLD, [torch.cuda.current_stream(), torch.cuda.Stream(priority=-1)])
+    rank = Rank(dist.group.WORLD, [torch.cuda.current_stream(), torch.cuda.Stream(priority=-1)])  # type: ignore[no-untyped-call]
     for preset in options.preset:
         run(rank, options, preset, torch.cuda.get_device_properties().multi_processor_count, 1)
     dist.destroy_process_group()

@@ -10,10 +10,12 @@ import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, Store
 
 VARIABLES = {
     "CUDA_DEVICE_MAX_CONNECTIONS": "32",  # two streams on one hardware queue would wait for each other
@@ -54,12 +56,16 @@ class Rank:
         self.meet()
 
 
-def process_group(store: Any, rank: int, ranks: int) -> dist.ProcessGroup:  # noqa: ANN401
+def process_group(store: Store, rank: int, ranks: int) -> dist.ProcessGroup:
     """One that belongs to no process, unlike those of `init_process_group`."""
     group, gloo = dist.ProcessGroup(store, rank, ranks), dist.ProcessGroup.BackendType.GLOO
     group._set_default_backend(gloo)
-    group._register_backend(torch.device("cpu"), gloo, dist.ProcessGroupGloo(store, rank, ranks))
+    group._register_backend(torch.device("cpu"), gloo, dist.ProcessGroupGloo(store, rank, ranks, timedelta(minutes=10)))
     return group
+
+
+def lone_rank(streams: list[torch.cuda.Stream]) -> Rank:
+    return Rank(process_group(HashStore(), 0, 1), streams)
 
 
 def partitioned_streams(ranks: int, sms: int) -> list[list[torch.cuda.Stream]]:
@@ -85,13 +91,13 @@ def partitioned_streams(ranks: int, sms: int) -> list[list[torch.cuda.Stream]]:
         made = [
             driver.cuGreenCtxStreamCreate(context, driver.CUstream_flags.CU_STREAM_NON_BLOCKING, 0) for _ in range(2)
         ]
-        streams.append([torch.cuda.ExternalStream(int(checked(stream))) for stream in made])
+        streams.append([torch.cuda.ExternalStream(int(checked(stream))) for stream in made])  # type: ignore[no-untyped-call]
     return streams
 
 
 def run_threads(streams: list[list[torch.cuda.Stream]], body: Callable[[Rank], None]) -> None:
     """Run `body` on a thread for each rank. If one raises, the process exits, since the others may wait for it."""
-    store = dist.HashStore()
+    store = HashStore()
 
     def run(number: int) -> None:
         own = streams[number]

@@ -96,9 +96,8 @@ struct DevCommBytes {
 // stores this plus the tile's number; see laneway/device.cuh.
 constexpr uint32_t kFirstLateTile = 2;
 
-// See ht/signal.cuh and ht/sum_list.cuh.
+// See ht/signal.cuh.
 constexpr int kRowCounters = 4096;
-constexpr uint32_t kWidestColumnTile = 1024;
 
 // A rank's own device state. A count of tokens for each local expert follows it.
 struct RankState {
@@ -121,7 +120,6 @@ struct RankState {
   int32_t outboxTaken;               // rows; see ll/outbox.cuh
   uint32_t outboxSent;
   uint32_t landedRows[kRowCounters];
-  alignas(kVectorBytes) char zeros[kWidestColumnTile];
 
   uint64_t* expertTokens() { return reinterpret_cast<uint64_t*>(this + 1); }
 };

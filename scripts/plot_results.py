@@ -59,6 +59,7 @@ def mode_of(result: Json) -> str:
         result["layout"],
         result["dtype"],
         *(flag for flag in FLAGS if result.get(flag)),
+        *(f"{key} {result[key]}" for key in ("signal_rows", "signal_columns") if key in result),
     ]
     usual = {
         "alignment": min(result["alignment"], 1),

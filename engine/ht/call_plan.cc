@@ -232,8 +232,8 @@ std::optional<DispatchByExperts> planByExperts(const Plan& group, const CallShap
 // their flags go round.
 CombineByColumns planByColumns(const Plan& group, const CallShape& shape, uint32_t partBytes) {
   constexpr uint32_t kLongestList = 256;
-  constexpr uint32_t kRowsPerTurn = 64;
-  constexpr uint64_t kSteps = 320;
+  constexpr uint32_t kRowsPerTurn = 96;
+  constexpr uint64_t kSteps = 448;
   const GroupConfig& config = group.config;
   const uint32_t terms = termsFor(config, shape.topk);
   const uint32_t tileBytes = std::min(partBytes % kWidestColumnTile == 0 ? kWidestColumnTile : kNarrowestColumnTile,
@@ -243,8 +243,11 @@ CombineByColumns planByColumns(const Plan& group, const CallShape& shape, uint32
   const uint32_t bundle = std::min<uint32_t>(kLongestList / rowsPerTerm(config, shape), kThreadsPerWarp);
   const uint32_t tokens =
       std::clamp<uint32_t>(kRowsPerTurn / terms, 1, std::min<uint32_t>(ring.depth / 2, kThreadsPerWarp));
-  const uint32_t listed = std::max(bundle * rowsPerTerm(config, shape), tokens * terms) + kListedRowsInFlight;
-  const uint32_t slotBytes = listBytesFor<char*>(kThreadsPerWarp) + listBytesFor<ListedRow>(listed);
+  const uint32_t fetchedBytes = kGroupsInSlot * kRowsInGroup * kThreadsPerWarp * kVectorBytes;
+  const uint32_t listOffset = fetchedBytes + listBytesFor<char*>(kThreadsPerWarp + 1);
+  const uint32_t slotBytes =
+      listOffset +
+      listBytesFor<ListedRow>(std::max(bundle * rowsPerTerm(config, shape), tokens * terms) + kRowsInGroup);
   const int workers = std::min(group.workersOf(shape.entry), static_cast<int>(sharedRoom(config) / slotBytes));
   const double pushing = 1.15 * shape.topk;
   const auto wanted = static_cast<int>(std::lround(workers * pushing / (pushing + Load(config, shape.topk).arrivals)));
@@ -258,7 +261,11 @@ CombineByColumns planByColumns(const Plan& group, const CallShape& shape, uint32
                     .weightsOffset = 0,
                     .weightBytes = 0,
                     .recordBytes = 0};
-  return {{{{0, 0, slotBytes, static_cast<int32_t>(bundle)}, ring}, {pushers, workers - pushers}, 1, rows, {}},
+  return {{{{fetchedBytes, listOffset, slotBytes, static_cast<int32_t>(bundle)}, ring},
+           {pushers, workers - pushers},
+           1,
+           rows,
+           {}},
           static_cast<int>(tokens),
           sharedStateBytes(config.ranks) + size_t{slotBytes} * workers};
 }

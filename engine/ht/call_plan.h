@@ -35,6 +35,7 @@ std::optional<DispatchByExperts> planByExperts(const Plan& group, const CallShap
 
 // For a combine whose signal has parts of `partBytes`, a multiple of kNarrowestColumnTile.
 constexpr uint32_t kNarrowestColumnTile = 512;
+constexpr uint32_t kWidestColumnTile = 1024;
 struct CombineByColumns {
   PipePlan pipe;
   int tokensPerTurn;

@@ -13,7 +13,7 @@ constexpr int kMostRouteLanes = 16;
 constexpr int kUsualContexts = 32;
 // Of BF16, FP16 and FP32. With 32 warps a reducer has too few registers for its rows, and spills.
 constexpr std::array<int, kSummedDtypes> kCombineWarps{24, 24, 24};
-constexpr int kByColumnsWarps = 24;
+constexpr int kByColumnsWarps = 28;
 
 // Whole rows beat more warps, since a tile costs its warp about the same time whatever its size.
 int dispatchWarpsFor(const GroupConfig& config, int gateways) {

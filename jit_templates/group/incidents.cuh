@@ -62,7 +62,8 @@ inline LANEWAY_APART bool failGroup(const Peers& peers, Incident incident) {
 inline LANEWAY_APART void reportLateTile(const Peers& peers) {
   const uint32_t mark = hw::peek(&peers.state->failed);
   if (mark < kFirstLateTile || hw::exchange(&peers.state->failed, 1) == 1) return;
-  reportFailure(peers, {.kind = IncidentKind::kNoSignal, .operation = Operation::kDispatch, .found = mark - kFirstLateTile});
+  reportFailure(peers,
+                {.kind = IncidentKind::kNoSignal, .operation = Operation::kDispatch, .found = mark - kFirstLateTile});
 }
 
 // Fails the group if a peer has forsaken this rank's call. A failure says more than a farewell, so it goes first.

@@ -15,8 +15,16 @@ inline uint32_t columnTiles(const CombineCall& call) { return divideUp(call.tili
 inline Span columnTile(const CombineCall& call, uint32_t index) {
   return cut(index, call.ring.recordBytes, call.tiling.rowBytes);
 }
-inline uint32_t stepsPerTile(const CombineCall& call) {
-  return laneTokens(greater(longestBatch(call.map), call.tokens));
+inline uint32_t stepsPerTile() { return pipe().round.tokens; }
+
+// For one thread, before the lane synchronizes.
+inline void countSteps(const CombineCall& call) {
+  pipe().round = {0, laneTokens(greater(longestBatch(call.map), call.tokens))};
+}
+
+// Collective over the warp. Returns false if the group has failed.
+inline LANEWAY_APART bool awaitMark(const CombineCall& call, int part) {
+  return warpAll(awaitPeers<false>(call, [&] { return isMarked(call, part); }));
 }
 
 // For each thread on its own. Calls `use(row)` for the rows of the job's token, in column order.
@@ -41,49 +49,52 @@ void forRowsOf(const CombineCall& call, const Job& job, Use use) {
 }
 
 // Collective over the warp. Lists the term of each job, which goes to its record `firstStep` steps later.
-inline void listTerms(const CombineCall& call, SumList& list, const Bundle& bundle, Span tile, uint32_t firstStep) {
+inline void listTerms(const CombineCall& call, SumList& list, const Bundle& bundle, uint32_t firstStep) {
   const Job& job = bundle.job;
-  const bool holds = hw::thread() < bundle.jobs;
   const uint32_t term = lesser<uint32_t>(job.arrival().term, call.ring.recordsPerStep - 1);
-  int rows = 0;
-  if (holds) forRowsOf(call, job, [&](int32_t /*row*/) { ++rows; });
-  list.fill(holds ? recordOf(call, call.ring, job.home, firstStep + job.step, term) : nullptr,
-            lesser(rows, call.map.localExperts), !job.arrival().several, [&](auto add) {
-              forRowsOf(call, job, [&](int32_t row) { add(tileIn(call.input, call.tiling, row, tile), row); });
-            });
-  list.weigh(call.weighing == Weighing::kApply ? call.inputWeights : nullptr);
+  list.fill(hw::thread() < bundle.jobs ? recordOf(call, call.ring, job.home, firstStep + job.step, term) : nullptr,
+            lesser(call.map.topk, call.map.localExperts), !job.arrival().several,
+            [&](auto add) { forRowsOf(call, job, [&](int32_t row) { add(row, row); }); });
 }
 
-// Collective over the warp. Tells a paced link of the records that have gone to each home.
+// Collective over the warp. Tells a paced link of the records for each home, or for none if that is -1.
 inline void paceRecords(const CombineCall& call, Copy& copy, int home, uint32_t bytes) {
   if constexpr (!spec::kPaced) return;
   const uint32_t alike = hw::match(home);
   if (home >= 0 && firstAmong(alike) == hw::thread())
     copy.countStores(bytes * hw::countBits(alike), hopTo(call.peers, home));
-  copy.drain();
 }
 
+// A bundle's terms travel while the next one's rows are loaded.
 inline void pushByColumns(const CombineCall& call) {
   Copy copy;
   SumList list(call);
   Walk walk(call, {call.slots.bundle, Skipped::kNone});
-  const uint32_t steps = stepsPerTile(call);
+  const auto reach = [&](uint32_t index, uint32_t step) {
+    if constexpr (spec::kPaced) copy.drain();
+    writtenUpTo(index * stepsPerTile() + lesser(step, stepsPerTile()));
+  };
   Bundle next = walk.next();
   for (uint32_t index = 0; index < columnTiles(call); ++index, next = walk.again()) {
     const Span tile = columnTile(call, index);
-    const uint32_t first = index * steps;
-    writtenUpTo(first + lesser(next.firstStep(), steps));
-    if (!warpAll(awaitPeers<false>(call, [&] { return isMarked(call, tile.offset / call.signal.partSize); }))) return;
+    const RowSource rows{call.input + tile.offset, call.tiling.rowBytes, tile.bytes};
+    const int part = static_cast<int>(tile.offset) / call.signal.partSize;
+    if (!warpAll(isMarked(call, part)) || next.jobs == 0) {
+      reach(index, next.firstStep());
+      if (!awaitMark(call, part)) return;
+    }
     while (next.jobs != 0) {
-      listTerms(call, list, next, tile, first);
-      if (!awaitRoomOn(call, next.job.home, first + next.job.step)) return;
-      const int home = hw::thread() < next.jobs ? next.job.home : -1;
+      listTerms(call, list, next, index * stepsPerTile());
+      list.begin(rows);
+      reach(index, next.firstStep());
+      list.weigh(call.weighing == Weighing::kApply ? call.inputWeights : nullptr);
+      if (!awaitRoomOn(call, next.job.home, index * stepsPerTile() + next.job.step)) return;
+      paceRecords(call, copy, hw::thread() < next.jobs ? next.job.home : -1, tile.bytes);
       next = walk.next();
-      list.sum(tile.bytes, hw::Use::kAgain);
-      paceRecords(call, copy, home, tile.bytes);
-      writtenUpTo(first + lesser(next.firstStep(), steps));
+      list.finish(rows, hw::Use::kAgain);
     }
   }
+  copy.drain();
   writtenUpTo(kFinished);
 }
 
@@ -91,28 +102,29 @@ inline void pushByColumns(const CombineCall& call) {
 inline void reduceByColumns(const CombineCall& call) {
   SumList list(call);
   const int self = ownSeat(call.peers);
+  const Ring& ring = call.ring;
   const uint32_t tokens = laneTokens(call.tokens);
-  const uint32_t steps = stepsPerTile(call);
   const uint32_t most = lesser(call.tokensPerTurn, hw::kWarpWidth);
   const uint32_t turns = divideUp(tokens, most);
   for (uint32_t turn = Lane::warp() - call.crew.producers; turn < turns * columnTiles(call);
        turn += call.crew.consumers) {
     const Span tile = columnTile(call, turn / turns);
     const uint32_t earlier = turn % turns * most;
-    const uint32_t first = turn / turns * steps + earlier;
+    const uint32_t first = turn / turns * stepsPerTile() + earlier;
     const int sums = static_cast<int>(lesser(most, tokens - earlier));
     readUpTo(first);
     const int token = tileAt(call.tiling, earlier + hw::thread()).token;
-    const int terms = hw::thread() < sums ? termsOf(call.map, 0, token) : 0;
-    list.fill(
-        hw::thread() < sums ? tileIn(call.output, call.tiling, token, tile) : nullptr, terms, false, [&](auto add) {
-          const char* records = recordOf(call, call.ring, self, first + hw::thread());
-          Sharer::alone().deal(
-              terms, [&](int term) { add(records + term * call.ring.recordBytes, token * call.map.topk + term); });
-        });
+    list.fill(hw::thread() < sums ? tileIn(call.output, call.tiling, token, tile) : nullptr, call.map.mostTerms, false,
+              [&](auto add) {
+                const uint32_t records = (first + hw::thread()) % ring.depth * ring.recordsPerStep;
+                Sharer::alone().deal(termsOf(call.map, 0, token),
+                                     [&](int term) { add(records + term, token * call.map.topk + term); });
+              });
     if (!awaitTeam(call, kProduced, first + sums)) return;
+    const RowSource records{recordOf(call, ring, self, 0), ring.recordBytes, tile.bytes};
+    list.begin(records);
     list.weigh(call.weighing == Weighing::kApply ? returnsOf(call, self, 0) : nullptr);
-    list.sum(tile.bytes, hw::Use::kOnce);
+    list.finish(records, hw::Use::kOnce);
   }
   readUpTo(kFinished);
 }

@@ -158,7 +158,7 @@ inline void postRound(const DispatchCall& call, Side side, uint32_t position) {
   if (passesFlags(call)) postPosition(call, side, position, /*publishes=*/true);
 }
 // Returns false if the group has failed. A peer that has given up may have reused its input while it was read.
-inline LANEWAY_APART bool awaitRound(const DispatchCall& call, Side side, uint32_t position) {
+inline bool awaitRound(const DispatchCall& call, Side side, uint32_t position) {
   uint32_t& heard = pipe().heard[side][ownSeat(call.peers)];
   if (passesFlags(call)) {
     bool came = true;

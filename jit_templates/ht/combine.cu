@@ -99,7 +99,10 @@ LANEWAY_KERNEL(combine_fp32, spec::kFp32Warps, CombineCall) { combinePlain<Fp32>
 LANEWAY_KERNEL(combine_quantized, spec::kBf16Warps, CombineCall) { combine<moveQuantized>(call, 0); }
 LANEWAY_EARLY_KERNEL(combine_by_columns, spec::kByColumnsWarps, CombineCall) {
   if (kAcrossTeams) return;
-  if (call.crew.roleOf(Lane::warp()) == Role::kListener && leadsWarp()) awaitEarlierCalls(call.peers);
+  if (call.crew.roleOf(Lane::warp()) == Role::kListener && leadsWarp()) {
+    awaitEarlierCalls(call.peers);
+    countSteps(call);
+  }
   combine<moveByColumns>(call, 1);
 }
 

@@ -37,7 +37,7 @@ inline void sumUp(int32_t* counts, int entries) {
 
 // Collective over the lane, whose room it takes. Lists the arrivals among a run of the lane's tokens, each as its place
 // in the run times the ranks, plus its home. Returns their number.
-inline LANEWAY_APART int sortByExperts(const PipeCall& call, Run run, uint32_t* order) {
+inline int sortByExperts(const PipeCall& call, Run run, uint32_t* order) {
   auto* places = reinterpret_cast<int32_t*>(Lane::room());
   const int experts = call.map.localExperts;
   Lane::deal(experts, [&](int expert) { places[expert] = 0; });

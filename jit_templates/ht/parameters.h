@@ -303,13 +303,15 @@ struct SumPlan {
 };
 
 // One row of a list of sums; see sum_list.cuh.
-struct alignas(kVectorBytes) ListedRow {
-  const char* row;
+struct alignas(8) ListedRow {
+  uint32_t row : 30;
+  uint32_t ends : 1;    // its sum
+  uint32_t copies : 1;  // it is a whole sum, and keeps its bits
   float weight;
-  int16_t target;  // of the sum that it ends, or -1
-  bool copies;     // it is a whole sum, and keeps its bits
 };
-constexpr int kListedRowsInFlight = 8;
+// A warp loads the listed rows in groups, of which its slot has room for a few.
+constexpr int kRowsInGroup = 4;
+constexpr int kGroupsInSlot = 3;
 
 struct CombineCall : PipeCall {
   int32_t tokensPerTurn;  // of a reducer by columns

@@ -45,7 +45,7 @@ struct PipeState {
   ChannelState channels[kTeams];
   uint32_t relayed[kAcrossTeams ? spec::kRanks : 1];  // [team][place]: the landed steps that a teammate knows of
   int32_t claimedBundles;                             // see walk.cuh
-  Run round;                                          // see by_experts.cuh
+  Run round;                                          // the lane's tokens, or by experts those that are staged
   int32_t roundJobs;
   uint32_t call;
   uint32_t signature;

@@ -1,5 +1,5 @@
-// Many narrow sums at once. A warp lists all of their rows, and then runs down the list with several loads in flight,
-// wherever one sum ends and the next begins. Each sum has the order and the roundings of `reduce`.
+// Many narrow sums at once. A warp lists all of their rows, and then runs down the list with the next rows on their
+// way, wherever one sum ends and the next begins. Each sum has the order and the roundings of `reduce`.
 #pragma once
 
 #include "jit_templates/ht/pipe.cuh"
@@ -7,85 +7,126 @@
 
 namespace laneway::ht {
 
-// It lies in the warp's slot. Its calls are collective over the warp.
+// The first `bytes` of rows that lie at a fixed distance.
+struct RowSource {
+  const char* first;
+  uint32_t stride;
+  uint32_t bytes;
+};
+
+// It lies in the warp's slot: the fetched vectors, each sum's target, and the list. Its calls are collective over the
+// warp, and come in the order in which they stand here.
 class SumList {
  public:
-  explicit SumList(const CombineCall& call)
-      : call_(call), targets_(reinterpret_cast<char**>(Lane::room() + Lane::warp() * call.slots.bytes)) {}
+  explicit SumList(const CombineCall& call) : call_(call), slot_(Lane::room() + Lane::warp() * call.slots.bytes) {}
 
-  // Each thread with a `target` lists one sum of `count` rows. `describe(add)` calls `add(row, weight)` for each, where
-  // the weight is an index among those that `weigh` will get.
+  // Each thread with a `target` lists one sum of at most `most` rows. `describe(add)` calls `add(row, weight)` for
+  // each, where the weight is an index among those that `weigh` will get.
   template <class Describe>
-  void fill(char* target, int count, bool copies, Describe describe) {
-    const ListedRow zeros{call_.peers.state->zeros, hw::bitCast<float>(-1), -1, false};
-    const int listed = target == nullptr ? 0 : greater(count, 1);
-    const int end = sumThroughThread(listed);
-    count_ = hw::shuffle(end, hw::kWarpWidth - 1);
-    warpFor(kListedRowsInFlight, [&](int index) { rows()[count_ + index] = zeros; });
+  void fill(char* target, int most, bool copies, Describe describe) {
+    ListedRow* own = reinterpret_cast<ListedRow*>(slot_) + hw::thread() * most;
+    int listed = 0;
     if (target != nullptr) {
-      int next = end - listed;
-      describe([&](const char* row, int32_t weight) {
-        if (next < end) rows()[next++] = {row, hw::bitCast<float>(weight), -1, copies};
+      describe([&](uint32_t row, int32_t weight) {
+        if (listed < most) own[listed++] = {row, 0, copies, hw::bitCast<float>(weight)};
       });
-      while (next < end) rows()[next++] = zeros;
-      rows()[end - 1].target = static_cast<int16_t>(hw::thread());
-      targets_[hw::thread()] = target;
     }
+    const int end = sumThroughThread(listed);
+    const uint32_t summers = hw::ballot(listed != 0);
+    const uint32_t others = hw::ballot(target != nullptr) & ~summers;
+    count_ = hw::shuffle(end, hw::kWarpWidth - 1);
+    sums_ = hw::countBits(summers);
+    emptySums_ = hw::countBits(others);
+    if (listed != 0) own[listed - 1].ends = 1;
+    Sharer::alone().deal(listed, [&](int index) { rows()[end - listed + index] = own[index]; });
+    if (target != nullptr) targets()[listed != 0 ? countBefore(summers) : sums_ + countBefore(others)] = target;
+    // These complete the last group, and end no sum.
+    if (listed != 0 && end == count_)
+      Sharer::alone().deal(kRowsInGroup - 1, [&](int index) { rows()[end + index] = {own[0].row, 0, 0, 0}; });
     hw::syncWarp();
+  }
+
+  // Starts to load the rows.
+  void begin(const RowSource& source, uint32_t offset = hw::thread() * kVectorBytes) const {
+    LANEWAY_UNROLL
+    for (int group = 0; group < kGroupsInSlot - 1; ++group) fetch(source, offset, group * kRowsInGroup, group);
   }
 
   // Without `weights`, each is 1.
   void weigh(const float* weights) const {
     warpFor(count_, [&](int index) {
-      const auto at = hw::bitCast<int32_t>(rows()[index].weight);
-      rows()[index].weight = weights != nullptr && at >= 0 ? hw::loadPeer(weights + at) : 1;
+      rows()[index].weight =
+          weights == nullptr ? 1 : hw::loadPeer(weights + hw::bitCast<int32_t>(rows()[index].weight));
     });
     hw::syncWarp();
   }
 
-  // Stores that many bytes of each sum. The list may then be filled again.
-  void sum(uint32_t bytes, hw::Use use) const {
+  void finish(const RowSource& source, hw::Use use) const {
+    constexpr uint32_t kStride = hw::kWarpWidth * kVectorBytes;
     LANEWAY_ROLLED
-    for (uint32_t offset = hw::thread() * kVectorBytes; offset < bytes; offset += hw::kWarpWidth * kVectorBytes) {
+    for (uint32_t offset = hw::thread() * kVectorBytes; offset < source.bytes; offset += kStride) {
+      if (offset >= kStride) begin(source, offset);
       if (call_.dtype == Dtype::kBf16) {
-        sumVectors<Bf16>(offset, use);
+        sum<Bf16>(source, offset, use);
       } else {
-        call_.dtype == Dtype::kFp16 ? sumVectors<Fp16>(offset, use) : sumVectors<Fp32>(offset, use);
+        call_.dtype == Dtype::kFp16 ? sum<Fp16>(source, offset, use) : sum<Fp32>(source, offset, use);
       }
+      Sharer::alone().deal(emptySums_, [&](int index) { hw::storeVector(targets()[sums_ + index] + offset, {}, use); });
     }
     hw::syncWarp();
   }
 
  private:
-  ListedRow* rows() const { return reinterpret_cast<ListedRow*>(targets_ + kThreadsPerWarp); }
+  char** targets() const { return reinterpret_cast<char**>(slot_ + call_.slots.rowsBytes); }
+  ListedRow* rows() const { return reinterpret_cast<ListedRow*>(slot_ + call_.slots.listOffset); }
+  hw::Vector* fetched(int place, int row) const {
+    return reinterpret_cast<hw::Vector*>(slot_) + (place * kRowsInGroup + row) * hw::kWarpWidth + hw::thread();
+  }
+
+  // Fetches this thread's vectors of the group from `first` into a place of the slot.
+  void fetch(const RowSource& source, uint32_t offset, int first, int place) const {
+    if (first < count_ && offset < source.bytes) {
+      uint32_t numbers[kRowsInGroup];
+      LANEWAY_UNROLL
+      for (int row = 0; row < kRowsInGroup; ++row) numbers[row] = rows()[first + row].row;
+      LANEWAY_UNROLL
+      for (int row = 0; row < kRowsInGroup; ++row)
+        hw::fetchVector(fetched(place, row), source.first + offset + uint64_t{numbers[row]} * source.stride);
+    }
+    hw::endFetchGroup();
+  }
 
   template <class Element>
-  void sumVectors(uint32_t offset, hw::Use use) const {
-    VectorSum<Element> sum;
+  void sum(const RowSource& source, uint32_t offset, hw::Use use) const {
+    VectorSum<Element> total;
+    char* const* target = targets();
+    int place = 0;
     LANEWAY_ROLLED
-    for (const ListedRow* first = rows(); first < rows() + count_; first += kListedRowsInFlight) {
-      hw::Vector loaded[kListedRowsInFlight];
+    for (int first = 0; first < count_; first += kRowsInGroup, place = place == kGroupsInSlot - 1 ? 0 : place + 1) {
+      fetch(source, offset, first + (kGroupsInSlot - 1) * kRowsInGroup, place == 0 ? kGroupsInSlot - 1 : place - 1);
+      hw::awaitFetches<kGroupsInSlot - 1>();
       LANEWAY_UNROLL
-      for (int next = 0; next < kListedRowsInFlight; ++next)
-        loaded[next] = hw::loadVector(first[next].row + offset, hw::Use::kOnce);
-      LANEWAY_UNROLL
-      for (int next = 0; next < kListedRowsInFlight; ++next) {
-        const ListedRow listed = first[next];
-        if (listed.copies) {
-          hw::storeVector(targets_[listed.target] + offset, loaded[next], use);
-          continue;
+      for (int row = 0; row < kRowsInGroup; ++row) {
+        const ListedRow listed = rows()[first + row];
+        char* to = *target + offset;
+        hw::Vector result = *fetched(place, row);
+        if (listed.copies == 0) {
+          total.add(listed.weight, result);
+          if (listed.ends == 0) continue;
+          result = total.rounded();
+          total = {};
         }
-        sum.add(listed.weight, loaded[next]);
-        if (listed.target < 0) continue;
-        hw::storeVector(targets_[listed.target] + offset, sum.rounded(), use);
-        sum = {};
+        hw::storeVector(to, result, use);
+        ++target;
       }
     }
   }
 
   const CombineCall& call_;
-  char** targets_;  // [thread], and after them the rows
+  char* slot_;
   int count_ = 0;
+  int sums_ = 0;
+  int emptySums_ = 0;  // their targets follow the others'
 };
 
 }  // namespace laneway::ht

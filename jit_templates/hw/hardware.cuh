@@ -246,6 +246,18 @@ inline void storeVector(char* at, const Vector& value, Use use) {
                "r"(value.words[1]), "r"(value.words[2]), "r"(value.words[3]), "l"(cachePolicy(use))
                : "memory");
 }
+// The same with kOnce into shared memory, which takes no registers. A thread's fetches form groups, and it may read
+// those of all but the latest `kPending`.
+inline void fetchVector(Vector* to, const char* at) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(sharedAddress(to)), "l"(at),
+               "l"(cachePolicy(Use::kOnce))
+               : "memory");
+}
+inline void endFetchGroup() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kPending>
+void awaitFetches() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
 // For the few numbers beside each row. Left in L2 with the usual priority they cost a dispatch 2%.
 inline void storeOnce(int64_t* at, int64_t value) {
   asm volatile("st.global.L2::cache_hint.s64 [%0], %1, %2;" ::"l"(at), "l"(value), "l"(cachePolicy(Use::kOnce))

@@ -109,6 +109,7 @@ class Connection:
             )
             undo.callback(_binding.close, self.group)
             self.sms, self.watch = _binding.sms(self.group), Watch(*_binding.watch(self.group))
+            self.is_one_team = _binding.team_size(self.group) == shape.ranks
             self.kind, self.routing_bytes = _binding.new_handle_kind(
                 self.group, flat=shape.flat, topk=shape.topk, alignment=shape.alignment, max_tokens=0
             )

@@ -46,6 +46,14 @@ class Feeds(NamedTuple):
     """The programs that end with the first block, and leave their SMs to the combine."""
 
 
+class Outputs(NamedTuple):
+    """What the last step of a tile works on. Triton takes a descriptor only as an argument of its own."""
+
+    output: TensorDescriptor
+    kept: TensorDescriptor | None = None
+    more: object = None
+
+
 class Queue(NamedTuple):
     """One launch's."""
 
@@ -62,7 +70,7 @@ def store_rows(
 ) -> None:
     """Store a tile from `row` of the `count` rows at `start`, and from `at` in the other dimensions."""
     first, second, third = to_ragged_indices(start, count, row)
-    to.store([first, second, third] + at, tile.to(tl.bfloat16).reshape(to.block_shape))  # noqa: RUF005 - not in Triton
+    to.store([first, second, third] + at, tile.to(tl.bfloat16).reshape(to.block_shape))  # noqa: RUF005 - Triton cannot unpack
 
 
 @triton.jit
@@ -106,8 +114,8 @@ def _weights_tile(weights: tl.tensor_descriptor, expert: tl.tensor, column: tl.t
 @triton.jit(do_not_specialize=["experts", "column_tiles", "depth"])
 def _multiply_rows(
     rows: tl.tensor_descriptor, weights: tl.tensor_descriptor, zones: tl.tuple, follows: tl.tuple, feeds: tl.tuple,
-    taken: tl.tensor, times: tl.tensor, outputs: tl.tuple, finish: tl.constexpr, experts: tl.tensor,
-    expert_room: tl.constexpr, column_tiles: tl.tensor, depth: tl.tensor,
+    taken: tl.tensor, times: tl.tensor, output: tl.tensor_descriptor, kept: tl.tensor_descriptor, more: tl.tuple,
+    finish: tl.constexpr, experts: tl.tensor, expert_room: tl.constexpr, column_tiles: tl.tensor, depth: tl.tensor,
 ) -> None:  # fmt: skip
     block_tiles = column_tiles
     if feeds is not None:
@@ -144,7 +152,7 @@ def _multiply_rows(
         for at in range(0, depth, TILE_DEPTH):
             left = load_ragged(rows, start, count, [row, at])
             sums = _add_product(left, _weights_tile(weights, expert, column, at), sums)
-        finish(sums, outputs, start, count, row, column)
+        finish(sums, output, kept, more, start, count, row, column)
         _note(times, tile, 3)
         if feeds is None:
             tile = _take(taken)
@@ -193,12 +201,12 @@ def ragged(tensor: Tensor, *block: int) -> TensorDescriptor:
 
 
 def multiply_rows(
-    rows: Tensor, weights: Tensor, zones: Zones, queue: Queue, finish: object, outputs: tuple[object, ...], *,
+    rows: Tensor, weights: Tensor, zones: Zones, queue: Queue, finish: object, outputs: Outputs, *,
     parts: int = 1, follows: Follows | None = None, feeds: Feeds | None = None,
 ) -> None:  # fmt: skip
     """Multiply each expert's `rows` [N, K] by its `weights` [experts, K, columns], which may be a transposed view.
 
-    `finish(sums, outputs, start, count, row, column)` stores a tile. With several `parts`, the columns are that many
+    `finish(sums, *outputs, start, count, row, column)` stores a tile. With several `parts`, the columns are that many
     runs, and a tile has the same piece of each.
     """
     experts, depth, columns = weights.shape
@@ -209,7 +217,7 @@ def multiply_rows(
         described = TensorDescriptor.from_tensor(stored, [parts, TILE_COLUMNS.value // parts, TILE_DEPTH.value])
     with _turn:
         _multiply_rows[(queue.programs,)](
-            ragged(rows, TILE_ROWS, TILE_DEPTH), described, zones, follows, feeds, queue.taken, queue.times, outputs,
+            ragged(rows, TILE_ROWS, TILE_DEPTH), described, zones, follows, feeds, queue.taken, queue.times, *outputs,
             finish, experts, max(triton.next_power_of_2(experts), 32), triton.cdiv(columns, TILE_COLUMNS.value),
             depth, launch_pdl=follows is not None, **_LAUNCH,
         )  # fmt: skip

@@ -71,7 +71,8 @@ def route(connection: Connection, new: Allocate, launches: bool, ids: Tensor) ->
 )
 def dispatch(
     connection: Connection, new: Allocate, launches: bool, tokens: Tensor, scales: Maybe, weights: Maybe,
-    total: Tensor, routing: Tensor, flags: Maybe, granularity: int, count: int | None, quantization: str, anchored: bool,
+    total: Tensor, routing: Tensor, flags: Maybe, granularity: int, count: int | None, quantization: str,
+    anchored: bool,
 ) -> tuple[Maybe, ...]:  # fmt: skip
     """Without a `count` it waits for the `total`. Without `weights` it moves only the rows."""
     if count is None:

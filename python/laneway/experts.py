@@ -34,7 +34,8 @@ class SwiGluExperts(nn.Module):
         super().__init__()
         if not isinstance(group, Group):
             raise Error(f"group is {type(group).__name__}, but must be a laneway.torch.Group.")
-        shape = connection_of(group._name).shape
+        connection = connection_of(group._name)
+        shape = connection.shape
         if shape.low_latency or shape.flat or group.dtype != torch.bfloat16:
             raise Error("the experts need a group in bfloat16, with the expert-major layout and low_latency=False.")
         hidden = shape.row_bytes // 2
@@ -44,7 +45,8 @@ class SwiGluExperts(nn.Module):
             on_gpu = group.device.type == "cuda"
             sms = torch.cuda.get_device_properties(group.device).multi_processor_count if on_gpu else group.sms + 1
         self.group, self.overlap, self.sms = group, overlap, count("sms", sms)
-        self._block_columns = _experts.usual_block(hidden)
+        # Across teams signals give no overlap, and the products would give up SMs for nothing.
+        self._block_columns = _experts.usual_block(hidden) if connection.is_one_team else 0
 
         def matrices(rows: int, columns: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape.local_experts, rows, columns, dtype=group.dtype, device=group.device))

@@ -33,6 +33,26 @@ void checkPipe(const PipePlan& pipe, const Rings& rings, int mostWarps) {
   CHECK(pipe.slots.listOffset >= pipe.tiling.recordBytes);
 }
 
+void checkByExperts(const Plan& group, const CallShape& shape, const PipePlan& pipe) {
+  const std::optional<DispatchByExperts> planned = planByExperts(group, shape, pipe);
+  if (!planned) return;
+  const ExpertsPlan& plan = planned->plan;
+  CHECK((plan.workers >= 1 && plan.workers < pipe.crew.warps()));
+  CHECK(plan.area.offset + plan.area.laneBytes * group.config.sms.dispatchIn(shape.pass) <= group.window.bytes);
+  for (const Staging& staging : {plan.staged, plan.inPlace})
+    CHECK(staging.recordsOffset + uint64_t{staging.recordBytes} * pipe.tiling.tiles * staging.tokens <=
+          plan.area.laneBytes);
+  CHECK(planned->sharedBytes <= static_cast<size_t>(group.config.device.sharedBytes));
+}
+
+void checkByColumns(const Plan& group, const CallShape& shape) {
+  const auto [pipe, tokensPerTurn, sharedBytes] = planByColumns(group, shape, kWidestColumnTile);
+  checkRing(pipe.ring, group.window.combine[shape.pass].rings);
+  CHECK(std::min({pipe.crew.producers, pipe.crew.consumers, pipe.slots.bundle, tokensPerTurn}) >= 1);
+  CHECK(tokensPerTurn <= static_cast<int>(pipe.ring.depth / 2));
+  CHECK(sharedBytes <= static_cast<size_t>(group.config.device.sharedBytes));
+}
+
 void checkDispatch(const Plan& group, CallShape shape, RowSizes rows) {
   CAPTURE(rows.bytes, rows.scaleBytes);
   shape.rows = rows;
@@ -40,6 +60,7 @@ void checkDispatch(const Plan& group, CallShape shape, RowSizes rows) {
   const Rings& rings = group.window.dispatch[shape.pass].rings;
   checkPipe(pipe, rings, group.kernels[group.kernel(Entry::kDispatch)].warps);
   checkRing(direct.ring, rings);
+  if (!group.config.acrossTeams()) checkByExperts(group, shape, pipe);
   CHECK(direct.slots.bundle * direct.slots.bytes <= pipe.slots.bundle * pipe.slots.bytes);
   CHECK((pipe.ring.depth % kChunks == 0 || !group.config.acrossTeams()));
   CHECK(pipe.slots.bytes >= pipe.slots.listOffset + shape.topk * sizeof(int32_t));
@@ -86,6 +107,8 @@ void checkCalls(const Plan& group, Pass pass) {
       for (const FormatId format : {FormatId::kFp8, FormatId::kMxFp8, FormatId::kNvFp4, FormatId::kFp8Ue8m0})
         checkDispatch(group, shape, RowSizes::quantized(format, bytes / 2));
       checkCombine(group, {{bytes}, topk, Entry::kCombineBf16, pass, kMaxTokens, shape.offersWindow});
+      if (!config.acrossTeams())
+        checkByColumns(group, {{bytes}, topk, Entry::kCombineByColumns, pass, kMaxTokens, false, true});
       for (const FormatId format : {FormatId::kPlain, FormatId::kMxFp8, FormatId::kNvFp4})
         checkCombine(group,
                      {{bytes, 0, format}, topk, combineEntry(Dtype::kBf16, format), pass, kMaxTokens, false, true});
@@ -115,12 +138,23 @@ TEST_CASE("every call's tiling fits the window and shared memory") {
     const Rings& dispatch = window.dispatch[pass].rings;
     const Rings& combine = window.combine[pass].rings;
     const uint64_t teams = plan.config.teams();
-    CHECK(window.combine[pass].returns + 2 * teams * window.route.picksPerBatch * sizeof(float) <= window.bytes);
+    CHECK(window.combine[pass].returns + 2 * teams * window.route.picksPerBatch * sizeof(float) <=
+          window.stagingOffset);
     CHECK(dispatch.offset + teams * plan.config.sms.dispatchIn(pass) * dispatch.laneBytes <=
           window.combine[kForward].rings.offset);
-    CHECK(combine.offset + teams * plan.config.sms.combineIn(pass) * combine.laneBytes <= window.combine[pass].returns);
+    CHECK(combine.offset + teams * plan.config.sms.combineIn(pass) * combine.laneBytes <= window.bytes);
     checkCalls(plan, pass);
   }
+}
+
+TEST_CASE("a group that asks for it stages any batch in one round") {
+  const int hidden = GENERATE(8, 2048, 7168, 50000);
+  GroupConfig config = resolvedFor({.ranks = 8, .tokens = 8191, .hidden = hidden, .experts = 256, .topk = 8});
+  config.flow = NCCL_EP_HT_FLOW_PULL_PUSH;
+  const Plan plan(config);
+  const CallShape shape{{config.maxRowBytes}, 8, Entry::kDispatch};
+  const std::optional<DispatchByExperts> planned = planByExperts(plan, shape, planDispatch(plan, shape).pipe);
+  CHECK((planned && planned->plan.staged.tokens * config.sms.dispatch >= config.maxTokens));
 }
 
 TEST_CASE("a divisor divides exactly over its whole range") {
@@ -156,7 +190,7 @@ TEST_CASE("the rings do not grow with the batch, and with the ranks only up to t
     config.num_topk = topk;
     Settings settings = settingsWith({});
     const WindowPlan window = Plan(resolveGroupConfig(config, {ranks}, kH100, settings)).window;
-    return window.combine[kForward].returns - window.dispatch[kForward].rings.offset;
+    return window.stagingBytes;
   };
   CHECK(ringBytes(64, 65536, 8) == ringBytes(8, 128, 8));
   CHECK(ringBytes(8, 4096, 0) == ringBytes(8, 128, 8));
@@ -229,10 +263,7 @@ TEST_CASE("across teams the window grows no faster than the teams, and its rings
   };
   for (int teams = 2; teams < 128; teams *= 2)
     CHECK(windowFor(2 * teams, 4096).bytes <= 2 * windowFor(teams, 4096).bytes);
-  const auto ringBytes = [](const WindowPlan& window) {
-    return window.combine[kForward].returns - window.dispatch[kForward].rings.offset;
-  };
-  CHECK(ringBytes(windowFor(8, 65536)) == ringBytes(windowFor(8, 128)));
+  CHECK(windowFor(8, 65536).stagingBytes == windowFor(8, 128).stagingBytes);
 }
 
 TEST_CASE("the DevComm follows the SM count, in one team and across several") {

@@ -81,7 +81,7 @@ void runInterleaved(const Trial& trial, const OwnedGroup& group, const std::vect
                         CallStyle{.idDtype = dice.among({ncclInt32, ncclInt64}),
                                   .counterDtype = dice.among({ncclInt32, ncclInt64}),
                                   .globalIds = dice.oneIn(2),
-                                  .sendOnly = dice.oneIn(2),
+                                  .sendOnly = !signals && dice.oneIn(2),
                                   .tokensInWindow = windows,
                                   .resultsInWindow = windows,
                                   .signalRows = signals ? 1 << dice.upTo(5) : 0,

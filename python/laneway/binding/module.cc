@@ -85,11 +85,12 @@ Object allocateBuffers(const Arguments& arguments) {
   return none();
 }
 
-Object sms(const Arguments& arguments) {
+template <unsigned lanewayGroupInfo_t::* kField>
+Object infoField(const Arguments& arguments) {
   lanewayGroupInfo_t info{};
   info.size = sizeof(info);
   succeed(lanewayGetGroupInfo(groupOf(arguments).get(), &info));
-  return owned(PyLong_FromUnsignedLong(info.dispatch_sms));
+  return owned(PyLong_FromUnsignedLong(info.*kField));
 }
 
 Object watch(const Arguments& arguments) {
@@ -220,7 +221,8 @@ PyMODINIT_FUNC PyInit__binding() {  // NOLINT(bugprone-reserved-identifier,reada
                               function<dispatch>("dispatch"),
                               function<combine>("combine"),
                               function<combineWeightedBackward>("combine_weighted_backward"),
-                              function<sms>("sms"),
+                              function<infoField<&lanewayGroupInfo_t::dispatch_sms>>("sms"),
+                              function<infoField<&lanewayGroupInfo_t::team_size>>("team_size"),
                               function<watch>("watch"),
                               function<sends>("sends"),
                               function<complete>("complete"),
