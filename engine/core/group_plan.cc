@@ -59,9 +59,9 @@ KernelId GroupPlan::addKernel(const char* file, const char* entry, int blocks, i
 }
 
 void GroupPlan::addRowKernels(const std::vector<int>& warps, const std::string& constants) {
-  constexpr std::array<const char*, kEntries> kNames{"combine_bf16",       "combine_fp16",      "combine_fp32",
-                                                     "combine_quantized",  "dispatch",          "dispatch_quantized",
-                                                     "dispatch_gradients", "combine_by_columns"};
+  constexpr std::array<const char*, kEntries> kNames{
+      "combine_bf16",       "combine_fp16",       "combine_fp32",        "combine_quantized", "dispatch",
+      "dispatch_quantized", "dispatch_gradients", "dispatch_by_experts", "combine_by_columns"};
   for (const Pass pass : {kForward, kBackward}) {
     for (size_t entry = 0; entry < warps.size(); ++entry) {
       const bool combines = std::string_view(kNames[entry]).starts_with("combine");

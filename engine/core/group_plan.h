@@ -23,7 +23,7 @@ struct KernelSpec {
 // An index into `GroupPlan::kernels`.
 using KernelId = size_t;
 
-// The kernels that move rows. Only high throughput has the last two.
+// The kernels that move rows. Only high throughput has the last three.
 enum class Entry : uint8_t {
   kCombineBf16,
   kCombineFp16,
@@ -32,9 +32,10 @@ enum class Entry : uint8_t {
   kDispatch,
   kDispatchQuantized,
   kDispatchGradients,
+  kDispatchByExperts,
   kCombineByColumns
 };
-constexpr size_t kEntries = 8;
+constexpr size_t kEntries = 9;
 constexpr Entry combineEntry(Dtype dtype, FormatId format) {
   return format == FormatId::kPlain ? static_cast<Entry>(dtype) : Entry::kCombineQuantized;
 }

@@ -75,7 +75,7 @@ int bundleFor(uint32_t fitting, const Load& load, uint32_t laneSteps, int warps)
 // each. Stagers that quantize or write the final rows have more to do, and so have pullers that weigh.
 Crew dispatchCrew(const Plan& group, const CallShape& shape) {
   constexpr int kEnoughStagers = 6;
-  const int workers = group.workersOf(shape.entry);
+  const int workers = group.workersOf(shape.byExperts ? Entry::kDispatchByExperts : shape.entry);
   int stagers = (3 * workers + 2) / (3 + 2 * std::clamp(group.config.ranks - 1, 1, 4));
   if (group.config.ranks > 4) stagers = std::min(stagers, kEnoughStagers);
   if (shape.rows.quantizes())
@@ -180,7 +180,7 @@ DispatchPlan planDispatch(const Plan& group, const CallShape& shape) {
   const Crew crew = dispatchCrew(group, shape);
   const uint32_t listBytes = listBytesFor<int32_t>(shape.topk);
   const Tiling tiling = cutRows(shape.rows, shape.pass == kForward ? weightBytesFor(shape.topk) : 0,
-                                roundDown(sharedRoom(config) / crew.workers(), kLineBytes) - listBytes);
+                                roundDown(sharedRoom(config) / group.workersOf(shape.entry), kLineBytes) - listBytes);
   const uint32_t slotBytes = tiling.recordBytes + listBytes;
   const uint32_t pullersRoom = (sharedRoom(config) - crew.producers * slotBytes) / crew.consumers;
   const Load load(config, shape.topk);
@@ -203,9 +203,12 @@ DispatchPlan planDispatch(const Plan& group, const CallShape& shape) {
                          size_t{slotBytes} * (crew.producers + crew.consumers * pipe.slots.bundle)};
 }
 
-// All workers stage, and then all pull. They share the room as evenly as whole bundles allow.
-std::optional<DispatchByExperts> planByExperts(const Plan& group, const CallShape& shape, const PipePlan& pipe) {
+// All warps but one stage, and then pull. They share the room as evenly as whole bundles allow.
+std::optional<DispatchByExperts> planByExperts(const Plan& group, CallShape shape) {
   const GroupConfig& config = group.config;
+  shape.byExperts = true;
+  const DispatchPlan rings = planDispatch(group, shape);
+  const PipePlan& pipe = rings.pipe;
   const Tiling& tiling = pipe.tiling;
   const int lanes = config.sms.dispatchIn(shape.pass);
   const Rings area{group.window.stagingOffset, group.window.stagingBytes / lanes / kLineBytes * kLineBytes};
@@ -217,15 +220,16 @@ std::optional<DispatchByExperts> planByExperts(const Plan& group, const CallShap
   };
   const uint32_t fitting = sharedRoom(config) / pipe.slots.bytes;
   Slots slots = pipe.slots;
-  slots.bundle = bundleFor(divideUp<uint32_t>(fitting, pipe.crew.workers() + 2), Load(config, shape.topk),
-                           divideUp(shape.tokens, lanes), pipe.crew.workers());
+  const int workers = pipe.crew.warps() - 1;
+  slots.bundle = bundleFor(divideUp<uint32_t>(fitting, workers + 2), Load(config, shape.topk),
+                           divideUp(shape.tokens, lanes), workers);
   const ExpertsPlan plan{area, stagingOf(tiling.recordBytes),
                          stagingOf(tiling.weightsOffset + tiling.weightBytes - tiling.tileBytes), slots,
-                         std::min<int32_t>(pipe.crew.workers(), static_cast<int32_t>(fitting) / slots.bundle)};
+                         std::min(workers, static_cast<int>(fitting) / slots.bundle)};
   if (plan.staged.tokens == 0) return std::nullopt;
   const size_t room =
       std::max(size_t{slots.bytes} * slots.bundle * plan.workers, config.localExperts() * sizeof(int32_t));
-  return {{plan, sharedStateBytes(config.ranks) + room}};
+  return {{rings, plan, std::max(rings.sharedBytes, sharedStateBytes(config.ranks) + room)}};
 }
 
 // The workers are split by the rows that each side sums. The ring holds a turn of each, and what a link carries while

@@ -17,6 +17,7 @@ struct CallShape {
   int tokens = 0;
   bool offersWindow = false;
   bool expertMajor = false;
+  bool byExperts = false;  // that kernel runs in place of `entry`, also if the call then takes the rings
 };
 
 struct DispatchPlan {
@@ -26,12 +27,13 @@ struct DispatchPlan {
 };
 DispatchPlan planDispatch(const Plan& group, const CallShape& shape);
 
-// For a dispatch with a signal, whose plan for the rings is `pipe`. There is none if a lane cannot stage one token.
+// For a dispatch with a signal. There is none if a lane cannot stage one token.
 struct DispatchByExperts {
+  DispatchPlan rings;
   ExpertsPlan plan;
   size_t sharedBytes;
 };
-std::optional<DispatchByExperts> planByExperts(const Plan& group, const CallShape& shape, const PipePlan& pipe);
+std::optional<DispatchByExperts> planByExperts(const Plan& group, CallShape shape);
 
 // For a combine whose signal has parts of `partBytes`, a multiple of kNarrowestColumnTile.
 constexpr uint32_t kNarrowestColumnTile = 512;

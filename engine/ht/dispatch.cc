@@ -58,6 +58,7 @@ class DispatchBuilder {
 
   // Like any combine input, the forward tensors need only the rows that were received.
   void addForwardPass(const Tensor& rows, const Tensor& weights, const Tensor& weightGradients) {
+    call_.weighsRows = true;
     call_.dtype = summedDtype(rows);
     call_.forwardRows = rows.data(space_, kVectorBytes);
     call_.forwardWeights = reinterpret_cast<const float*>(weights.data(space_));
@@ -92,21 +93,16 @@ class DispatchBuilder {
   }
 
   Entry entryFor(RowSizes rows) const {
-    const bool stagesScalesAlone = call_.offersByExperts && call_.window != nullptr;
-    const bool byVectors = rows.scaleBytes == 0 || (call_.inputScales.movesByVectors() &&
-                                                    call_.outputScales.movesByVectors() && !stagesScalesAlone);
+    const bool byVectors =
+        rows.scaleBytes == 0 || (call_.inputScales.movesByVectors() && call_.outputScales.movesByVectors());
     return byVectors && !rows.quantizes() ? Entry::kDispatch : Entry::kDispatchQuantized;
   }
 
   void launch(RowSizes rows, Entry entry) {
     if (handle_.isEager() && shortest_) handle_.requireRoomForAllRows(*shortest_, launch_);
     call_.layout = plan_.window.dispatch[pass_];
-    const CallShape shape{rows,  call_.map.topk, entry,
-                          pass_, call_.tokens,   call_.window != nullptr && !call_.offersByExperts};
-    const DispatchPlan planned = planDispatch(plan_, shape);
-    const size_t sharedBytes = std::max(planned.sharedBytes, addPlanByExperts(shape, planned.pipe));
-    static_cast<PipePlan&>(call_) = planned.pipe;
-    call_.direct = planned.direct;
+    const size_t sharedBytes = addPlan({rows, call_.map.topk, entry, pass_, call_.tokens});
+    if (call_.offersByExperts) entry = Entry::kDispatchByExperts;
     if (call_.tiling.tiles > 1) call_.outputScales.fitWordsTo(call_.tiling.scaleTileBytes);
     call_.signature = digestOf(rows.bytes, rows.scaleBytes, pass_, rows.format, call_.quantization.roundScales,
                                call_.map.expertMajor);
@@ -115,16 +111,15 @@ class DispatchBuilder {
 
  private:
   // Returns the shared memory that it needs.
-  size_t addPlanByExperts(const CallShape& shape, const PipePlan& pipe) {
-    if (!call_.offersByExperts) return 0;
-    const std::optional<DispatchByExperts> planned = planByExperts(plan_, shape, pipe);
-    if (!planned) {
-      call_.offersByExperts = false;
-      call_.window = nullptr;
-      return 0;
-    }
-    call_.byExperts = planned->plan;
-    return planned->sharedBytes;
+  size_t addPlan(CallShape shape) {
+    const auto byExperts = call_.offersByExperts ? planByExperts(plan_, shape) : std::nullopt;
+    if (byExperts) call_.byExperts = byExperts->plan;
+    if (!byExperts && std::exchange(call_.offersByExperts, false)) call_.window = nullptr;
+    shape.offersWindow = call_.window != nullptr;
+    const DispatchPlan rings = byExperts ? byExperts->rings : planDispatch(plan_, shape);
+    static_cast<PipePlan&>(call_) = rings.pipe;
+    call_.direct = rings.direct;
+    return byExperts ? byExperts->sharedBytes : rings.sharedBytes;
   }
 
   // Takes note of a tensor with a row for each received one.

@@ -13,6 +13,8 @@ constexpr int kMostRouteLanes = 16;
 constexpr int kUsualContexts = 32;
 // Of BF16, FP16 and FP32. With 32 warps a reducer has too few registers for its rows, and spills.
 constexpr std::array<int, kSummedDtypes> kCombineWarps{24, 24, 24};
+// It has every kind of row, and with more warps too few registers for them.
+constexpr int kByExpertsWarps = 16;
 constexpr int kByColumnsWarps = 28;
 
 // Whole rows beat more warps, since a tile costs its warp about the same time whatever its size.
@@ -35,10 +37,11 @@ Plan::Plan(const GroupConfig& resolved)
   const BarrierPlan barriers(config.sms);
   const auto [bf16, fp16, fp32] = kCombineWarps;
   const int dispatch = dispatchWarpsFor(config, gateways);
-  addRowKernels({bf16, fp16, fp32, bf16, dispatch, dispatch, dispatch, kByColumnsWarps},
-                formatted("constexpr int kTailSession = {}, kDispatchWarps = {};\n"
+  addRowKernels({bf16, fp16, fp32, bf16, dispatch, dispatch, dispatch, kByExpertsWarps, kByColumnsWarps},
+                formatted("constexpr int kTailSession = {}, kDispatchWarps = {}, kByExpertsWarps = {};\n"
                           "constexpr int kBf16Warps = {}, kFp16Warps = {}, kFp32Warps = {}, kByColumnsWarps = {};\n{}",
-                          barriers.tailSession(), dispatch, bf16, fp16, fp32, kByColumnsWarps, config.pacing.lines()));
+                          barriers.tailSession(), dispatch, kByExpertsWarps, bf16, fp16, fp32, kByColumnsWarps,
+                          config.pacing.lines()));
   windowBytes = window.bytes;
   controlBytes = window.controlBytes;
   devComm.barrierSessions = barriers.sessionCount();

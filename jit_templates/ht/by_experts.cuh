@@ -42,12 +42,11 @@ inline Slot firstSlotByExperts(const DispatchCall& call) {
 }
 
 // Collective over a worker.
-template <class Rows>
-void stageRecords(const DispatchCall& call, Copy& copy, const Round& round) {
+inline void stageRecords(const DispatchCall& call, Copy& copy, const Round& round) {
   const Slot slot = firstSlotByExperts(call);
   for (uint32_t step = round.firstStep() + Lane::warp(); step < round.ownEnd(); step += call.byExperts.workers) {
     const Tile tile = tileAt(call.tiling, step);
-    makeRecord<Rows>(call, copy, slot, tile);
+    makeRecord<Quantized>(call, copy, slot, tile);
     if (leadsWarp())
       copy.store(round.record(ownSeat(call.peers), step), slot.tile(), recordBytesOf(call.tiling, tile),
                  hw::Use::kAgain);
@@ -56,8 +55,7 @@ void stageRecords(const DispatchCall& call, Copy& copy, const Round& round) {
 }
 
 // Collective over the lane, in a direct call.
-template <class Rows>
-void stageScalesAndWeights(const DispatchCall& call, const Round& round) {
+inline void stageScalesAndWeights(const DispatchCall& call, const Round& round) {
   const Tiling& tiling = call.tiling;
   const int self = ownSeat(call.peers);
   const int topk = call.map.topk;
@@ -67,7 +65,7 @@ void stageScalesAndWeights(const DispatchCall& call, const Round& round) {
     auto* weights = reinterpret_cast<float*>(round.record(self, step) + (tiling.weightsOffset - tiling.tileBytes));
     weights[index % topk] = call.inputWeights[tileAt(tiling, step).token * topk + index % topk];
   });
-  if constexpr (Rows::kAnyLayout) {
+  if (tiling.scaleRowBytes != 0) {
     for (uint32_t step = round.firstStep() + Lane::warp(); step < round.ownEnd(); step += call.crew.warps()) {
       const Tile tile = tileAt(tiling, step);
       gather(call.inputScales, tile.token, scalesOf(tiling, tile), storingAt(round.record(self, step)));
@@ -104,8 +102,7 @@ inline void beginPulling(const DispatchCall& call, Copy& copy, const Round& roun
 }
 
 // Collective over a worker. Counting a row takes a fence, so a token's rows are counted while the next is on its way.
-template <class Rows>
-void pullInOrder(const DispatchCall& call, Copy& copy, const Round& round) {
+inline void pullInOrder(const DispatchCall& call, Copy& copy, const Round& round) {
   const int bundleJobs = lesser(call.byExperts.slots.bundle, hw::kWarpWidth);
   const Sharer dealt = Sharer::among(bundleJobs);
   const Slot first = firstSlotByExperts(call);
@@ -129,7 +126,8 @@ void pullInOrder(const DispatchCall& call, Copy& copy, const Round& round) {
       fetchColumns(call, slot, bundle.job.home, own.tile, sharer);
       if (index == 0) next = claimTokens(call, round, bundleJobs);
       copy.endLoads();
-      deliverJobs<Rows>(call, copy, first, bundle, own);
+      call.weighsRows ? Gradients::deliverBundle(call, copy, first, bundle)
+                      : deliver</*kAnyLayout=*/true>(call, copy, own);
     }
     if (sharer.hasPart()) stored = bundle.job.arrival();
   }
@@ -139,13 +137,12 @@ void pullInOrder(const DispatchCall& call, Copy& copy, const Round& round) {
 }
 
 // Collective over one worker. The padding comes first, since early flags wait for it.
-template <class Rows>
-void settleUnusedRows(const DispatchCall& call) {
+inline void settleUnusedRows(const DispatchCall& call) {
   const LandedRows landed(call);
   LANEWAY_ROLLED
   for (int part = 0; part < (call.zeroesTail ? 2 : 1); ++part) {
     const UnusedRows rows(call, /*padding=*/part == 0, /*tail=*/part == 1);
-    if (call.zeroesPadding) zeroRows<Rows::kAnyLayout>(call, firstSlotByExperts(call), rows, 0, 1);
+    if (call.zeroesPadding) zeroRows</*kAnyLayout=*/true>(call, firstSlotByExperts(call), rows, 0, 1);
     hw::syncWarp();
     rows.deal(hw::thread(), hw::kWarpWidth, [&](int32_t row) { landed.count(row); });
   }
@@ -185,8 +182,7 @@ inline uint32_t beginRound(const DispatchCall& call, int first) {
 }
 
 // Collective over the lane, after the greetings.
-template <class Rows>
-void dispatchByExperts(const DispatchCall& call) {
+inline void dispatchByExperts(const DispatchCall& call) {
   hw::letNextKernelLaunch();
   if (Lane::isLast()) writeCounters(call.map, call.counters);
   Copy copy = warpsCopy();
@@ -195,16 +191,16 @@ void dispatchByExperts(const DispatchCall& call) {
   for (uint32_t staged = 0; staged != kFinished;) {
     staged = beginRound(call, static_cast<int>(staged));
     if (pipe().direct) {
-      stageScalesAndWeights<Rows>(call, round);
+      stageScalesAndWeights(call, round);
     } else if (works) {
-      stageRecords<Rows>(call, copy, round);
+      stageRecords(call, copy, round);
     }
     postRound(call, kProduced, staged);
     const int jobs = sortByExperts(call, round.run, round.order());
     if (Lane::thread() == 0) pipe().roundJobs = jobs;
     if (!awaitRound(call, kProduced, staged)) return;
-    if (round.run.first == 0 && Lane::warp() == call.byExperts.workers - 1) settleUnusedRows<Rows>(call);
-    if (works) pullInOrder<Rows>(call, copy, round);
+    if (round.run.first == 0 && Lane::warp() == call.byExperts.workers - 1) settleUnusedRows(call);
+    if (works) pullInOrder(call, copy, round);
     postRound(call, kConsumed, staged);
     if (!awaitRound(call, kConsumed, staged)) return;
   }

@@ -121,7 +121,11 @@ void pullRows(const DispatchCall& call) {
     next = walk.next();
     copy.endLoads();
     readUpTo(next.firstStep());
-    deliverJobs<Rows>(call, copy, first, bundle, {slot, staged.tile, job.arrival(), sharer});
+    if constexpr (requires { &Rows::deliverBundle; }) {
+      Rows::deliverBundle(call, copy, first, bundle);
+    } else {
+      deliver<Rows::kAnyLayout>(call, copy, {slot, staged.tile, job.arrival(), sharer});
+    }
   }
 }
 
@@ -139,16 +143,6 @@ bool exchangeGreetings(const DispatchCall& call) {
   greet(call, /*publishes=*/false);
   if (isWriter(call) && leadsWarp()) beginWriting(call.peers);
   return hearGreetings(call, isWriter(call));
-}
-
-// Collective over the lane.
-bool agreesOnExperts(const DispatchCall& call) {
-  if (Lane::warp() == 0) {
-    postPosition(call, kProduced, 0, /*publishes=*/false);
-    exchangeGreetings(call);
-  }
-  Lane::sync();
-  return pipe().byExperts;
 }
 
 void listen(const DispatchCall& call) {
@@ -196,13 +190,26 @@ void dispatchByRings(const DispatchCall& call) {
   uncountDroppedRows(call.map, ownSeat(call.peers), call.counters);
 }
 
+// For a call that has offered to go by experts, when a peer has no signal. That is rare, so this need not be fast.
 template <class Rows>
+LANEWAY_APART void fallBackOnRings(const DispatchCall& call) {
+  dispatchByRings<Rows>(call);
+}
+
+void dispatchAsAgreed(const DispatchCall& call) {
+  if (Lane::warp() == 0) {
+    postPosition(call, kProduced, 0, /*publishes=*/false);
+    exchangeGreetings(call);
+  }
+  Lane::sync();
+  if (pipe().byExperts) return dispatchByExperts(call);
+  call.weighsRows ? fallBackOnRings<Gradients>(call) : fallBackOnRings<Quantized>(call);
+}
+
+template <void (*kMoveRows)(const DispatchCall&)>
 void runDispatch(const DispatchCall& call) {
   openPipe(call, Operation::kDispatch);
-  if (pipe().failedAtEntry == 0) {
-    const bool byExperts = !kAcrossTeams && call.offersByExperts && agreesOnExperts(call);
-    byExperts ? dispatchByExperts<Rows>(call) : dispatchByRings<Rows>(call);
-  }
+  if (pipe().failedAtEntry == 0) kMoveRows(call);
   Lane::sync();
   if (Lane::warp() != 0) return;
   if (pipe().failedAtEntry == 0 && isWriter(call) && leadsWarp()) endWriting(call.peers);
@@ -212,8 +219,15 @@ void runDispatch(const DispatchCall& call) {
 
 }  // namespace
 
-LANEWAY_KERNEL(dispatch, spec::kDispatchWarps, DispatchCall) { runDispatch<Copied>(call); }
-LANEWAY_KERNEL(dispatch_quantized, spec::kDispatchWarps, DispatchCall) { runDispatch<Quantized>(call); }
-LANEWAY_KERNEL(dispatch_gradients, spec::kDispatchWarps, DispatchCall) { runDispatch<Gradients>(call); }
+LANEWAY_KERNEL(dispatch, spec::kDispatchWarps, DispatchCall) { runDispatch<dispatchByRings<Copied>>(call); }
+LANEWAY_KERNEL(dispatch_quantized, spec::kDispatchWarps, DispatchCall) {
+  runDispatch<dispatchByRings<Quantized>>(call);
+}
+LANEWAY_KERNEL(dispatch_gradients, spec::kDispatchWarps, DispatchCall) {
+  runDispatch<dispatchByRings<Gradients>>(call);
+}
+LANEWAY_KERNEL(dispatch_by_experts, spec::kByExpertsWarps, DispatchCall) {
+  if constexpr (!kAcrossTeams) runDispatch<dispatchAsAgreed>(call);
+}
 
 }  // namespace laneway::ht

@@ -275,6 +275,7 @@ struct DispatchCall : PipeCall {
   // The backward pass of a weighted combine: its input rows and their weights. See gradient.cuh.
   const char* forwardRows;
   const float* forwardWeights;
+  bool weighsRows;
   Dtype dtype;
   bool markUnusedRows;
   bool zeroesPadding;

@@ -85,14 +85,4 @@ void makeRecord(const DispatchCall& call, Copy& copy, const Slot& slot, const Ti
   Copy::seal();
 }
 
-// Collective over the warp. Delivers the record of each job, of which `own` is this thread's.
-template <class Rows>
-void deliverJobs(const DispatchCall& call, Copy& copy, const Slot& first, const Bundle& bundle, const Delivery& own) {
-  if constexpr (requires { &Rows::deliverBundle; }) {
-    Rows::deliverBundle(call, copy, first, bundle);
-  } else {
-    deliver<Rows::kAnyLayout>(call, copy, own);
-  }
-}
-
 }  // namespace laneway::ht

@@ -18,7 +18,9 @@ struct RowSource {
 // warp, and come in the order in which they stand here.
 class SumList {
  public:
-  explicit SumList(const CombineCall& call) : call_(call), slot_(Lane::room() + Lane::warp() * call.slots.bytes) {}
+  // The shuffle shows the compiler that the warp has one slot, which saves registers.
+  explicit SumList(const CombineCall& call)
+      : call_(call), slot_(Lane::room() + hw::shuffle(Lane::warp(), 0) * call.slots.bytes) {}
 
   // Each thread with a `target` lists one sum of at most `most` rows. `describe(add)` calls `add(row, weight)` for
   // each, where the weight is an index among those that `weigh` will get.
@@ -35,11 +37,12 @@ class SumList {
     const uint32_t summers = hw::ballot(listed != 0);
     const uint32_t others = hw::ballot(target != nullptr) & ~summers;
     count_ = hw::shuffle(end, hw::kWarpWidth - 1);
-    sums_ = hw::countBits(summers);
-    emptySums_ = hw::countBits(others);
     if (listed != 0) own[listed - 1].ends = 1;
     Sharer::alone().deal(listed, [&](int index) { rows()[end - listed + index] = own[index]; });
-    if (target != nullptr) targets()[listed != 0 ? countBefore(summers) : sums_ + countBefore(others)] = target;
+    // The targets of sums without rows come last, and then a null.
+    if (target != nullptr)
+      targets()[listed != 0 ? countBefore(summers) : hw::countBits(summers) + countBefore(others)] = target;
+    if (leadsWarp()) targets()[hw::countBits(summers | others)] = nullptr;
     // These complete the last group, and end no sum.
     if (listed != 0 && end == count_)
       Sharer::alone().deal(kRowsInGroup - 1, [&](int index) { rows()[end + index] = {own[0].row, 0, 0, 0}; });
@@ -71,7 +74,6 @@ class SumList {
       } else {
         call_.dtype == Dtype::kFp16 ? sum<Fp16>(source, offset, use) : sum<Fp32>(source, offset, use);
       }
-      Sharer::alone().deal(emptySums_, [&](int index) { hw::storeVector(targets()[sums_ + index] + offset, {}, use); });
     }
     hw::syncWarp();
   }
@@ -108,7 +110,6 @@ class SumList {
       LANEWAY_UNROLL
       for (int row = 0; row < kRowsInGroup; ++row) {
         const ListedRow listed = rows()[first + row];
-        char* to = *target + offset;
         hw::Vector result = *fetched(place, row);
         if (listed.copies == 0) {
           total.add(listed.weight, result);
@@ -116,17 +117,16 @@ class SumList {
           result = total.rounded();
           total = {};
         }
-        hw::storeVector(to, result, use);
-        ++target;
+        hw::storeVector(*target++ + offset, result, use);
       }
     }
+    LANEWAY_ROLLED
+    for (; *target != nullptr; ++target) hw::storeVector(*target + offset, {}, use);
   }
 
   const CombineCall& call_;
   char* slot_;
   int count_ = 0;
-  int sums_ = 0;
-  int emptySums_ = 0;  // their targets follow the others'
 };
 
 }  // namespace laneway::ht

@@ -33,10 +33,12 @@ void checkPipe(const PipePlan& pipe, const Rings& rings, int mostWarps) {
   CHECK(pipe.slots.listOffset >= pipe.tiling.recordBytes);
 }
 
-void checkByExperts(const Plan& group, const CallShape& shape, const PipePlan& pipe) {
-  const std::optional<DispatchByExperts> planned = planByExperts(group, shape, pipe);
+void checkByExperts(const Plan& group, const CallShape& shape, const PipePlan& peers) {
+  const std::optional<DispatchByExperts> planned = planByExperts(group, shape);
   if (!planned) return;
   const ExpertsPlan& plan = planned->plan;
+  const PipePlan& pipe = planned->rings.pipe;
+  CHECK((pipe.tiling.tileBytes == peers.tiling.tileBytes && pipe.ring.depth == peers.ring.depth));
   CHECK((plan.workers >= 1 && plan.workers < pipe.crew.warps()));
   CHECK(plan.area.offset + plan.area.laneBytes * group.config.sms.dispatchIn(shape.pass) <= group.window.bytes);
   for (const Staging& staging : {plan.staged, plan.inPlace})
@@ -153,7 +155,7 @@ TEST_CASE("a group that asks for it stages any batch in one round") {
   config.flow = NCCL_EP_HT_FLOW_PULL_PUSH;
   const Plan plan(config);
   const CallShape shape{{config.maxRowBytes}, 8, Entry::kDispatch};
-  const std::optional<DispatchByExperts> planned = planByExperts(plan, shape, planDispatch(plan, shape).pipe);
+  const std::optional<DispatchByExperts> planned = planByExperts(plan, shape);
   CHECK((planned && planned->plan.staged.tokens * config.sms.dispatch >= config.maxTokens));
 }
 

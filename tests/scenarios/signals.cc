@@ -142,11 +142,13 @@ void longRowsAndBatches(const Trial& trial) {
 
 // The others then take their rings.
 void someRanksHaveNoSignal(const Trial& trial) {
-  const Shape shape = trial.fit({.expertMajor = true, .alignment = 2});
+  Shape shape = trial.fit({.expertMajor = true, .alignment = 2});
   const OwnedGroup group = createGroup(trial.rank, testConfigFor(shape));
   const bool first = trial.rank.index() == 0;
   checkOn(trial, group, Workload(shape, trial.seed), {.signalRows = first ? 2 : 0, .inputInWindow = true});
   checkOn(trial, group, Workload(shape, trial.seed), {.signalRows = first ? 1 : 4});
+  shape.backward = shape.weighted = true;
+  checkOn(trial, group, Workload(shape, trial.seed), {.signalRows = first ? 0 : 2});
 }
 
 void eachTokenCrossesOnce(const Trial& trial) {
