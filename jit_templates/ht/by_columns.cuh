@@ -75,7 +75,7 @@ inline void pushByColumns(const CombineCall& call) {
     writtenUpTo(index * stepsPerTile() + lesser(step, stepsPerTile()));
   };
   Bundle next = walk.next();
-  for (uint32_t index = 0; index < columnTiles(call); ++index, next = walk.again()) {
+  for (uint32_t index = 0; index < columnTiles(call); ++index, next = walk.again(next)) {
     const Span tile = columnTile(call, index);
     const RowSource rows{call.input + tile.offset, call.tiling.rowBytes, tile.bytes};
     const int part = static_cast<int>(tile.offset) / call.signal.partSize;

@@ -51,16 +51,14 @@ class Walk {
         first_(-windowWords()),
         ahead_(fetch(hw::thread())) {}
 
-  // Both are collective over the warp. After the end, `again` gives this warp's first bundle of another walk.
-  Bundle next() {
-    claimed_ = claim();
-    return claimedBundle();
-  }
-  Bundle again() {
+  // Both are collective over the warp. `again` takes the bundle without jobs, whose claim it carries over into
+  // another walk.
+  Bundle next() { return bundleAt(claim() - passed_); }
+  Bundle again(const Bundle& end) {
     first_ = -windowWords();
     ahead_ = fetch(hw::thread());
     window_ = {};
-    return claimedBundle();
+    return bundleAt(static_cast<int>(end.job.entry));
   }
 
   Sharer sharerOf(const Bundle& bundle) const {
@@ -77,14 +75,14 @@ class Walk {
     uint32_t lagging;
   };
 
-  Bundle claimedBundle() {
-    int bundle = claimed_ - passed_;
+  // Counted from the start of the window.
+  Bundle bundleAt(int bundle) {
     while (bundle * bundleJobs() >= window_.count()) {
       const int bundles = divideUp(window_.count(), bundleJobs());
       passed_ += bundles;
       bundle -= bundles;
       first_ += windowWords();
-      if (first_ >= end_) return {0, {kFinished, 0, 0}};
+      if (first_ >= end_) return {0, {kFinished, 0, static_cast<uint64_t>(bundle)}};
       window_ = WarpBitmap(jobsIn(ahead_, first_ + hw::thread()));
       ahead_ = fetch(first_ + windowWords() + hw::thread());
     }
@@ -164,7 +162,6 @@ class Walk {
   Words ahead_;     // this thread's of the next window
   WarpBitmap window_;
   int passed_ = 0;  // the bundles before the window
-  int claimed_ = 0;
   int kept_ = 0;
 };
 
