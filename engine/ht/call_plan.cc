@@ -228,7 +228,7 @@ std::optional<DispatchByExperts> planByExperts(const Plan& group, CallShape shap
                          std::min(workers, static_cast<int>(fitting) / slots.bundle)};
   if (plan.staged.tokens == 0) return std::nullopt;
   const size_t room =
-      std::max(size_t{slots.bytes} * slots.bundle * plan.workers, config.localExperts() * sizeof(int32_t));
+      std::max(size_t{slots.bytes} * slots.bundle * plan.workers, 2 * sizeof(int32_t) * config.localExperts());
   return {{rings, plan, std::max(rings.sharedBytes, sharedStateBytes(config.ranks) + room)}};
 }
 
@@ -237,6 +237,7 @@ std::optional<DispatchByExperts> planByExperts(const Plan& group, CallShape shap
 CombineByColumns planByColumns(const Plan& group, const CallShape& shape, uint32_t partBytes) {
   constexpr uint32_t kLongestList = 256;
   constexpr uint32_t kRowsPerTurn = 96;
+  constexpr uint32_t kTurnsInRing = 36;
   constexpr uint64_t kSteps = 448;
   const GroupConfig& config = group.config;
   const uint32_t terms = termsFor(config, shape.topk);
@@ -245,13 +246,12 @@ CombineByColumns planByColumns(const Plan& group, const CallShape& shape, uint32
   const uint64_t laneBytes = group.window.combine[shape.pass].rings.laneBytes;
   const Ring ring = ringOf(tileBytes, terms, std::min(kSteps, laneBytes / tileBytes / terms));
   const uint32_t bundle = std::min<uint32_t>(kLongestList / rowsPerTerm(config, shape), kThreadsPerWarp);
-  const uint32_t tokens =
-      std::clamp<uint32_t>(kRowsPerTurn / terms, 1, std::min<uint32_t>(ring.depth / 2, kThreadsPerWarp));
-  const uint32_t fetchedBytes = kGroupsInSlot * kRowsInGroup * kThreadsPerWarp * kVectorBytes;
+  const uint32_t tokens = std::clamp<uint32_t>(kRowsPerTurn / terms, 1, std::max(ring.depth / kTurnsInRing, 1U));
+  const uint32_t fetchedBytes = kGroupsInSlot * kVectorsInGroup * kThreadsPerWarp * kVectorBytes;
   const uint32_t listOffset = fetchedBytes + listBytesFor<char*>(kThreadsPerWarp + 1);
   const uint32_t slotBytes =
       listOffset +
-      listBytesFor<ListedRow>(std::max(bundle * rowsPerTerm(config, shape), tokens * terms) + kRowsInGroup);
+      listBytesFor<ListedRow>(std::max(bundle * rowsPerTerm(config, shape), tokens * terms) + kVectorsInGroup);
   const int workers = std::min(group.workersOf(shape.entry), static_cast<int>(sharedRoom(config) / slotBytes));
   const double pushing = 1.15 * shape.topk;
   const auto wanted = static_cast<int>(std::lround(workers * pushing / (pushing + Load(config, shape.topk).arrivals)));

@@ -15,7 +15,7 @@ constexpr int kUsualContexts = 32;
 constexpr std::array<int, kSummedDtypes> kCombineWarps{24, 24, 24};
 // It has every kind of row, and with more warps too few registers for them.
 constexpr int kByExpertsWarps = 16;
-constexpr int kByColumnsWarps = 28;
+constexpr int kByColumnsWarps = 24;
 
 // Whole rows beat more warps, since a tile costs its warp about the same time whatever its size.
 int dispatchWarpsFor(const GroupConfig& config, int gateways) {

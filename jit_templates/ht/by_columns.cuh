@@ -90,8 +90,9 @@ inline void pushByColumns(const CombineCall& call) {
       list.weigh(call.weighing == Weighing::kApply ? call.inputWeights : nullptr);
       if (!awaitRoomOn(call, next.job.home, index * stepsPerTile() + next.job.step)) return;
       paceRecords(call, copy, hw::thread() < next.jobs ? next.job.home : -1, tile.bytes);
-      next = walk.next();
       list.finish(rows, hw::Use::kAgain);
+      // Claiming it sooner would double the steps of the ring that the pushers hold.
+      next = walk.next();
     }
   }
   copy.drain();

@@ -85,7 +85,8 @@ inline Bundle claimTokens(const DispatchCall& call, const Round& round, int bund
           {step, home, arrivalEntry(call.map, home, tileAt(call.tiling, step).token)}};
 }
 
-// Collective over the warp. Starts to load the record of each job into its slot.
+// Collective over the warp. Starts to load the record of each job into its slot. Its other readers come much
+// later, so it is not to take L2 from the caller's kernel.
 inline void beginPulling(const DispatchCall& call, Copy& copy, const Round& round, const Job& job,
                          const Delivery& own) {
   const Tiling& tiling = call.tiling;
@@ -97,8 +98,8 @@ inline void beginPulling(const DispatchCall& call, Copy& copy, const Round& roun
   const Hop hop = hopTo(call.peers, job.home);
   copy.beginLoads(stagedBytes + inputBytes);
   if (inputBytes != 0)
-    copy.load(own.slot.tile(), tileIn(input.first, tiling, tile.token, tile), inputBytes, hw::Use::kAgain, hop);
-  copy.load(own.slot.tile() + unstaged, round.record(job.home, job.step), stagedBytes, hw::Use::kAgain, hop);
+    copy.load(own.slot.tile(), tileIn(input.first, tiling, tile.token, tile), inputBytes, hw::Use::kOnce, hop);
+  copy.load(own.slot.tile() + unstaged, round.record(job.home, job.step), stagedBytes, hw::Use::kOnce, hop);
 }
 
 // Collective over a worker. Counting a row takes a fence, so a token's rows are counted while the next is on its way.

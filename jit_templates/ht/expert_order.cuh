@@ -6,20 +6,27 @@
 
 namespace laneway::ht {
 
-// The expert whose zone has the token's first row, or -1 if none of its rows is among the call's.
-inline int firstExpertOf(const PipeCall& call, int home, int token, Arrival arrival) {
-  const RowMap& map = call.map;
-  auto row = static_cast<uint32_t>(arrival.row);
-  Sharer::alone().deal(arrival.several ? map.topk : 0, [&](int column) {
-    row = lesser(row, static_cast<uint32_t>(hw::loadEntry(columnsOf(map, home, token) + column)));
-  });
-  if (row >= static_cast<uint32_t>(call.rows)) return -1;
-  int expert = 0;
+// The least of a token's rows, as which any other entry of its columns is too large.
+inline uint32_t firstRowOf(const RowMap& map, int home, int token) {
+  constexpr int kInFlight = 8;
+  const int32_t* columns = columnsOf(map, home, token);
+  uint32_t row = ~0U;
   LANEWAY_ROLLED
-  for (int candidates = map.localExperts; candidates > 1; candidates -= candidates / 2) {
-    if (static_cast<uint32_t>(map.zones[expert + candidates / 2].start) <= row) expert += candidates / 2;
+  for (int first = 0; first < map.topk; first += kInFlight) {
+    LANEWAY_UNROLL
+    for (int next = 0; next < kInFlight; ++next)
+      row = lesser(row, static_cast<uint32_t>(hw::loadEntry(columns + lesser(first + next, map.topk - 1))));
   }
-  return expert;
+  return row;
+}
+
+inline int zoneOf(uint32_t row, const uint32_t* starts, int zones) {
+  int zone = 0;
+  LANEWAY_ROLLED
+  for (int candidates = zones; candidates > 1; candidates -= candidates / 2) {
+    if (starts[zone + candidates / 2] <= row) zone += candidates / 2;
+  }
+  return zone;
 }
 
 // Collective over a warp. Replaces each count by the sum of those before it.
@@ -40,14 +47,18 @@ inline void sumUp(int32_t* counts, int entries) {
 inline int sortByExperts(const PipeCall& call, Run run, uint32_t* order) {
   auto* places = reinterpret_cast<int32_t*>(Lane::room());
   const int experts = call.map.localExperts;
-  Lane::deal(experts, [&](int expert) { places[expert] = 0; });
+  auto* starts = reinterpret_cast<uint32_t*>(places + experts);
+  Lane::deal(experts, [&](int expert) {
+    places[expert] = 0;
+    starts[expert] = call.map.zones[expert].start;
+  });
   LANEWAY_ROLLED
   for (int pass = 0; pass < 2; ++pass) {
     Lane::sync();
-    const auto enter = [&](int home, int token, Arrival arrival) {
-      const int expert = firstExpertOf(call, home, token, arrival);
-      if (expert < 0) return;
-      const int32_t place = hw::add(places + expert, 1);
+    const auto enter = [&](int home, int token, Arrival /*arrival*/) {
+      const uint32_t row = firstRowOf(call.map, home, token);
+      if (row >= static_cast<uint32_t>(call.rows)) return;
+      const int32_t place = hw::add(places + zoneOf(row, starts, experts), 1);
       if (pass == 1 && place < run.tokens * spec::kRanks)
         order[place] = (token / Lane::kCount - run.first) * spec::kRanks + home;
     };

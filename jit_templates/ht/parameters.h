@@ -310,8 +310,8 @@ struct alignas(8) ListedRow {
   uint32_t copies : 1;  // it is a whole sum, and keeps its bits
   float weight;
 };
-// A warp loads the listed rows in groups, of which its slot has room for a few.
-constexpr int kRowsInGroup = 4;
+// Each thread loads its vectors of the listed rows in groups, of which the warp's slot has room for a few.
+constexpr int kVectorsInGroup = 4;
 constexpr int kGroupsInSlot = 3;
 
 struct CombineCall : PipeCall {

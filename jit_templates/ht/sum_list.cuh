@@ -7,11 +7,16 @@
 
 namespace laneway::ht {
 
+constexpr uint32_t kWarpBytes = hw::kWarpWidth * kVectorBytes;
+
 // The first `bytes` of rows that lie at a fixed distance.
 struct RowSource {
   const char* first;
   uint32_t stride;
   uint32_t bytes;
+
+  // Finding a row takes as many instructions as adding a vector of it, so a thread takes two where it can.
+  bool byPairs() const { return bytes % (2 * kWarpBytes) == 0; }
 };
 
 // It lies in the warp's slot: the fetched vectors, each sum's target, and the list. Its calls are collective over the
@@ -45,14 +50,17 @@ class SumList {
     if (leadsWarp()) targets()[hw::countBits(summers | others)] = nullptr;
     // These complete the last group, and end no sum.
     if (listed != 0 && end == count_)
-      Sharer::alone().deal(kRowsInGroup - 1, [&](int index) { rows()[end + index] = {own[0].row, 0, 0, 0}; });
+      Sharer::alone().deal(kVectorsInGroup - 1, [&](int index) { rows()[end + index] = {own[0].row, 0, 0, 0}; });
     hw::syncWarp();
   }
 
   // Starts to load the rows.
   void begin(const RowSource& source, uint32_t offset = hw::thread() * kVectorBytes) const {
-    LANEWAY_UNROLL
-    for (int group = 0; group < kGroupsInSlot - 1; ++group) fetch(source, offset, group * kRowsInGroup, group);
+    LANEWAY_ROLLED
+    for (int group = 0; offset < source.bytes && group < kGroupsInSlot - 1; ++group) {
+      source.byPairs() ? fetch<2>(source, offset, group * kVectorsInGroup / 2, group)
+                       : fetch<1>(source, offset, group * kVectorsInGroup, group);
+    }
   }
 
   // Without `weights`, each is 1.
@@ -65,14 +73,17 @@ class SumList {
   }
 
   void finish(const RowSource& source, hw::Use use) const {
-    constexpr uint32_t kStride = hw::kWarpWidth * kVectorBytes;
+    const auto sumAs = [&]<class Element>(Element, uint32_t offset) {
+      source.byPairs() ? sum<Element, 2>(source, offset, use) : sum<Element, 1>(source, offset, use);
+    };
     LANEWAY_ROLLED
-    for (uint32_t offset = hw::thread() * kVectorBytes; offset < source.bytes; offset += kStride) {
-      if (offset >= kStride) begin(source, offset);
+    for (uint32_t offset = hw::thread() * kVectorBytes; offset < source.bytes;
+         offset += kWarpBytes * (source.byPairs() ? 2 : 1)) {
+      if (offset >= kWarpBytes) begin(source, offset);
       if (call_.dtype == Dtype::kBf16) {
-        sum<Bf16>(source, offset, use);
+        sumAs(Bf16{}, offset);
       } else {
-        call_.dtype == Dtype::kFp16 ? sum<Fp16>(source, offset, use) : sum<Fp32>(source, offset, use);
+        call_.dtype == Dtype::kFp16 ? sumAs(Fp16{}, offset) : sumAs(Fp32{}, offset);
       }
     }
     hw::syncWarp();
@@ -81,47 +92,59 @@ class SumList {
  private:
   char** targets() const { return reinterpret_cast<char**>(slot_ + call_.slots.rowsBytes); }
   ListedRow* rows() const { return reinterpret_cast<ListedRow*>(slot_ + call_.slots.listOffset); }
-  hw::Vector* fetched(int place, int row) const {
-    return reinterpret_cast<hw::Vector*>(slot_) + (place * kRowsInGroup + row) * hw::kWarpWidth + hw::thread();
+  hw::Vector* fetched(int place, int index) const {
+    return reinterpret_cast<hw::Vector*>(slot_) + (place * kVectorsInGroup + index) * hw::kWarpWidth + hw::thread();
   }
 
-  // Fetches this thread's vectors of the group from `first` into a place of the slot.
+  // Fetches this thread's `kVectors` of each row of the group from `first`, into a place of the slot.
+  template <int kVectors>
   void fetch(const RowSource& source, uint32_t offset, int first, int place) const {
-    if (first < count_ && offset < source.bytes) {
-      uint32_t numbers[kRowsInGroup];
+    constexpr int kRows = kVectorsInGroup / kVectors;
+    if (first < count_) {
+      const char* from[kRows];
       LANEWAY_UNROLL
-      for (int row = 0; row < kRowsInGroup; ++row) numbers[row] = rows()[first + row].row;
+      for (int row = 0; row < kRows; ++row)
+        from[row] = source.first + (uint64_t{rows()[first + row].row} * source.stride + offset);
       LANEWAY_UNROLL
-      for (int row = 0; row < kRowsInGroup; ++row)
-        hw::fetchVector(fetched(place, row), source.first + offset + uint64_t{numbers[row]} * source.stride);
+      for (int index = 0; index < kVectorsInGroup; ++index)
+        hw::fetchVector(fetched(place, index), from[index / kVectors] + index % kVectors * kWarpBytes);
     }
     hw::endFetchGroup();
   }
 
-  template <class Element>
+  template <class Element, int kVectors>
   void sum(const RowSource& source, uint32_t offset, hw::Use use) const {
-    VectorSum<Element> total;
+    constexpr int kRows = kVectorsInGroup / kVectors;
+    VectorSum<Element> totals[kVectors];
     char* const* target = targets();
+    const auto store = [&](auto vectorAt) {
+      char* to = *target++ + offset;
+      LANEWAY_UNROLL
+      for (int vector = 0; vector < kVectors; ++vector)
+        hw::storeVector(to + vector * kWarpBytes, vectorAt(vector), use);
+    };
     int place = 0;
     LANEWAY_ROLLED
-    for (int first = 0; first < count_; first += kRowsInGroup, place = place == kGroupsInSlot - 1 ? 0 : place + 1) {
-      fetch(source, offset, first + (kGroupsInSlot - 1) * kRowsInGroup, place == 0 ? kGroupsInSlot - 1 : place - 1);
+    for (int first = 0; first < count_; first += kRows, place = place == kGroupsInSlot - 1 ? 0 : place + 1) {
+      fetch<kVectors>(source, offset, first + (kGroupsInSlot - 1) * kRows, place == 0 ? kGroupsInSlot - 1 : place - 1);
       hw::awaitFetches<kGroupsInSlot - 1>();
       LANEWAY_UNROLL
-      for (int row = 0; row < kRowsInGroup; ++row) {
-        const ListedRow listed = rows()[first + row];
-        hw::Vector result = *fetched(place, row);
-        if (listed.copies == 0) {
-          total.add(listed.weight, result);
-          if (listed.ends == 0) continue;
-          result = total.rounded();
-          total = {};
+      for (int row = 0; row < kRows; ++row) {
+        const auto listed = hw::bitCast<ListedRow>(reinterpret_cast<const uint64_t*>(rows())[first + row]);
+        hw::Vector loaded[kVectors];
+        LANEWAY_UNROLL
+        for (int vector = 0; vector < kVectors; ++vector) loaded[vector] = *fetched(place, row * kVectors + vector);
+        if (listed.copies != 0) {
+          store([&](int vector) { return loaded[vector]; });
+          continue;
         }
-        hw::storeVector(*target++ + offset, result, use);
+        LANEWAY_UNROLL
+        for (int vector = 0; vector < kVectors; ++vector) totals[vector].add(listed.weight, loaded[vector]);
+        if (listed.ends != 0) store([&](int vector) { return totals[vector].taken(); });
       }
     }
     LANEWAY_ROLLED
-    for (; *target != nullptr; ++target) hw::storeVector(*target + offset, {}, use);
+    while (*target != nullptr) store([](int /*vector*/) { return hw::Vector{}; });
   }
 
   const CombineCall& call_;

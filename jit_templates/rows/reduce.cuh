@@ -74,6 +74,12 @@ class VectorSum {
     }
     return result;
   }
+  // The same, and the sums start again.
+  hw::Vector taken() {
+    const hw::Vector result = rounded();
+    *this = {};
+    return result;
+  }
 
  private:
   float sums_[kElements] = {};

@@ -16,6 +16,8 @@ from laneway._operators import Maybe, require_batch
 from laneway._tensors import Allocate, dense, new_matrix
 
 _MOST_PRODUCTS = 4
+# A combine is quickest in blocks that are multiples of this many columns.
+_QUICK_BLOCK = 512
 # Triton compiles again for a tensor that starts off a multiple of 16 bytes.
 _WORDS_IN_VECTOR = 4
 
@@ -120,12 +122,12 @@ def swiglu_experts_backward(
 
 
 def whole_row(hidden: int) -> int:
-    return -(-hidden // (2 * TILE_COLUMNS.value)) * 2 * TILE_COLUMNS.value
+    return -(-hidden // _QUICK_BLOCK) * _QUICK_BLOCK
 
 
 def usual_block(hidden: int) -> int:
-    """The last block's transfer is not hidden, and each block reads all of the product's rows again."""
-    return max(round(hidden / TILE_COLUMNS.value / 7), 1) * TILE_COLUMNS.value
+    """The last block's transfer is not hidden, but for each block the product reads all of its rows again."""
+    return max(round(hidden / _QUICK_BLOCK / 7), 1) * _QUICK_BLOCK
 
 
 def _keep(ctx: Context, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> None:
