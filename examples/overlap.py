@@ -34,8 +34,6 @@ PACED_LINK = dict.fromkeys(("LANEWAY_PACE_GBPS", "LANEWAY_LINK_GBPS"), str(370 /
     "LANEWAY_PACE_LATENCY_US": "1.5"
 }
 CALLS = 2
-# About 40 ms, in which the host queues a round.
-HEAD_START_CYCLES = 70_000_000
 
 Json = dict[str, Any]
 
@@ -43,6 +41,11 @@ Json = dict[str, Any]
 @triton.jit
 def stamp(time: tl.tensor) -> None:
     tl.store(time, nanoseconds())
+
+
+def give_head_start() -> None:
+    """Hold the stream for about 130 ms, so that the time which the host takes to queue the work does not count."""
+    torch.cuda._sleep(250_000_000)  # type: ignore[no-untyped-call]
 
 
 def gathered(rank: Rank, own: Any) -> list[Any]:  # noqa: ANN401
@@ -60,7 +63,7 @@ def microseconds(rank: Rank, steps: dict[str, Step], rounds: int) -> dict[str, f
             start.record()
             end.record()
             rank.meet()
-            torch.cuda._sleep(HEAD_START_CYCLES)  # type: ignore[no-untyped-call]
+            give_head_start()
             for call in range(1 + CALLS):
                 step()
                 (end if call else start).record()
@@ -81,8 +84,9 @@ def has_same_bits(layers: Layers) -> Tensor:
 
 def timeline(layers: Layers) -> Tensor:
     """The GPU's nanoseconds before and after the layer, and then those of its tiles."""
-    layers.forward(overlap=True)
     ends = torch.zeros(4, dtype=torch.int64, device="cuda")
+    give_head_start()
+    layers.forward(overlap=True)
     stamp[(1,)](ends)
     tiles = layers.experts.time_tiles(*layers.batch)
     stamp[(1,)](ends[2:])

@@ -31,7 +31,7 @@ def draw(axes: Axes, result: dict[str, Any]) -> None:
             color = COLORS["combine" if name == "down" else "route and dispatch"]
             axes.broken_barh([(start, end - start)], (row - 0.4, 0.8), facecolor=color)
     axes.axvline(result["series_us"], color="black", linestyle=":")
-    axes.text(result["series_us"], 1, "in series ", ha="right")
+    axes.text(result["series_us"], len(order) - 2, "in series ", ha="right")
     axes.set(title=result["preset"], ylabel="a rank's SMs", yticks=[], xlim=(0, 1.02 * result["series_us"]))
 
 
@@ -49,7 +49,7 @@ def main() -> None:
         handles=[Patch(color=color, label=name) for name, color in COLORS.items()], loc="outside upper center", ncols=4
     )
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "laneway"}):
-        figure.savefig(args.picture, dpi=150, metadata={"Date": None})
+        figure.savefig(args.picture, dpi=200, metadata={"Date": None})
 
 
 if __name__ == "__main__":

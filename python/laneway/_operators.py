@@ -78,7 +78,7 @@ def dispatch(
     if count is None:
         count = int(total) if launches else cast(int, torch.library.get_ctx().new_dynamic_size())
     rows, row_scales = new_rows(connection, new, count, tokens, scales, quantization)
-    anchor = new(rows.shape, (0, 0), tokens.dtype) if anchored else None
+    anchor = new(tuple(rows.shape), (0, 0), tokens.dtype) if anchored else None
     row_weights = row_ids = counts = None
     if weights is not None and connection.shape.flat:
         row_weights, row_ids = (new_matrix(new, count, connection.shape.topk, dtype) for dtype in (float32, int64))
