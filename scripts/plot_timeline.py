@@ -23,7 +23,7 @@ def draw(axes: Axes, result: dict[str, Any]) -> None:
         for program, _, ready, stored in tiles:
             bars.setdefault(program, []).append((ready, stored - ready))
         # The programs that share their SMs with a transfer come first.
-        order = sorted(bars.values(), key=lambda own: -own[0][0] if name != "down" else sum(own[-1]))
+        order = sorted(bars.values(), key=lambda own: own[-1][0] if name == "down" else -own[0][0])
         for row, own in enumerate(order):
             axes.broken_barh(own, (row - 0.4, 0.8), facecolor=COLORS[name], linewidth=0, rasterized=True)
         for row, own in enumerate(order[:movers]):

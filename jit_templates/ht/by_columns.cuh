@@ -42,7 +42,7 @@ void forRowsOf(const CombineCall& call, const Job& job, Use use) {
     for (int next = 0; next < kInFlight; ++next)
       rows[next] = first + next < call.map.topk ? hw::loadEntry(columns + first + next) : kNowhere;
     LANEWAY_UNROLL
-    for (int next = 0; next < kInFlight; ++next) {
+    for (int next = 0; next < kInFlight; ++next) {  // NOLINT(modernize-loop-convert): the twin of the loop above
       if (within(rows[next], call.rows)) use(rows[next]);
     }
   }

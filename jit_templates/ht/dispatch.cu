@@ -196,7 +196,7 @@ LANEWAY_APART void fallBackOnRings(const DispatchCall& call) {
   dispatchByRings<Rows>(call);
 }
 
-void dispatchAsAgreed(const DispatchCall& call) {
+[[maybe_unused]] void dispatchAsAgreed(const DispatchCall& call) {
   if (Lane::warp() == 0) {
     postPosition(call, kProduced, 0, /*publishes=*/false);
     exchangeGreetings(call);

@@ -171,7 +171,7 @@ LANEWAY_EARLY_KERNEL(await_flag, 1, FlagsCall) {
   while (warpAll(!seen && hw::nanoseconds() - start < kPatienceNs)) {
     const auto* flags = reinterpret_cast<const uint32_t*>(call.flags);
     for (int part = hw::thread(); part < call.parts; part += hw::kWarpWidth)
-      seen = seen | (hw::peek(flags + part) != ~0U);
+      seen = hw::peek(flags + part) != ~0U || seen;
   }
   if (seen = !warpAll(!seen); leadsWarp()) *call.time = seen ? hw::nanoseconds() - *call.time : 0;
 }
