@@ -27,7 +27,7 @@ def draw(axes: Axes, result: dict[str, Any]) -> None:
         for row, own in enumerate(order):
             axes.broken_barh(own, (row - 0.4, 0.8), facecolor=COLORS[name], linewidth=0, rasterized=True)
         for row, own in enumerate(order[:movers]):
-            start, end = (0, own[0][0]) if name != "down" else (sum(own[-1]), timeline["end_us"])
+            start, end = (0, own[0][0]) if name != "down" else (own[-1][0] + own[-1][1], timeline["end_us"])
             color = COLORS["combine" if name == "down" else "route and dispatch"]
             axes.broken_barh([(start, end - start)], (row - 0.4, 0.8), facecolor=color)
     axes.axvline(result["series_us"], color="black", linestyle=":")

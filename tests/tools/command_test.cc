@@ -55,6 +55,17 @@ TEST_CASE("the benchmark verifies each mode, and its result names the mode") {
   }
 }
 
+TEST_CASE("the benchmark verifies calls with signals, and names their granularities") {
+  const std::string command = "bench --emulate --json --ranks 2 --sms 3 --tokens 8 --hidden 512 --experts 8 ";
+  const auto results =
+      resultsOf(laneway(command + "--layout expert-major --window --signal-rows 4 --signal-columns 256"));
+  REQUIRE(results.size() == 1);
+  CHECK(results[0]["verified"] == true);
+  CHECK(results[0]["signal_rows"] == 4);
+  CHECK(results[0]["signal_columns"] == 256);
+  checkRefused(command + "--signal-rows 4", "--layout expert-major");
+}
+
 TEST_CASE("a benchmark on a GPU gives times", "[gpu]") {
   if (!hasGpu()) return skip("there is no GPU");
   const Finished bench = laneway(smallBench(GENERATE("--json", "--json --graph", "--json --eager")));
