@@ -143,7 +143,6 @@ WindowPlan planWindow(const GroupConfig& config, int routeLanes) {
     layout.inboxes = placeRings(networkRule(config), largestRecord, lanes, links);
   });
   plan.bytes = std::max(offsets.end(), plan.stagingOffset + wholeBatchBytes(config));
-  plan.stagingBytes = plan.bytes - plan.stagingOffset;
   return plan;
 }
 

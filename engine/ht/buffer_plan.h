@@ -19,10 +19,11 @@ struct WindowPlan {
   PerPass<PipeLayout> combine{};
   // The memory of all rings, and any more, in which a dispatch by experts stages its batch.
   uint64_t stagingOffset = 0;
-  uint64_t stagingBytes = 0;
   int laneSignals = 0;        // across teams
   uint64_t controlBytes = 0;  // call counts and flags come first, and start as kCallBeforeFirst
   uint64_t bytes = 0;
+
+  uint64_t stagingBytes() const { return bytes - stagingOffset; }
 };
 
 WindowPlan planWindow(const GroupConfig& config, int routeLanes);

@@ -211,7 +211,7 @@ std::optional<DispatchByExperts> planByExperts(const Plan& group, CallShape shap
   const PipePlan& pipe = rings.pipe;
   const Tiling& tiling = pipe.tiling;
   const int lanes = config.sms.dispatchIn(shape.pass);
-  const Rings area{group.window.stagingOffset, group.window.stagingBytes / lanes / kLineBytes * kLineBytes};
+  const Rings area{group.window.stagingOffset, roundDown(group.window.stagingBytes() / lanes, kLineBytes)};
   const auto stagingOf = [&](uint32_t recordBytes) {
     const uint64_t orderBytes = config.ranks * sizeof(uint32_t);
     const uint64_t fitting = (area.laneBytes - kLineBytes) / (orderBytes + uint64_t{recordBytes} * tiling.tiles);

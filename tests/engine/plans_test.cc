@@ -144,7 +144,11 @@ TEST_CASE("every call's tiling fits the window and shared memory") {
           window.stagingOffset);
     CHECK(dispatch.offset + teams * plan.config.sms.dispatchIn(pass) * dispatch.laneBytes <=
           window.combine[kForward].rings.offset);
-    CHECK(combine.offset + teams * plan.config.sms.combineIn(pass) * combine.laneBytes <= window.bytes);
+    const uint64_t combineEnd = combine.offset + teams * plan.config.sms.combineIn(pass) * combine.laneBytes;
+    CHECK(combineEnd <= window.combine[pass].outboxes.offset);
+    CHECK(combineEnd <= window.bytes);
+    const uint64_t backwardStart = window.combine[kBackward].rings.offset;
+    CHECK((combine.offset == backwardStart || combineEnd <= backwardStart));
     checkCalls(plan, pass);
   }
 }
@@ -192,7 +196,7 @@ TEST_CASE("the rings do not grow with the batch, and with the ranks only up to t
     config.num_topk = topk;
     Settings settings = settingsWith({});
     const WindowPlan window = Plan(resolveGroupConfig(config, {ranks}, kH100, settings)).window;
-    return window.stagingBytes;
+    return window.stagingBytes();
   };
   CHECK(ringBytes(64, 65536, 8) == ringBytes(8, 128, 8));
   CHECK(ringBytes(8, 4096, 0) == ringBytes(8, 128, 8));
@@ -265,7 +269,7 @@ TEST_CASE("across teams the window grows no faster than the teams, and its rings
   };
   for (int teams = 2; teams < 128; teams *= 2)
     CHECK(windowFor(2 * teams, 4096).bytes <= 2 * windowFor(teams, 4096).bytes);
-  CHECK(windowFor(8, 65536).stagingBytes == windowFor(8, 128).stagingBytes);
+  CHECK(windowFor(8, 65536).stagingBytes() == windowFor(8, 128).stagingBytes());
 }
 
 TEST_CASE("the DevComm follows the SM count, in one team and across several") {

@@ -103,7 +103,7 @@ Json asObject(const Machine& machine, const BenchResult& result, const Rounds& r
       json[kStepNames[step]]["row_map_bytes"] = rowMapBytes(result, step);
     }
   }
-  if (result.firstFlagUs) json["dispatch"]["first_flag_us"] = *result.firstFlagUs;
+  if (result.firstFlagUs) json[kStepNames[kDispatchStep]]["first_flag_us"] = *result.firstFlagUs;
   if (result.chosen.scaleModel) json["scale_model"] = scaleModelAsJson(result);
   for (const Score& score : result.baselines) json["baselines"][score.key] = scoreAsJson(machine, score, result);
   return json;

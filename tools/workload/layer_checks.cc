@@ -5,6 +5,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "jit_templates/parameters.h"
 #include "tools/workload/layer.h"
 
 namespace laneway {
@@ -142,7 +143,7 @@ void Layer::checkDispatch() const {
   checkReceivedTokens();
   checkReceivedScales();
   if (const size_t rows = style_.signalRows; rows != 0)
-    dispatchSignal.expectSet((received().rows.size() + rows - 1) / rows);
+    dispatchSignal.expectSet(divideUp(received().rows.size(), rows));
   if (!hasExperts()) return;
   if (workload().shape().backward) {
     if (workload().shape().weighted) checkRowWeightGradients();
