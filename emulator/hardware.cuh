@@ -58,6 +58,7 @@ inline uint32_t match(uint32_t key) {
   for (int index = 0; index < kWarpWidth; ++index) bits |= (keys[index] == key ? 1U : 0U) << index;
   return bits;
 }
+inline int bitWidth(uint32_t number) { return number == 0 ? 0 : 32 - __builtin_clz(number); }
 inline int countBits(uint32_t bits) { return __builtin_popcount(bits); }
 inline void letNextKernelLaunch() {}
 inline void trap() { emulator::refuse("the kernel trapped"); }
@@ -84,8 +85,9 @@ inline uint32_t exchangeInOrder(uint32_t* word, uint32_t value) {
   return __atomic_exchange_n(word, value, __ATOMIC_ACQ_REL);
 }
 inline void tally(uint64_t* word, uint64_t amount) { __atomic_fetch_add(word, amount, __ATOMIC_RELAXED); }
-inline void raiseTo(int64_t* word, int64_t least) {
-  int64_t seen = __atomic_load_n(word, __ATOMIC_RELAXED);
+template <class Word>
+void raiseTo(Word* word, Word least) {
+  Word seen = __atomic_load_n(word, __ATOMIC_RELAXED);
   while (seen < least && !__atomic_compare_exchange_n(word, &seen, least, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
   }
 }

@@ -19,8 +19,12 @@ enum class IncidentKind : int32_t {
   kMasked = 9,
   kLeft,
   kOverlap,
-  kLongBatch
+  kLongBatch,
+  kBadTable
 };
+
+// A bad table differs from that of `peer`, or lacks the expert `found`, or has the id `found` minus this.
+constexpr int64_t kIdBeyondExperts = int64_t{1} << 31;
 
 struct Incident {
   IncidentKind kind;

@@ -34,6 +34,7 @@ constexpr int kMaxWarps = 32;
 constexpr int kMaxRanks = 1024;
 constexpr int kMaxTopk = 256;
 constexpr int kMaxExperts = 16384;
+constexpr int kMaxSlots = 24576;
 constexpr int kTokenBits = 18;
 constexpr int kMaxTokens = 1 << kTokenBits;
 constexpr int kMaxLowLatencyTokens = 1 << 16;

@@ -28,7 +28,7 @@ namespace laneway::spec {
 constexpr int kRanks = 8, kTeamSize = 4, kTailSession = 16, kDispatchWarps = 18;
 constexpr int kByExpertsWarps = 16, kByColumnsWarps = 24;
 constexpr int kBf16Warps = 24, kFp16Warps = 24, kFp32Warps = 24, kAddedLatencyNs = 1500;
-constexpr bool kClip = true, kAllPairs = true, kMasks = true, kPaced = true;
+constexpr bool kClip = true, kAllPairs = true, kMasks = true, kPaced = true, kTables = true, kInvariant = true;
 constexpr float kLinkNsPerByte = 0.02F;
 }
 """

@@ -24,7 +24,7 @@ inline GroupConfig resolvedFor(const Shape& shape, std::map<std::string, std::st
                                const DeviceLimits& device = kH100, int teamSize = 0) {
   Settings settings = settingsWith(std::move(variables));
   const Wiring wiring{shape.ranks, teamSize == 0 ? shape.ranks : teamSize, NCCL_GIN_TYPE_GDAKI, NCCL_GIN_TYPE_GDAKI};
-  return resolveGroupConfig(groupConfigFor(shape), wiring, device, settings);
+  return resolveGroupConfig(groupConfigFor(shape), wiring, device, settings, groupOptionsFor(shape));
 }
 
 }  // namespace laneway

@@ -2,8 +2,8 @@ workload = declare_dependency(
   link_with: static_library(
     'workload',
     'workload/backend.cc', 'workload/device_tensor.cc', 'workload/elements.cc', 'workload/layer.cc',
-    'workload/layer_checks.cc', 'workload/quantization.cc', 'workload/rank.cc', 'workload/reference.cc',
-    'workload/router.cc', 'workload/workload.cc',
+    'workload/layer_checks.cc', 'workload/placement.cc', 'workload/quantization.cc', 'workload/rank.cc',
+    'workload/reference.cc', 'workload/router.cc', 'workload/workload.cc',
     'trace/csv.cc', 'trace/json.cc', 'trace/npy.cc', 'trace/table.cc', 'trace/trace.cc', 'launcher.cc',
     cpp_args: [
       '-DLANEWAY_LIB_DIR="@0@"'.format(wheel ? '../lib' : fs.relative_to(lib_dir, bin_dir)),

@@ -54,6 +54,10 @@ Struct& sized(Struct* given, const char* name) {
   return *given;
 }
 
+// Collective. `options` may be null.
+void createGroup(ncclEpGroup_t* made, ncclComm_t comm, const ncclEpGroupConfig_t* config,
+                 const lanewayGroupOptions_t* options);
+
 inline Tensor readRouting(const ncclEpTensor_t* given) { return {"topk_idx", given, 2, {ncclInt32, ncclInt64}}; }
 
 inline Handle& required(ncclEpHandle_t given) { return required(handleBehind(given), "handle"); }

@@ -41,6 +41,9 @@ HandleShape resolveHandleShape(const GroupConfig& group, const ncclEpLayout_t& l
           enumBits(layout), group.lowLatency ? "RANK_MAJOR" : "FLAT");
   requireUsage(!expertMajor || group.attentionRanks == 0,
                "a group with num_attn_ranks needs NCCL_EP_LAYOUT_RANK_MAJOR.");
+  requireUsage(expertMajor || group.askedSum != LANEWAY_SUM_INVARIANT,
+               "a group with LANEWAY_SUM_INVARIANT needs NCCL_EP_LAYOUT_EXPERT_MAJOR. In the other layouts the caller "
+               "adds a token's rows on each rank.");
   if (topk < 1 || topk > group.maxTopk) {
     fail(group.lowLatency ? ncclInvalidArgument : ncclInvalidUsage,
          "top-k is {}, but it must be from 1 to the group's limit of {}, which its num_topk sets.", topk,

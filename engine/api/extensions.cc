@@ -57,17 +57,19 @@ void copyStatistics(const Group& group, const lanewayStatistics_t& wanted, CUstr
   };
   const ContextScope context(group.device().context());
   const AddressSpace space = group.addresses(captureOf(stream).has_value());
-  const auto plan = [&](const char* name, const ncclEpTensor_t* given, const uint64_t* from, size_t entries) -> Copy {
+  const auto plan = [&](const char* name, const ncclEpTensor_t* given, const uint64_t* from, size_t fewest,
+                        size_t most) -> Copy {
     if (given == nullptr) return {};
     const Tensor tensor(name, given, 1, {ncclInt64});
-    tensor.requireEntries(entries);
-    return {tensor.data(space), from, entries};
+    tensor.requireEntries(fewest);
+    return {tensor.data(space), from, std::min(tensor.rows(), most)};
   };
   RankState* state = group.peers().state;
-  for (const Copy& copy :
-       {plan("statistics.expert_tokens", wanted.expert_tokens, state->expertTokens(), group.config().localExperts()),
-        plan("statistics.dropped_rows", wanted.dropped_rows, &state->droppedRows, 1),
-        plan("statistics.wait_ns", wanted.wait_ns, state->waitedNs, group.config().ranks)}) {
+  const GroupConfig& config = group.config();
+  for (const Copy& copy : {plan("statistics.expert_tokens", wanted.expert_tokens, state->expertTokens(),
+                                group.usableSlots(), config.localExperts()),
+                           plan("statistics.dropped_rows", wanted.dropped_rows, &state->droppedRows, 1, 1),
+                           plan("statistics.wait_ns", wanted.wait_ns, state->waitedNs, config.ranks, config.ranks)}) {
     if (copy.to != nullptr) copyOn(stream, copy.to, copy.from, copy.entries * sizeof(uint64_t));
   }
 }
@@ -76,6 +78,15 @@ void copyStatistics(const Group& group, const lanewayStatistics_t& wanted, CUstr
 }  // namespace laneway
 
 using namespace laneway;  // NOLINT(google-build-using-namespace): the entry points must be global
+
+ncclResult_t lanewayCreateGroup(ncclEpGroup_t* ep_group, ncclComm_t comm, const ncclEpGroupConfig_t* config,
+                                const lanewayGroupOptions_t* options) {
+  return guarded(__func__, [&] { createGroup(ep_group, comm, config, options); });
+}
+
+ncclResult_t lanewaySetPlacement(ncclEpHandle_t handle, const ncclEpTensor_t* table, lanewaySplit_t split) {
+  return guarded(__func__, [&] { required(handle).place(table, readEnum(split, "split", LANEWAY_SPLIT_BY_BATCH)); });
+}
 
 ncclResult_t lanewayDispatch(ncclEpHandle_t handle, const ncclEpDispatchInputs_t* inputs,
                              const ncclEpDispatchOutputs_t* outputs, const ncclEpLayoutInfo_t* layout_info,

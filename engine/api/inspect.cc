@@ -13,7 +13,7 @@ namespace laneway {
 namespace {
 
 static_assert(static_cast<int>(IncidentKind::kShortTensor) == LANEWAY_INCIDENT_SHORT_TENSOR &&
-              static_cast<int>(IncidentKind::kOverlap) == LANEWAY_INCIDENT_OVERLAP);
+              static_cast<int>(IncidentKind::kBadTable) == LANEWAY_INCIDENT_BAD_TABLE);
 
 // A caller with a newer header has a longer struct, whose tail is left alone.
 template <class Struct>

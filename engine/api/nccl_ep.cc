@@ -53,6 +53,20 @@ Group& maskedGroup(ncclEpGroup_t given) {
 }
 
 }  // namespace
+
+void createGroup(ncclEpGroup_t* made, ncclComm_t comm, const ncclEpGroupConfig_t* config,
+                 const lanewayGroupOptions_t* options) {
+  const auto readRequest = [&] {
+    required(made, "ep_group");
+    return GroupRequest{readStruct(config, "config", NCCL_EP_GROUP_CONFIG_V1_SIZE),
+                        options == nullptr ? lanewayGroupOptions_t{} : sized(options, "options")};
+  };
+  if (comm == nullptr) readRequest();
+  require(comm != nullptr, "comm is NULL, but it is required.");
+  auto group = std::make_unique<ncclEpGroup>(comm, readRequest, algorithmFor);
+  *made = group.release();
+}
+
 }  // namespace laneway
 
 using namespace laneway;  // NOLINT(google-build-using-namespace): the entry points must be global
@@ -79,16 +93,7 @@ ncclResult_t ncclEpTensorDestroy(ncclEpTensor_t* tensor) {
 }
 
 ncclResult_t ncclEpCreateGroup(ncclEpGroup_t* ep_group, ncclComm_t comm, const ncclEpGroupConfig_t* config) {
-  return guarded(__func__, [&] {
-    const auto readConfig = [&] {
-      required(ep_group, "ep_group");
-      return readStruct(config, "config", NCCL_EP_GROUP_CONFIG_V1_SIZE);
-    };
-    if (comm == nullptr) readConfig();
-    require(comm != nullptr, "comm is NULL, but it is required.");
-    auto made = std::make_unique<ncclEpGroup>(comm, readConfig, algorithmFor);
-    *ep_group = made.release();
-  });
+  return guarded(__func__, [&] { createGroup(ep_group, comm, config, nullptr); });
 }
 
 ncclResult_t ncclEpGroupDestroy(ncclEpGroup_t ep_group) {

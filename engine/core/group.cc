@@ -23,9 +23,9 @@ Topology usableTopology(const Communicator& comm) {
 }
 
 // A config that cannot be read is refused later, once the peers can be told. They may never come, so it warns now.
-uint64_t givenTimeoutNs(const std::function<ncclEpGroupConfig_t()>& readConfig) {
+uint64_t givenTimeoutNs(const ReadRequest& readRequest) {
   try {
-    return readConfig().timeout_ns;
+    return readRequest().config.timeout_ns;
   } catch (const Error& error) {
     logWarning(formatted("ncclEpCreateGroup waits for the other ranks, to tell them that {}", error.what()));
     return 0;
@@ -56,12 +56,12 @@ Group::Local::Local(const GroupPlan& plan, int rank, const ncclEpAllocConfig_t& 
   stream.synchronize();
 }
 
-Group::Group(ncclComm_t comm, const std::function<ncclEpGroupConfig_t()>& readConfig, AlgorithmFor algorithmFor)
-    : comm_(comm, resolveSetUpTimeout(givenTimeoutNs(readConfig), settings_)),
+Group::Group(ncclComm_t comm, const ReadRequest& readRequest, AlgorithmFor algorithmFor)
+    : comm_(comm, resolveSetUpTimeout(givenTimeoutNs(readRequest), settings_)),
       topology_(usableTopology(comm_)),
       device_(topology_.device) {
   try {
-    create(readConfig, algorithmFor);
+    create(readRequest, algorithmFor);
   } catch (...) {
     // A collective may still be spinning on the GPU, and any free would wait for it.
     if (comm_.stuck()) std::ignore = std::tuple(mailbox_.release(), local_.release(), departure_.release());
@@ -69,14 +69,15 @@ Group::Group(ncclComm_t comm, const std::function<ncclEpGroupConfig_t()>& readCo
   }
 }
 
-void Group::create(const std::function<ncclEpGroupConfig_t()>& readConfig, AlgorithmFor algorithmFor) {
+void Group::create(const ReadRequest& readRequest, AlgorithmFor algorithmFor) {
   mailbox_ = std::make_unique<Mailbox>(comm_, topology_);
   seating_ = std::make_unique<Seating>(comm_, topology_, *mailbox_);
   Wiring wiring = seating_->topology();
   const std::vector<GpuId> gpus = mailbox_->exchange(device_.id());
   wiring.gpus = static_cast<int>(std::set(gpus.begin(), gpus.end()).size());
   const uint64_t id = agree(*mailbox_, config_, [&] {
-    const GroupConfig config = resolveGroupConfig(readConfig(), wiring, device_.limits(), settings_);
+    const auto [given, options] = readRequest();
+    const GroupConfig config = resolveGroupConfig(given, wiring, device_.limits(), settings_, options);
     for (const std::string& warning : settings_.warnings()) logWarningOnce(warning);
     algorithm_ = algorithmFor(config);
     config_ = config;
@@ -86,7 +87,7 @@ void Group::create(const std::function<ncclEpGroupConfig_t()>& readConfig, Algor
   awaitAllReady(*mailbox_, [&](Duration moment) { return cubins->readyWithin(moment); });
   agree(*mailbox_, config_, [&] {
     roommates_ = Roommates::join(id, topology_.device, topology_.rank);
-    local_ = std::make_unique<Local>(plan(), topology_.rank, readConfig().alloc, *cubins);
+    local_ = std::make_unique<Local>(plan(), topology_.rank, readRequest().config.alloc, *cubins);
   });
   // Each step ends with an exchange. After the last no rank allocates or loads, so any of them may launch.
   agree(*mailbox_, config_, [&] {

@@ -19,11 +19,18 @@ namespace laneway {
 
 using AlgorithmFor = std::unique_ptr<Algorithm> (*)(const GroupConfig&);
 
+// All that a caller says of a new group.
+struct GroupRequest {
+  ncclEpGroupConfig_t config;
+  lanewayGroupOptions_t options;
+};
+using ReadRequest = std::function<GroupRequest()>;
+
 class Group {
  public:
-  // Collective and blocking. It fails on all ranks or on none, and so calls `readConfig` where the others hear of its
+  // Collective and blocking. It fails on all ranks or on none, and so calls `readRequest` where the others hear of its
   // error.
-  Group(ncclComm_t comm, const std::function<ncclEpGroupConfig_t()>& readConfig, AlgorithmFor algorithmFor);
+  Group(ncclComm_t comm, const ReadRequest& readRequest, AlgorithmFor algorithmFor);
   Group(const Group&) = delete;
   Group& operator=(const Group&) = delete;
   ~Group();
@@ -53,6 +60,7 @@ class Group {
   HandlePool& handlePool() { return local_->handlePool; }
 
   bool hasExperts() const { return topology_.rank >= config().attentionRanks; }
+  int usableSlots() const { return config_.usableSlots(topology_.rank); }
   bool hasTokens() const { return config().attentionRanks == 0 || !hasExperts(); }
 
   // Eager mode: waits for the stream, and gives what a value on the device then is.
@@ -82,7 +90,7 @@ class Group {
     HostMemory readBack;
   };
 
-  void create(const std::function<ncclEpGroupConfig_t()>& readConfig, AlgorithmFor algorithmFor);
+  void create(const ReadRequest& readRequest, AlgorithmFor algorithmFor);
   void connect(uint64_t id);
   void logSummary();
 

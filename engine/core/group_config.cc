@@ -1,6 +1,7 @@
 #include "engine/core/group_config.h"
 
 #include <limits>
+#include <utility>
 
 #include "engine/core/versioned_struct.h"
 #include "jit_templates/parameters.h"
@@ -75,9 +76,6 @@ void resolveShape(const ncclEpGroupConfig_t& given, GroupConfig& config) {
           "num_attn_ranks is {}, which leaves none of the {} ranks for the experts.", given.num_attn_ranks,
           config.ranks);
   config.attentionRanks = static_cast<int>(given.num_attn_ranks);
-  const int expertRanks = config.ranks - config.attentionRanks;
-  require(config.experts % expertRanks == 0, "num_experts is {}, which {} ranks cannot share evenly.", config.experts,
-          expertRanks);
   config.maxTokens = bounded("max_dispatch_tokens_per_rank", given.max_dispatch_tokens_per_rank,
                              config.lowLatency ? kMaxLowLatencyTokens : kMaxTokens);
   config.maxRowBytes = bounded("max_token_bytes", given.max_token_bytes, kMaxRowBytes);
@@ -85,6 +83,20 @@ void resolveShape(const ncclEpGroupConfig_t& given, GroupConfig& config) {
   config.maxTopk = given.num_topk == 0 ? kDefaultMaxTopk : bounded("num_topk", given.num_topk, kMaxTopk);
   require(given.num_topk <= given.num_experts, "num_topk is {}, but there are only {} experts.", given.num_topk,
           given.num_experts);
+}
+
+void resolvePlacement(const lanewayGroupOptions_t& options, GroupConfig& config) {
+  const int mostSpare = kMaxSlots / config.expertRanks() - config.localExperts();
+  require(std::cmp_less_equal(options.spare_slots, mostSpare),
+          "options.spare_slots is {}, but the limit of {} slots on all ranks leaves room for {}.", options.spare_slots,
+          kMaxSlots, mostSpare);
+  config.spareSlots = static_cast<int>(options.spare_slots);
+  config.tables = options.tables != 0 || config.spareSlots != 0;
+  config.askedSum = readEnum(options.sum, "options.sum", LANEWAY_SUM_INVARIANT);
+  // With replicas, the rank that sums a row by rank would depend on the other tokens.
+  const bool mayHaveReplicas = config.tables && config.slots() > config.experts;
+  config.invariant = !config.lowLatency &&
+                     (config.askedSum == LANEWAY_SUM_AUTO ? mayHaveReplicas : config.askedSum == LANEWAY_SUM_INVARIANT);
 }
 
 void resolveCapacity(const ncclEpGroupConfig_t& given, GroupConfig& config) {
@@ -129,7 +141,7 @@ void requireArchitecture(const DeviceLimits& device) {
 }
 
 GroupConfig resolveGroupConfig(const ncclEpGroupConfig_t& given, const Wiring& wiring, const DeviceLimits& device,
-                               Settings& settings) {
+                               Settings& settings, const lanewayGroupOptions_t& options) {
   requireUsage(wiring.ranks <= kMaxRanks, "the communicator has {} ranks, but the limit is {}.", wiring.ranks,
                kMaxRanks);
   requireArchitecture(device);
@@ -141,6 +153,7 @@ GroupConfig resolveGroupConfig(const ncclEpGroupConfig_t& given, const Wiring& w
   resolveModes(given, config);
   if (config.acrossTeams()) resolveNetwork(given, wiring, settings, config);
   resolveShape(given, config);
+  resolvePlacement(options, config);
   if (!config.lowLatency) resolveCapacity(given, config);
   SmRequest request{given.max_num_sms, given.dispatch_num_sms, given.combine_num_sms, given.dispatch_bwd_num_sms,
                     given.combine_bwd_num_sms};
@@ -175,6 +188,9 @@ AgreedValues agreedValues(const GroupConfig& config) {
           entry("num_attn_ranks", config.attentionRanks),
           entry("the size of the buffers (rdma_buffer_size, or the handle's layout and top-k)", config.inboxBytes),
           entry("num_experts", config.experts),
+          entry("options.spare_slots", config.spareSlots),
+          entry("options.tables", config.tables),
+          entry("options.sum", config.askedSum),
           entry("max_dispatch_tokens_per_rank", config.maxTokens),
           entry("max_recv_tokens_per_rank", config.eager ? 0 : config.capacity),
           entry("max_token_bytes", config.maxRowBytes),

@@ -1,7 +1,7 @@
 // A group's config, checked and with every choice made.
 #pragma once
 
-#include <nccl_ep.h>
+#include <laneway/placement.h>
 
 #include <array>
 #include <cstdint>
@@ -26,6 +26,7 @@ struct GroupConfig {
   int ncclVersion = 0;
   int attentionRanks = 0;  // the first ranks, which then hold all tokens and no experts
   int experts = 0;
+  int spareSlots = 0;
   int maxTokens = 0;
   int capacity = 0;
   int maxTopk = 0;
@@ -39,6 +40,9 @@ struct GroupConfig {
   bool lowLatency = false;
   bool eager = false;  // there is no capacity, and each call's outputs must hold its rows
   bool masks = false;
+  bool tables = false;
+  bool invariant = false;  // high throughput: so are the sums of the expert-major layout
+  lanewaySum_t askedSum = LANEWAY_SUM_AUTO;
   bool topkGiven = false;
   bool clip = false;
   bool lineInfo = false;
@@ -54,8 +58,15 @@ struct GroupConfig {
 
   int teams() const { return ranks / teamSize; }
   bool acrossTeams() const { return teamSize < ranks; }
-  int localExperts() const { return experts / (ranks - attentionRanks); }
-  Placement placement() const { return {experts, localExperts(), attentionRanks, Divisor::of(localExperts())}; }
+  int expertRanks() const { return ranks - attentionRanks; }
+  // The slots of each of those ranks, and of all.
+  int localExperts() const { return divideUp(experts, expertRanks()) + spareSlots; }
+  int slots() const { return expertRanks() * localExperts(); }
+  Placement placement() const { return Placement::of(experts, expertRanks(), localExperts(), attentionRanks); }
+  // The slots that a rank can ever fill. Its tensors need no entries for the rest.
+  int usableSlots(int rank) const { return tables ? localExperts() : (experts + ranks - 1 - rank) / expertRanks(); }
+  // What NCCL_EP_EXPERT_ID_GLOBAL adds to the number of a rank's slot.
+  int firstGlobalId(int rank) const { return tables ? placement().firstOn(rank) : placement().expertsBefore(rank); }
 };
 
 // Whether the device headers that go with that NCCL have the backend.
@@ -69,7 +80,7 @@ void requireArchitecture(const DeviceLimits& device);
 
 // Fails for a bad value or one beyond a limit. It allocates nothing.
 GroupConfig resolveGroupConfig(const ncclEpGroupConfig_t& given, const Wiring& wiring, const DeviceLimits& device,
-                               Settings& settings);
+                               Settings& settings, const lanewayGroupOptions_t& options = {});
 
 // The deadline of each wait for peers on the host: in creating a group or a handle, and in destroying a group.
 Duration resolveSetUpTimeout(uint64_t givenNs, Settings& settings);
@@ -79,7 +90,7 @@ struct AgreedValue {
   const char* name;
   uint64_t value;
 };
-using AgreedValues = std::array<AgreedValue, 23>;
+using AgreedValues = std::array<AgreedValue, 26>;
 AgreedValues agreedValues(const GroupConfig& config);
 
 }  // namespace laneway

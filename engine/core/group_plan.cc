@@ -54,8 +54,9 @@ KernelId GroupPlan::add(KernelSpec kernel) {
   return kernels.size() - 1;
 }
 
-KernelId GroupPlan::addKernel(const char* file, const char* entry, int blocks, int warps) {
-  return add({programOf({formatted("{}/{}", folder_, file)}, blocks, ""), entry, blocks, warps});
+KernelId GroupPlan::addKernel(const char* file, const char* entry, int blocks, int warps,
+                              const std::string& constants) {
+  return add({programOf({formatted("{}/{}", folder_, file)}, blocks, constants), entry, blocks, warps});
 }
 
 void GroupPlan::addRowKernels(const std::vector<int>& warps, const std::string& constants) {

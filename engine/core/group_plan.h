@@ -62,7 +62,7 @@ class GroupPlan {
   GroupPlan(const GroupConfig& resolved, const char* folder, bool allPairs)
       : config(resolved), folder_(folder), allPairs_(allPairs) {}
 
-  KernelId addKernel(const char* file, const char* entry, int blocks, int warps);
+  KernelId addKernel(const char* file, const char* entry, int blocks, int warps, const std::string& constants = "");
   // Adds an entry for each of `warps`, and leave. `constants` are the algorithm's own lines of their spec.
   void addRowKernels(const std::vector<int>& warps, const std::string& constants);
   // Across teams, gives each of `lanes` that many signals.

@@ -21,6 +21,32 @@ void Handle::takeMemory() {
   lease_ = group_.handlePool().take(group_.algorithm().handleBytes(shape_));
 }
 
+void Handle::place(const ncclEpTensor_t* table, lanewaySplit_t split) {
+  if (table == nullptr) {
+    table_ = {};
+    return;
+  }
+  const GroupConfig& config = group_.config();
+  requireUsage(config.tables, "this call needs a group from lanewayCreateGroup with options.tables or spare_slots.");
+  require(!config.lowLatency || split != LANEWAY_SPLIT_BY_BATCH,
+          "LANEWAY_SPLIT_BY_BATCH needs the high-throughput algorithm, since low latency has no routing step.");
+  if (split == LANEWAY_SPLIT_AUTO)
+    split = shape_.expertMajor && !config.lowLatency ? LANEWAY_SPLIT_BY_BATCH : LANEWAY_SPLIT_FIRST;
+  const Tensor tensor("table", table, 2, {ncclInt32});
+  tensor.requireRows(config.expertRanks(), "the number of ranks with experts");
+  tensor.requireColumns(config.localExperts(), "the number of slots on a rank");
+  const ContextScope context(group_.device().context());
+  // There is no stream here to ask whether it is capturing.
+  table_ = {reinterpret_cast<const int32_t*>(tensor.data(group_.addresses(/*capturing=*/true))),
+            static_cast<Split>(split)};
+}
+
+Table Handle::table(const AddressSpace& space) const {
+  require(table_.experts == nullptr || space.capturing || group_.device().reaches(table_.experts),
+          "the placement table is at {}, which is not memory that the GPU can reach.", fmt::ptr(table_.experts));
+  return table_;
+}
+
 int Handle::boundedBatch(const Tensor& tensor) const {
   require(tensor.rows() <= static_cast<size_t>(group_.config().maxTokens),
           "{} has {} rows, but max_dispatch_tokens_per_rank is {}.", tensor.name(), tensor.rows(),

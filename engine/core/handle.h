@@ -28,6 +28,9 @@ class Handle {
   virtual void complete(CUstream /*stream*/) { group_.watcher().requireHealthy(); }
   virtual bool hasPendingCall() const { return false; }
 
+  // For the next routings. `table` may be null.
+  void place(const ncclEpTensor_t* table, lanewaySplit_t split);
+
   Group& group() const { return group_; }
   const HandleShape& shape() const { return shape_; }
 
@@ -43,6 +46,7 @@ class Handle {
   bool usesCallersMemory() const { return callersMemory_ != nullptr; }
   // Checks the ids of an update.
   Routing routingOf(const Tensor& ids, const AddressSpace& space) const;
+  Table table(const AddressSpace& space) const;
   // The tensor's rows, which must be at most a batch.
   int boundedBatch(const Tensor& tensor) const;
 
@@ -53,6 +57,7 @@ class Handle {
 
   Group& group_;
   HandleShape shape_;
+  Table table_{};
   HandlePool::Lease lease_;
   char* callersMemory_ = nullptr;
   bool launched_ = false;

@@ -37,6 +37,14 @@ std::string mismatch(const Incident& incident, uint32_t call) {
       incident.peer, call);
 }
 
+// What follows "it has".
+std::string badTable(const Incident& incident) {
+  if (incident.peer >= 0) return formatted("another placement table or split than rank {}", incident.peer);
+  if (incident.found < kIdBeyondExperts)
+    return formatted("a placement table with no slot for expert {}", incident.found);
+  return formatted("a placement table with the id {}, which is beyond num_experts", incident.found - kIdBeyondExperts);
+}
+
 // What follows "rank 2".
 std::string predicateOf(const Incident& incident, double timeoutSeconds) {
   const uint32_t call = incident.call - kCallBeforeFirst;
@@ -76,6 +84,9 @@ std::string predicateOf(const Incident& incident, double timeoutSeconds) {
       return formatted(
           "has a handle for batches of {} tokens, but rank {} has {} (call {}). Raise the handle's max_tokens.",
           incident.limit, incident.peer, incident.found, call);
+    case IncidentKind::kBadTable:
+      return formatted("has {} (call {}). All ranks need the same table, with each expert in some slot.",
+                       badTable(incident), call);
     case IncidentKind::kLeft: break;
   }
   return "has failed.";
@@ -109,6 +120,7 @@ std::string causeOf(const Incident& notice) {
     case IncidentKind::kLongBatch:
       return formatted("{} has a handle whose max_tokens is below the {} tokens of rank {}", subject, notice.found,
                        notice.peer);
+    case IncidentKind::kBadTable: return formatted("{} has {}", subject, badTable(notice));
     case IncidentKind::kMasked:
     case IncidentKind::kLeft: break;
   }

@@ -11,7 +11,7 @@ namespace {
 
 constexpr uint64_t kBanks = 2;
 
-int keysFor(const GroupConfig& config) { return config.experts + config.ranks; }
+int keysFor(const GroupConfig& config) { return config.slots() + config.ranks; }
 int wordsPerRun(const GroupConfig& config, int routeLanes) {
   return divideUp(config.maxTokens, routeLanes * kBitsPerWord);
 }
@@ -34,6 +34,30 @@ uint64_t wholeBatchBytes(const GroupConfig& config) {
   return (config.maxTokens + lanes) * tokenBytes + lanes * 2 * kLineBytes;
 }
 
+// A rank has a ring for each team, and the more teams share its NIC, the slower each ring turns. Over the network a
+// round trip takes about 40 us, which is 2 MB at 50 GB/s, and half of a ring is in flight.
+RingRule networkRule(const GroupConfig& config) { return {(uint64_t{8} << 20) / config.teams(), kChunks}; }
+
+// A step of a combine's ring has whole tiles for a term from each teammate. An invariant sum has a term for each
+// column, and narrower tiles if there are many.
+uint64_t combineStepBytes(const GroupConfig& config, uint64_t tileBytes) {
+  constexpr int kUsualTopk = 8;
+  constexpr uint64_t kNarrowestTile = 1024;
+  const uint64_t byRank = tileBytes * termsFor(config, config.maxTopk, /*expertMajor=*/false);
+  if (!config.invariant) return byRank;
+  return std::max(
+      {byRank, tileBytes * std::min(config.maxTopk, kUsualTopk), std::min(tileBytes, kNarrowestTile) * config.maxTopk});
+}
+
+void placeLoads(RouteLayout& layout, Offsets& offsets, const GroupConfig& config, uint64_t routeLanes) {
+  const uint64_t experts = config.experts;
+  layout.digests = offsets.take<uint64_t>(config.ranks);
+  layout.loadCalls = offsets.take<uint32_t>(routeLanes);
+  layout.runLoads = offsets.take<uint64_t>(routeLanes * experts);
+  layout.homeLoads = offsets.take<uint64_t>(config.ranks * experts);
+  layout.groupLoads = offsets.take<uint64_t>(2 * experts);
+}
+
 // Returns their bytes.
 uint64_t placeArrays(RowMap& map, char* memory, const GroupConfig& config, const HandleShape& shape) {
   map.maxTokens = shape.maxTokens != 0 ? shape.maxTokens : config.maxTokens;
@@ -45,8 +69,9 @@ uint64_t placeArrays(RowMap& map, char* memory, const GroupConfig& config, const
   offsets.place(map.firstRows, memory, config.ranks);
   offsets.place(map.zones, memory, config.localExperts());
   offsets.place(map.terms, memory, tokens * config.teams());
-  offsets.place(map.visits, memory, config.acrossTeams() ? 0 : tokens * termsFor(config, topk));
+  offsets.place(map.visits, memory, config.acrossTeams() ? 0 : tokens * termsFor(config, topk, /*expertMajor=*/false));
   offsets.place(map.trips, memory, config.acrossTeams() ? tokens * (1 + tripsFor(config, topk)) : 0);
+  offsets.place(map.origins, memory, config.acrossTeams() && config.invariant ? tokens * topk : 0);
   offsets.place(map.homes, memory, tokens * homeWords(config.ranks));
   offsets.place(map.arrivals, memory, tokens * config.ranks);
   offsets.place(map.columns, memory, tokens * config.ranks * topk);
@@ -80,12 +105,17 @@ RingRule combineRule(const GroupConfig& config) {
           .shallowest = 2};
 }
 
-// A rank has a ring for each team, and the more teams share its NIC, the slower each ring turns. Over the network a
-// round trip takes about 40 us, which is 2 MB at 50 GB/s, and half of a ring is in flight.
-RingRule networkRule(const GroupConfig& config) { return {(uint64_t{8} << 20) / config.teams(), kChunks}; }
+// A step of an invariant sum has a place for every column, and a team fills only its share of them.
+RingRule sumsRule(const GroupConfig& config) {
+  constexpr int kMostPlacesPerTerm = 4;
+  return {networkRule(config).rankBytes * (config.invariant ? std::min(config.teams(), kMostPlacesPerTerm) : 1),
+          kChunks};
+}
 
 uint32_t weightBytesFor(int topk) { return roundUp(static_cast<uint32_t>(topk * sizeof(float)), kVectorBytes); }
-uint32_t termsFor(const GroupConfig& config, int topk) { return std::min(config.teamSize, topk); }
+uint32_t termsFor(const GroupConfig& config, int topk, bool expertMajor) {
+  return config.invariant && expertMajor ? topk : std::min(config.teamSize, topk);
+}
 uint32_t tripsFor(const GroupConfig& config, int topk) { return std::min(config.teams() - 1, topk); }
 uint32_t sharedRoom(const GroupConfig& config) { return config.device.sharedBytes - sharedStateBytes(config.ranks); }
 
@@ -98,9 +128,10 @@ WindowPlan planWindow(const GroupConfig& config, int routeLanes) {
   plan.route.calls = offsets.take<uint32_t>(routeLanes);
   plan.route.flags = offsets.take<uint64_t>(kBanks * config.ranks * routeLanes);
   plan.route.relayedFlags = offsets.take<uint64_t>(kBanks * links * routeLanes);
+  if (config.tables) placeLoads(plan.route, offsets, config, routeLanes);
   const PerPass<int> dispatchLanes{config.sms.dispatch, config.sms.dispatchBackward};
   const PerPass<int> combineLanes{config.sms.combine, config.sms.combineBackward};
-  int signals = kRouteSignals;
+  int signals = routeSignals(config.tables);
   const auto placeControl = [&](PipeLayout& layout, uint64_t lanes) {
     layout.calls = offsets.take<uint32_t>(lanes);
     layout.greetings = offsets.take<Greeting>(lanes * kBanks * config.ranks);
@@ -120,6 +151,7 @@ WindowPlan planWindow(const GroupConfig& config, int routeLanes) {
   plan.route.relayedManifests = offsets.take<uint32_t>(config.acrossTeams() ? manifests : 0);
   plan.route.picksPerBatch = static_cast<uint64_t>(config.maxTokens) * config.maxTopk;
   plan.route.picks = offsets.take<uint64_t>(teams * kBanks * plan.route.picksPerBatch);
+  plan.route.slots = offsets.take<int32_t>(config.tables ? plan.route.picksPerBatch : 0);
   placePipes(plan.combine, combineLanes, [&](PipeLayout& layout, uint64_t /*lanes*/) {
     layout.returns = offsets.take<float>(kBanks * teams * plan.route.picksPerBatch);
   });
@@ -137,10 +169,12 @@ WindowPlan planWindow(const GroupConfig& config, int routeLanes) {
     layout.rings = placeRings(dispatchRule(config), largestRecord, lanes, teams);
   });
   placePipes(plan.combine, combineLanes, [&](PipeLayout& layout, uint64_t lanes) {
-    const uint64_t largestStep = roundUp(largestTile, kLineBytes) * termsFor(config, config.maxTopk);
+    const uint64_t largestStep = combineStepBytes(config, roundUp(largestTile, kLineBytes));
+    const uint64_t lineOfEachTerm =
+        config.invariant ? columnNumbersBytes(config.maxTopk) + config.maxTopk * kLineBytes : 0;
     layout.rings = placeRings(combineRule(config), largestStep, lanes, teams);
-    layout.outboxes = placeRings(networkRule(config), largestRecord, lanes, links);
-    layout.inboxes = placeRings(networkRule(config), largestRecord, lanes, links);
+    layout.outboxes = placeRings(sumsRule(config), std::max(largestRecord, lineOfEachTerm), lanes, links);
+    layout.inboxes = placeRings(sumsRule(config), std::max(largestRecord, lineOfEachTerm), lanes, links);
   });
   plan.bytes = std::max(offsets.end(), plan.stagingOffset + wholeBatchBytes(config));
   return plan;
@@ -153,11 +187,18 @@ RouteScratch planRouteScratch(const GroupConfig& config, int routeLanes) {
   const int keys = keysFor(config);
   const int room = static_cast<int>(sharedRoom(config) / sizeof(uint32_t));
   const int entering = 2 * keys + keys / config.ranks;
-  requireUsage(entering <= room, "num_experts is {}, but the limit on this GPU is {}.", config.experts,
+  requireUsage(entering <= room, "num_experts is {}{}, but the limit on this GPU is {}.", config.experts,
+               config.spareSlots == 0 ? "" : " beside the spare slots",
                (room / (2 * config.ranks + 1) - 1) * config.ranks);
-  const int words = std::min({wordsPerRun(config, routeLanes), kMostBitmapWords, room / keys - 1});
+  const Placement placement = config.placement();
+  const auto placing =
+      static_cast<int>(config.tables ? replicaWords(placement) + quotaWords(placement, config.ranks) : 0);
+  const int words = std::min({wordsPerRun(config, routeLanes), kMostBitmapWords, (room - placing) / keys - 1});
+  requireUsage(words >= 1, "a table of {} slots needs {} bytes of shared memory, but the limit on this GPU is {}.",
+               config.slots(), sizeof(uint32_t) * (placing + 2 * keys), sizeof(uint32_t) * room);
   return {.bitmapWords = words,
-          .sharedBytes = sharedStateBytes(config.ranks) + sizeof(uint32_t) * std::max(keys * (1 + words), entering)};
+          .sharedBytes =
+              sharedStateBytes(config.ranks) + sizeof(uint32_t) * std::max(placing + keys * (1 + words), entering)};
 }
 
 size_t rowMapBytes(const GroupConfig& config, const HandleShape& shape) {
@@ -168,10 +209,11 @@ size_t rowMapBytes(const GroupConfig& config, const HandleShape& shape) {
 RowMap rowMapIn(char* memory, const GroupConfig& config, uint32_t sitting, const HandleShape& shape, int capacity) {
   RowMap map{};
   placeArrays(map, memory, config, shape);
-  map.stamp = digestOf(config.ranks, config.teamSize, sitting, config.experts, map.maxTokens, capacity, shape.topk,
-                       shape.alignment, shape.expertMajor, shape.sourceColumns);
+  map.stamp = digestOf(config.ranks, config.teamSize, sitting, config.experts, config.spareSlots, config.tables,
+                       config.invariant, map.maxTokens, capacity, shape.topk, shape.alignment, shape.expertMajor,
+                       shape.sourceColumns);
   map.topk = shape.topk;
-  map.mostTerms = static_cast<int32_t>(termsFor(config, shape.topk));
+  map.mostTerms = static_cast<int32_t>(termsFor(config, shape.topk, shape.expertMajor));
   map.mostTrips = static_cast<int32_t>(tripsFor(config, shape.topk));
   map.localExperts = config.localExperts();
   map.capacity = capacity;

@@ -36,14 +36,14 @@ struct RingRule {
 RingRule dispatchRule(const GroupConfig& config);
 RingRule combineRule(const GroupConfig& config);
 // Of the sums that cross between teams.
-RingRule networkRule(const GroupConfig& config);
+RingRule sumsRule(const GroupConfig& config);
 
 // Narrow rows would make a ring thousands of steps deep, for no gain.
 constexpr uint64_t kDeepestRing = 64;
 
 uint32_t weightBytesFor(int topk);
-// The most ranks of one team, and the most other teams, that a token visits.
-uint32_t termsFor(const GroupConfig& config, int topk);
+// The most terms that a token gets from one team, and the most other teams that it visits.
+uint32_t termsFor(const GroupConfig& config, int topk, bool expertMajor);
 uint32_t tripsFor(const GroupConfig& config, int topk);
 // The shared memory that a kernel has beside its fixed state.
 uint32_t sharedRoom(const GroupConfig& config);

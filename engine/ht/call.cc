@@ -2,24 +2,30 @@
 
 namespace laneway::ht {
 
-Counters countersOf(const ncclEpLayoutInfo_t& info, const ncclEpTensor_t* unpadded, const RowMap& map,
+Counter counterIn(const Tensor& tensor, int entries, const AddressSpace& space) {
+  tensor.requireEntries(entries);
+  return {tensor.data(space), tensor.dtype() == ncclInt64,
+          static_cast<int32_t>(std::min<size_t>(tensor.rows(), kMaxSlots))};
+}
+
+Counters countersOf(const ncclEpLayoutInfo_t& info, const ncclEpTensor_t* unpadded, const RowMap& map, int slots,
                     const AddressSpace& space) {
   std::optional<ncclDataType_t> sharedDtype;
   const auto read = [&](const char* name, const ncclEpTensor_t* given, int entries, bool mayBeWide) -> Counter {
     if (given == nullptr) return {};
     const Tensor tensor =
         mayBeWide ? Tensor(name, given, 1, {ncclInt32, ncclInt64}) : Tensor(name, given, 1, {ncclInt32});
-    tensor.requireEntries(entries);
+    const Counter counter = counterIn(tensor, entries, space);
     require(!map.expertMajor || sharedDtype.value_or(tensor.dtype()) == tensor.dtype(),
             "{} differs in dtype from the other counters. Make them all int32 or all int64.", name);
     sharedDtype = tensor.dtype();
-    return {tensor.data(space), tensor.dtype() == ncclInt64};
+    return counter;
   };
-  return {.expertRows = read("layout_info.expert_counters", info.expert_counters, map.localExperts, map.expertMajor),
-          .expertOffsets = read("layout_info.expert_offsets", map.expertMajor ? info.expert_offsets : nullptr,
-                                map.localExperts, true),
-          .totalRows = read("layout_info.recv_total_counter", info.recv_total_counter, 1, true),
-          .unpaddedRows = read("options.unpadded_counters", unpadded, map.localExperts, true)};
+  return {
+      .expertRows = read("layout_info.expert_counters", info.expert_counters, slots, map.expertMajor),
+      .expertOffsets = read("layout_info.expert_offsets", map.expertMajor ? info.expert_offsets : nullptr, slots, true),
+      .totalRows = read("layout_info.recv_total_counter", info.recv_total_counter, 1, true),
+      .unpaddedRows = read("options.unpadded_counters", unpadded, slots, true)};
 }
 
 void startCall(PipeCall& call, const Handle& handle, const Launch& launch, const Tensor& batch) {

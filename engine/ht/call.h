@@ -7,7 +7,10 @@ namespace laneway::ht {
 
 constexpr const char* kTopk = "the handle's top-k";
 
-Counters countersOf(const ncclEpLayoutInfo_t& info, const ncclEpTensor_t* unpadded, const RowMap& map,
+// The tensor must have at least `entries`.
+Counter counterIn(const Tensor& tensor, int entries, const AddressSpace& space);
+// Those of the experts need an entry for the rank's first `slots`.
+Counters countersOf(const ncclEpLayoutInfo_t& info, const ncclEpTensor_t* unpadded, const RowMap& map, int slots,
                     const AddressSpace& space);
 
 // Fills in all that does not depend on the received rows. `batch` is the tensor with a row for each of this rank's

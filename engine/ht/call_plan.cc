@@ -87,8 +87,14 @@ Crew dispatchCrew(const Plan& group, const CallShape& shape) {
 
 // The least that a slot needs for a sum of that many terms: a line of each, and their list.
 uint32_t leastSumBytes(uint32_t terms) { return terms * kLineBytes + listBytesFor<WeightedRow>(terms); }
-uint32_t addendBytes(const GroupConfig& config, int topk) {
-  return (termsFor(config, topk) + tripsFor(config, topk)) * sizeof(Addend);
+bool hasTermPerColumn(const GroupConfig& config, const CallShape& shape) {
+  return config.invariant && shape.expertMajor;
+}
+uint32_t termsOf(const GroupConfig& config, const CallShape& shape) {
+  return termsFor(config, shape.topk, shape.expertMajor);
+}
+uint32_t addendBytes(const GroupConfig& config, const CallShape& shape) {
+  return (termsOf(config, shape) + tripsFor(config, shape.topk)) * sizeof(Addend);
 }
 uint32_t recordBytesOf(FormatId format, uint32_t tileBytes) {
   return roundUp(combinedBytes(format, tileBytes), kLineBytes);
@@ -119,6 +125,16 @@ int wantedPushers(const GroupConfig& config, const CallShape& shape, const Load&
   return std::clamp(static_cast<int>(std::lround(workers * pushing / (pushing + summing))), 2, workers - 4);
 }
 
+// The rings have room for whole tiles, unless each of many columns has a record.
+uint32_t longestTile(const GroupConfig& config, const PipeLayout& layout, const CallShape& shape) {
+  uint64_t bytes = std::min(roundUp(shape.rows.bytes, kLineBytes), kLargestTile);
+  if (!hasTermPerColumn(config, shape)) return bytes;
+  bytes = std::min(bytes, layout.rings.laneBytes / combineRule(config).shallowest / shape.topk);
+  if (config.acrossTeams())
+    bytes = std::min(bytes, (layout.inboxes.laneBytes / kChunks - columnNumbersBytes(shape.topk)) / shape.topk);
+  return roundDown(bytes, kLineBytes);
+}
+
 // How a combine's pushers share their room.
 struct Pushers {
   int count;
@@ -127,14 +143,14 @@ struct Pushers {
 };
 
 // Whole rows beat more pushers, down to half of those wanted.
-Pushers fitPushers(const GroupConfig& config, const CallShape& shape, const Load& load, int wanted, uint32_t room,
-                   int lanes) {
+Pushers fitPushers(const GroupConfig& config, const CallShape& shape, const Load& load, int wanted, uint32_t longest,
+                   uint32_t room, int lanes) {
   const bool quantized = shape.rows.quantizes();
   const uint32_t terms = rowsPerTerm(config, shape);
   const uint32_t listBytes = listBytesFor<WeightedRow>(terms);
   const auto spareFor = [&](uint32_t tile) { return quantized ? recordBytesOf(shape.rows.format, tile) : 0; };
   const auto slotFor = [&](uint32_t tile) { return std::max(tile, terms * kLineBytes) + spareFor(tile) + listBytes; };
-  uint32_t tile = roundUp(std::min(shape.rows.bytes, kLargestTile), kLineBytes);
+  uint32_t tile = longest;
   const auto fitting = [&](uint32_t bytes) { return static_cast<int>(room / slotFor(bytes)); };
   int count = std::min({wanted, std::max(fitting(tile), divideUp(wanted, 2)), fitting(kLineBytes)});
   while (fitting(tile) < count) tile -= kLineBytes;
@@ -161,7 +177,7 @@ Slicing slicingFor(const GroupConfig& config, const PipePlan& pipe, uint32_t lan
 // but a small batch needs shorter ones to have work for every warp.
 void addDirect(const GroupConfig& config, const CallShape& shape, int laneTokens, CombinePlan& plan) {
   const uint32_t tilesInSlot = laneTokens < 2 * plan.pipe.crew.workers() ? 3 : 1;
-  const uint32_t terms = termsFor(config, shape.topk);
+  const uint32_t terms = termsOf(config, shape);
   const uint32_t workers = std::min<uint32_t>(plan.pipe.crew.workers(), sharedRoom(config) / leastSumBytes(terms));
   const uint32_t bytes = roundDown(sharedRoom(config) / workers, kLineBytes);
   const uint32_t rowsBytes = bytes - listBytesFor<WeightedRow>(terms);
@@ -240,7 +256,7 @@ CombineByColumns planByColumns(const Plan& group, const CallShape& shape, uint32
   constexpr uint32_t kTurnsInRing = 36;
   constexpr uint64_t kSteps = 448;
   const GroupConfig& config = group.config;
-  const uint32_t terms = termsFor(config, shape.topk);
+  const uint32_t terms = termsOf(config, shape);
   const uint32_t tileBytes = std::min(partBytes % kWidestColumnTile == 0 ? kWidestColumnTile : kNarrowestColumnTile,
                                       roundUp(shape.rows.bytes, kLineBytes));
   const uint64_t laneBytes = group.window.combine[shape.pass].rings.laneBytes;
@@ -248,13 +264,15 @@ CombineByColumns planByColumns(const Plan& group, const CallShape& shape, uint32
   const uint32_t bundle = std::min<uint32_t>(kLongestList / rowsPerTerm(config, shape), kThreadsPerWarp);
   const uint32_t tokens = std::clamp<uint32_t>(kRowsPerTurn / terms, 1, std::max(ring.depth / kTurnsInRing, 1U));
   const uint32_t fetchedBytes = kGroupsInSlot * kVectorsInGroup * kThreadsPerWarp * kVectorBytes;
-  const uint32_t listOffset = fetchedBytes + listBytesFor<char*>(kThreadsPerWarp + 1);
+  const uint32_t listOffset =
+      fetchedBytes + listBytesFor<char*>((config.invariant ? kLongestList : kThreadsPerWarp) + 1);
   const uint32_t slotBytes =
       listOffset +
       listBytesFor<ListedRow>(std::max(bundle * rowsPerTerm(config, shape), tokens * terms) + kVectorsInGroup);
   const int workers = std::min(group.workersOf(shape.entry), static_cast<int>(sharedRoom(config) / slotBytes));
   const double pushing = 1.15 * shape.topk;
-  const auto wanted = static_cast<int>(std::lround(workers * pushing / (pushing + Load(config, shape.topk).arrivals)));
+  const double summing = config.invariant ? shape.topk : Load(config, shape.topk).arrivals;
+  const auto wanted = static_cast<int>(std::lround(workers * pushing / (pushing + summing)));
   const int pushers = std::clamp(wanted, 2, workers - 2);
   const Tiling rows{.rowBytes = shape.rows.bytes,
                     .tileBytes = shape.rows.bytes,
@@ -281,21 +299,24 @@ CombinePlan planCombine(const Plan& group, const CallShape& shape) {
   const int topk = shape.topk;
   const int workers = group.workersOf(shape.entry);
   const Load load(config, topk);
-  const uint32_t listBytes = addendBytes(config, topk);
+  const uint32_t listBytes = addendBytes(config, shape);
   // The reducers' lists get at most a quarter of the room.
   const int mostReducers = std::min(workers, static_cast<int>(combinesRoom(config) / 4 / listBytes));
-  const Pushers pushers = fitPushers(config, shape, load, wantedPushers(config, shape, load, workers),
-                                     combinesRoom(config) - mostReducers * listBytes, lanes);
+  const Pushers pushers =
+      fitPushers(config, shape, load, wantedPushers(config, shape, load, workers), longestTile(config, layout, shape),
+                 combinesRoom(config) - mostReducers * listBytes, lanes);
   const Tiling& tiling = pushers.tiling;
   const uint32_t recordBytes = recordBytesOf(shape.rows.format, tiling.tileBytes);
-  const Ring ring = fitRing(recordBytes, termsFor(config, topk), layout.rings, combineRule(config), lanes);
+  const Ring ring = fitRing(recordBytes, termsOf(config, shape), layout.rings, combineRule(config), lanes);
   const auto firstJobs = static_cast<uint32_t>(pushers.count * pushers.slots.bundle);
   const Crew crew{pushers.count, std::min(workers - pushers.count, mostReducers), group.gateways};
   PipePlan pipe{
       {pushers.slots, ring}, crew, std::clamp(firstJobs / ring.recordsPerStep, 1U, ring.depth / 2), tiling, {}};
   if (config.acrossTeams()) {
-    const uint32_t sumBytes = roundUp(tiling.tileBytes + weightBytesFor(topk), kLineBytes);
-    pipe.networkRing = inWholeChunks(fitRing(sumBytes, 1, layout.inboxes, networkRule(config), lanes));
+    const uint32_t sumBytes = hasTermPerColumn(config, shape)
+                                  ? columnNumbersBytes(topk) + topk * recordBytes
+                                  : roundUp(tiling.tileBytes + weightBytesFor(topk), kLineBytes);
+    pipe.networkRing = inWholeChunks(fitRing(sumBytes, 1, layout.inboxes, sumsRule(config), lanes));
   }
   SumPlan sums{};
   sums.slices = slicingFor(config, pipe, divideUp(shape.tokens, lanes) * tiling.tiles);

@@ -42,8 +42,8 @@ class DispatchBuilder {
                                       map.expertMajor ? 0 : map.topk);
     call_.outputWeights = reinterpret_cast<float*>(received(weights).data(space_));
     const bool counts = plan_.config.counterPolicy != NCCL_EP_META_EXCHANGE_FORCE_SCAN;
-    call_.counters =
-        countersOf(counts ? arguments.info : ncclEpLayoutInfo_t{}, arguments.extras.unpadded_counters, map, space_);
+    call_.counters = countersOf(counts ? arguments.info : ncclEpLayoutInfo_t{}, arguments.extras.unpadded_counters, map,
+                                handle_.group().usableSlots(), space_);
     const auto idKind = readEnum(arguments.info.recv_topk_idx_kind, "recv_topk_idx_kind", NCCL_EP_EXPERT_ID_GLOBAL);
     if (map.expertMajor)
       return requireAbsent(arguments.outputs.topk_idx, "outputs.topk_idx", "in the expert-major layout");
@@ -52,7 +52,7 @@ class DispatchBuilder {
     ids.requireRows(weights.rows(), "the row count of outputs.topk_weights");
     ids.requireColumns(map.topk, kTopk);
     call_.outputIds = reinterpret_cast<int64_t*>(ids.data(space_));
-    call_.firstExpertId = idKind == NCCL_EP_EXPERT_ID_GLOBAL ? plan_.config.placement().firstOn(call_.peers.rank) : 0;
+    call_.firstExpertId = idKind == NCCL_EP_EXPERT_ID_GLOBAL ? plan_.config.firstGlobalId(call_.peers.rank) : 0;
     call_.markUnusedRows = plan_.config.markUnusedRows && !handle_.isEager();
   }
 

@@ -3,17 +3,15 @@
 namespace laneway::ht {
 namespace {
 
-RouteCounters routeCountersOf(const lanewayUpdateCounters_t& given, const GroupConfig& config,
-                              const AddressSpace& space) {
-  const auto read = [&](const char* name, const ncclEpTensor_t* counter, int entries) -> int32_t* {
-    if (counter == nullptr) return nullptr;
+RouteCounters routeCountersOf(const lanewayUpdateCounters_t& given, const Group& group, const AddressSpace& space) {
+  const auto read = [&](const char* name, const ncclEpTensor_t* counter, int entries) -> Counter {
+    if (counter == nullptr) return {};
     const Tensor tensor(name, counter, 1, {ncclInt32});
-    tensor.requireEntries(entries);
-    return reinterpret_cast<int32_t*>(tensor.data(space));
+    return counterIn(tensor, entries, space);
   };
-  return {.longestBatch = read("counters.longest_batch", given.longest_batch, 1),
-          .expertEnds = read("counters.expert_ends", given.expert_ends, config.localExperts()),
-          .rankEnds = read("counters.rank_ends", given.rank_ends, config.ranks)};
+  return {.longestBatch = static_cast<int32_t*>(read("counters.longest_batch", given.longest_batch, 1).data),
+          .expertEnds = read("counters.expert_ends", given.expert_ends, group.usableSlots()),
+          .rankEnds = static_cast<int32_t*>(read("counters.rank_ends", given.rank_ends, group.config().ranks).data)};
 }
 
 }  // namespace
@@ -43,10 +41,11 @@ void Handle::update(const Tensor& ids, const ncclEpLayoutInfo_t& info, const lan
   RouteCall call{.peers = group().peers(),
                  .layout = plan.window.route,
                  .map = map,
-                 .counters = countersOf(info, nullptr, map, launch.addresses()),
-                 .more = routeCountersOf(more, plan.config, launch.addresses()),
+                 .counters = countersOf(info, nullptr, map, group().usableSlots(), launch.addresses()),
+                 .more = routeCountersOf(more, group(), launch.addresses()),
                  .ids = routing.ids,
                  .placement = plan.config.placement(),
+                 .table = table(launch.addresses()),
                  .trapOnOverflow = !plan.config.dropOverflow,
                  .tokens = routing.tokens,
                  .announcedTokens = static_cast<int32_t>(ids.rows()),

@@ -20,7 +20,8 @@ constexpr int kByColumnsWarps = 24;
 // Whole rows beat more warps, since a tile costs its warp about the same time whatever its size.
 int dispatchWarpsFor(const GroupConfig& config, int gateways) {
   constexpr int kFewestWorkers = 13;
-  const uint32_t slotBytes = std::min(config.maxRowBytes, kLargestTile) + 2 * kLineBytes;
+  const uint32_t slotBytes =
+      std::min(config.maxRowBytes, kLargestTile) + std::max(2 * kLineBytes, columnNumbersBytes(config.maxTopk));
   const int workers = std::max(static_cast<int>(sharedRoom(config) / slotBytes), kFewestWorkers);
   return std::min(workers + kFlagWarps + gateways, kMaxWarps);
 }
@@ -31,7 +32,8 @@ Plan::Plan(const GroupConfig& resolved)
     : GroupPlan(resolved, "jit_templates/ht", /*allPairs=*/false),
       gateways(config.acrossTeams() ? 1 : 0),
       routeLanes(std::min(config.sms.dispatch, kMostRouteLanes)),
-      route(addKernel("route.cu", "route", routeLanes, kMaxWarps)),
+      route(addKernel("route.cu", "route", routeLanes, kMaxWarps,
+                      formatted("constexpr bool kTables = {}, kInvariant = {};\n", config.tables, config.invariant))),
       window(planWindow(config, routeLanes)),
       routeScratch(planRouteScratch(config, routeLanes)) {
   const BarrierPlan barriers(config.sms);
@@ -39,9 +41,10 @@ Plan::Plan(const GroupConfig& resolved)
   const int dispatch = dispatchWarpsFor(config, gateways);
   addRowKernels({bf16, fp16, fp32, bf16, dispatch, dispatch, dispatch, kByExpertsWarps, kByColumnsWarps},
                 formatted("constexpr int kTailSession = {}, kDispatchWarps = {}, kByExpertsWarps = {};\n"
-                          "constexpr int kBf16Warps = {}, kFp16Warps = {}, kFp32Warps = {}, kByColumnsWarps = {};\n{}",
+                          "constexpr int kBf16Warps = {}, kFp16Warps = {}, kFp32Warps = {}, kByColumnsWarps = {};\n"
+                          "constexpr bool kInvariant = {};\n{}",
                           barriers.tailSession(), dispatch, kByExpertsWarps, bf16, fp16, fp32, kByColumnsWarps,
-                          config.pacing.lines()));
+                          config.invariant, config.pacing.lines()));
   windowBytes = window.bytes;
   controlBytes = window.controlBytes;
   devComm.barrierSessions = barriers.sessionCount();

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "engine/core/digest.h"
+#include "runtime/format.h"
 
 namespace laneway::ll {
 
@@ -10,7 +11,8 @@ Plan::Plan(const GroupConfig& resolved) : GroupPlan(resolved, "jit_templates/ll"
   const ControlPlan planned = planControl(config);
   control = planned.layout;
   windowBytes = controlBytes = planned.bytes;
-  addRowKernels(std::vector(static_cast<size_t>(Entry::kDispatchGradients), kWarps), "");
+  addRowKernels(std::vector(static_cast<size_t>(Entry::kDispatchGradients), kWarps),
+                formatted("constexpr bool kTables = {};\n", config.tables));
   if (config.masks) {
     maskUpdate = addKernel("masks.cu", "mask_update", 1, 1);
     maskClean = addKernel("masks.cu", "mask_clean", 1, 1);

@@ -20,7 +20,7 @@ Cut cut(uint32_t rowBytes, uint32_t largest, uint32_t recordOffset = 0) {
 RegionLayout planRegion(const GroupConfig& config, const HandleShape& shape, uint32_t recordBytes) {
   Offsets offsets;
   offsets.take<int32_t>(std::max<uint64_t>(config.sms.dispatch, config.teamSize) *
-                        (shape.expertMajor ? config.localExperts() : 1));
+                        countWords(shape.expertMajor ? config.localExperts() : 1, config.tables));
   return {.picks = offsets.take<uint64_t>(static_cast<uint64_t>(std::max(config.maxTokens, config.sms.dispatch)) *
                                           shape.topk),
           .records = offsets.end(),
@@ -40,8 +40,9 @@ uint64_t batchBytesFor(const GroupConfig& config) {
 }
 
 size_t dispatchSharedBytes(const GroupConfig& config, const HandleShape& shape) {
+  const int keys = config.ranks * (shape.expertMajor ? config.localExperts() : 1);
   return sharedStateBytes(config.ranks) + listsBytes(shape.topk) +
-         sizeof(int32_t) * (2 * config.ranks * (shape.expertMajor ? config.localExperts() : 1) + 1);
+         sizeof(int32_t) * (2 * keys + 1 + (config.tables ? replicaWords(config.placement()) : 0));
 }
 
 // Returns their bytes.
@@ -60,7 +61,8 @@ uint64_t placeArrays(RowMap& map, char* memory, const GroupConfig& config, int t
 ControlPlan planControl(const GroupConfig& config) {
   const size_t sharedBytes = dispatchSharedBytes(config, {.expertMajor = true, .topk = config.maxTopk, .alignment = 1});
   requireUsage(sharedBytes <= static_cast<size_t>(config.device.sharedBytes),
-               "{} experts at top-{} need {} bytes of shared memory, but the limit on this GPU is {}.", config.experts,
+               "{} {} at top-{} need {} bytes of shared memory, but the limit on this GPU is {}.",
+               config.tables ? config.slots() : config.experts, config.tables ? "slots with a table" : "experts",
                config.maxTopk, sharedBytes, config.device.sharedBytes);
   const int lanes = std::max(config.sms.dispatch, config.sms.combine);
   Offsets offsets;
@@ -93,7 +95,8 @@ uint64_t newRegionBytesFor(const GroupConfig& config, const HandleShape& shape) 
 uint64_t outboxBytesFor(const GroupConfig& config, uint64_t regionBytes) {
   constexpr uint64_t kBatches = 12;  // half as much again as an even routing sends at top-8
   if (!config.acrossTeams()) return 0;
-  const uint64_t counts = roundUp(sizeof(int32_t) * std::max(config.experts, config.ranks), kLineBytes);
+  const int keys = config.attentionRanks == 0 ? config.localExperts() : 1;
+  const uint64_t counts = roundUp(sizeof(int32_t) * config.ranks * countWords(keys, config.tables), kLineBytes);
   return counts + (config.masks ? (config.ranks - config.teamSize) * regionBytes : kBatches * batchBytesFor(config));
 }
 

@@ -8,6 +8,9 @@
 
 namespace laneway::ll {
 
+// The first size that a tensor with an entry for each slot must have. It may leave out those that are always empty.
+size_t slotsIn(const Tensor& tensor, const Group& group);
+
 // Requires the shape of a tensor of received rows: [L, R * M, width] or [R, M, width].
 void requireReceivedShape(const Tensor& tensor, const Handle& handle, size_t width);
 

@@ -11,6 +11,7 @@ void addInput(CombineCall& call, const Handle& handle, const Tensor& input, cons
   if (givenScales == nullptr) return;
   const Tensor scales("inputs.scales", givenScales, 3, {ncclFloat32});
   requireReceivedShape(scales, handle, 1);
+  call.inputRows = std::min(call.inputRows, static_cast<int32_t>(scales.allRows()));
   call.rowScales = reinterpret_cast<const float*>(scales.data(space));
 }
 

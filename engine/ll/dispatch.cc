@@ -64,7 +64,7 @@ class DispatchBuilder {
                                         {info.src_rank_counters, "layout_info.src_rank_counters"}}) {
         requireAbsent(given, name, "in the expert-major layout");
       }
-      return addCounters("layout_info.expert_counters", info.expert_counters, config_.localExperts());
+      return addCounters("layout_info.expert_counters", info.expert_counters);
     }
     requireAbsent(info.expert_counters, "layout_info.expert_counters", "in the rank-major layout");
     if (group_.hasTokens())
@@ -75,9 +75,8 @@ class DispatchBuilder {
     call.outputIds = reinterpret_cast<int32_t*>(ids.data(space_));
     call.outputWeights = weightsOf("outputs.topk_weights", outputs_.topk_weights,
                                    {ids.rows(), static_cast<size_t>(config_.maxTokens), topk_}, space_);
-    if (idKind == NCCL_EP_EXPERT_ID_GLOBAL) call.firstExpertId = call.placement.firstOn(call.peers.rank);
-    if (info.src_rank_counters != nullptr)
-      addCounters("layout_info.src_rank_counters", info.src_rank_counters, config_.ranks);
+    if (idKind == NCCL_EP_EXPERT_ID_GLOBAL) call.firstExpertId = config_.firstGlobalId(call.peers.rank);
+    if (info.src_rank_counters != nullptr) addCounters("layout_info.src_rank_counters", info.src_rank_counters);
   }
 
   DispatchCall call{};
@@ -105,9 +104,10 @@ class DispatchBuilder {
     part.input.fitWordsTo(part.windowOffset);
   }
 
-  void addCounters(const char* name, const ncclEpTensor_t* given, int entries) {
+  void addCounters(const char* name, const ncclEpTensor_t* given) {
     const Tensor counters(name, given, 1, {ncclInt32});
-    counters.requireShape({static_cast<size_t>(entries)});
+    counters.requireShape({call.map.expertMajor ? slotsIn(counters, group_) : config_.ranks});
+    call.counterEntries = static_cast<int32_t>(counters.rows());
     call.counters = reinterpret_cast<int32_t*>(counters.data(space_));
   }
 
@@ -138,6 +138,7 @@ void Handle::dispatch(const DispatchArguments& arguments, CUstream stream) {
   builder.addRows(payload, plan);
   builder.addMetadata(arguments.info);
   DispatchCall& call = builder.call;
+  call.table = table(launch.addresses());
   require(!config.windowsRequired || builder.hasWindow,
           "zero_copy is NCCL_EP_ZERO_COPY_ON, but no output is a window in the rank-major layout.");
   const auto placeOf = [](const Part& part) { return part.window == nullptr ? 0 : part.windowOffset + 1; };

@@ -5,6 +5,7 @@
 #ifndef LANEWAY_EXTENSIONS_H_
 #define LANEWAY_EXTENSIONS_H_
 
+#include <laneway/placement.h>
 #include <laneway/watch.h>
 #include <nccl_ep.h>
 

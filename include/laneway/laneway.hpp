@@ -11,8 +11,10 @@
 #include <chrono>
 #include <initializer_list>
 #include <memory>
+#include <span>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 // The inline namespace keeps these names apart from the archive's own.
 namespace laneway::inline v1 {
@@ -75,6 +77,12 @@ struct GroupOptions {
   unsigned sms = 0;
   bool masks = false;
   std::chrono::nanoseconds timeout{};
+  // See laneway/placement.h.
+  bool tables = false;
+  unsigned spareSlots = 0;
+  lanewaySum_t sum = LANEWAY_SUM_AUTO;
+
+  lanewayGroupOptions_t placing() const { return {sizeof(lanewayGroupOptions_t), tables ? 1U : 0U, spareSlots, sum}; }
 
   ncclEpGroupConfig_t config() const {
     ncclEpGroupConfig_t config = NCCL_EP_GROUP_CONFIG_INIT;
@@ -95,11 +103,12 @@ struct GroupOptions {
 // Making one is collective. It ends with its last handle, and the communicator must outlive both.
 class Group {
  public:
-  Group(ncclComm_t comm, const GroupOptions& options) : Group(comm, options.config()) {}
-  Group(ncclComm_t comm, const ncclEpGroupConfig_t& config)
+  Group(ncclComm_t comm, const GroupOptions& options) : Group(comm, options.config(), options.placing()) {}
+  Group(ncclComm_t comm, const ncclEpGroupConfig_t& config,
+        const lanewayGroupOptions_t& placing = GroupOptions().placing())
       : lowLatency_(config.algorithm == NCCL_EP_ALGO_LOW_LATENCY) {
     ncclEpGroup_t made = nullptr;
-    check(ncclEpCreateGroup(&made, comm, &config));
+    check(lanewayCreateGroup(&made, comm, &config, &placing));
     group_.reset(made, ncclEpGroupDestroy);
   }
   Group(Group&&) = default;
@@ -124,6 +133,20 @@ class Group {
   std::shared_ptr<ncclEpGroup> group_;
   bool lowLatency_;
 };
+
+// A table that evens out the ranks' loads. `tokens[i]` counts for `experts[i]`, or without those for expert i.
+inline std::vector<int32_t> choosePlacement(std::span<const int64_t> tokens, std::span<const int32_t> experts,
+                                            int numExperts, int ranks, int spareSlots) {
+  if (!experts.empty() && experts.size() != tokens.size())
+    throw Error(ncclInvalidArgument, "choosePlacement: tokens and experts differ in length.");
+  // The call refuses sizes that are beyond any limit before it writes.
+  constexpr int64_t kBeyondLimit = 1 << 20;
+  const int64_t slots = ranks < 1 ? 0 : ((int64_t{numExperts} + ranks - 1) / ranks + spareSlots) * ranks;
+  std::vector<int32_t> table(std::clamp<int64_t>(slots, 1, kBeyondLimit));
+  check(lanewayChoosePlacement(tokens.data(), experts.empty() ? nullptr : experts.data(), tokens.size(), numExperts,
+                               ranks, spareSlots, table.data()));
+  return table;
+}
 
 // Tokens, and whatever a call has beside them. With scales a dispatch forwards rows that the caller has quantized.
 struct Rows {
@@ -171,6 +194,11 @@ class Handle {
   }
 
   ncclEpHandle_t get() const { return handle_.get(); }
+
+  // The next routings follow the table, which is int32 [ranks, slots] on the device. One that is not given ends that.
+  void place(Tensor table, lanewaySplit_t split = LANEWAY_SPLIT_AUTO) {
+    check(lanewaySetPlacement(get(), table.get(), split));
+  }
 
   void update(Tensor ids, cudaStream_t stream, Counters counters = {}) {
     const ncclEpLayoutInfo_t info = counters.info();

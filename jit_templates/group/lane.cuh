@@ -38,6 +38,13 @@ struct Lane {
     for (int index = thread(); index < count; index += threads()) visit(index);
   }
 
+  // The same from the last thread down, so that the first warps can do something else meanwhile.
+  template <class Visit>
+  static void dealFromLast(int count, Visit visit) {
+    LANEWAY_ROLLED
+    for (int index = threads() - 1 - thread(); index < count; index += threads()) visit(index);
+  }
+
   // This lane's part of a batch that is cut into equal runs, when 2^`shareBits` lanes take the same run.
   static Run runOf(int batch, int shareBits = 0) {
     const int size = divideUp(batch, kCount);

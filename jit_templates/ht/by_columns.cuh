@@ -2,11 +2,9 @@
 // one, but a narrow tile of every token goes before the next tile of any. A tile waits for the flag of its columns.
 #pragma once
 
-#include "jit_templates/ht/returns.cuh"
-#include "jit_templates/ht/ring.cuh"
+#include "jit_templates/ht/each_row.cuh"
 #include "jit_templates/ht/signal.cuh"
 #include "jit_templates/ht/sum_list.cuh"
-#include "jit_templates/ht/walk.cuh"
 
 namespace laneway::ht {
 
@@ -30,22 +28,11 @@ inline LANEWAY_APART bool awaitMark(const CombineCall& call, int part) {
 // For each thread on its own. Calls `use(row)` for the rows of the job's token, in column order.
 template <class Use>
 void forRowsOf(const CombineCall& call, const Job& job, Use use) {
-  constexpr int kInFlight = 8;
   const Arrival arrival = job.arrival();
+  const auto useIfKept = [&](int32_t row) { within(row, call.rows) ? use(row) : void(); };
   if (arrival.dropped) return;
-  if (!arrival.several) return within(arrival.row, call.rows) ? use(arrival.row) : void();
-  const int32_t* columns = columnsOf(call.map, job.home, tileAt(call.tiling, job.step).token);
-  LANEWAY_ROLLED
-  for (int first = 0; first < call.map.topk; first += kInFlight) {
-    int32_t rows[kInFlight];
-    LANEWAY_UNROLL
-    for (int next = 0; next < kInFlight; ++next)
-      rows[next] = first + next < call.map.topk ? hw::loadEntry(columns + first + next) : kNowhere;
-    LANEWAY_UNROLL
-    for (int next = 0; next < kInFlight; ++next) {  // NOLINT(modernize-loop-convert): the twin of the loop above
-      if (within(rows[next], call.rows)) use(rows[next]);
-    }
-  }
+  arrival.several ? forEachColumn(call.map, job.home, tileAt(call.tiling, job.step).token, useIfKept)
+                  : useIfKept(arrival.row);
 }
 
 // Collective over the warp. Lists the term of each job, which goes to its record `firstStep` steps later.
@@ -57,11 +44,28 @@ inline void listTerms(const CombineCall& call, SumList& list, const Bundle& bund
             [&](auto add) { forRowsOf(call, job, [&](int32_t row) { add(row, row); }); });
 }
 
-// Collective over the warp. Tells a paced link of the records for each home, or for none if that is -1.
+// The same for an invariant sum, where each of a job's rows has a record.
+inline Owed listCopies(const CombineCall& call, SumList& list, const Bundle& bundle, uint32_t firstStep) {
+  const Job& job = bundle.job;
+  Owed owed;
+  const auto describe = [&](auto add) {
+    forEachTerm(call.map, call.rows, job.home, tileAt(call.tiling, job.step).token, job.arrival(),
+                [&](int32_t row, int term) {
+                  owed.zeros = owed.zeros || row < 0;
+                  if (row >= 0) add(row, term * call.ring.recordBytes);
+                });
+  };
+  owed.rows =
+      list.fillCopies(hw::thread() < bundle.jobs ? recordOf(call, call.ring, job.home, firstStep + job.step) : nullptr,
+                      lesser(call.map.topk, call.map.localExperts), describe);
+  return owed;
+}
+
+// Collective over the warp. Tells a paced link of each thread's bytes for a home.
 inline void paceRecords(const CombineCall& call, Copy& copy, int home, uint32_t bytes) {
   if constexpr (!spec::kPaced) return;
-  const uint32_t alike = hw::match(home);
-  if (home >= 0 && firstAmong(alike) == hw::thread())
+  const uint32_t alike = hw::match(bytes * spec::kRanks + home);
+  if (bytes != 0 && firstAmong(alike) == hw::thread())
     copy.countStores(bytes * hw::countBits(alike), hopTo(call.peers, home));
 }
 
@@ -84,12 +88,23 @@ inline void pushByColumns(const CombineCall& call) {
       if (!awaitMark(call, part)) return;
     }
     while (next.jobs != 0) {
-      listTerms(call, list, next, index * stepsPerTile());
+      const Job& job = next.job;
+      const uint32_t firstStep = index * stepsPerTile();
+      Owed owed{hw::thread() < next.jobs ? 1 : 0};
+      if constexpr (spec::kInvariant) {
+        owed = listCopies(call, list, next, firstStep);
+      } else {
+        listTerms(call, list, next, firstStep);
+      }
       list.begin(rows);
       reach(index, next.firstStep());
-      list.weigh(call.weighing == Weighing::kApply ? call.inputWeights : nullptr);
-      if (!awaitRoomOn(call, next.job.home, index * stepsPerTile() + next.job.step)) return;
-      paceRecords(call, copy, hw::thread() < next.jobs ? next.job.home : -1, tile.bytes);
+      if constexpr (!spec::kInvariant) list.weigh(call.weighing == Weighing::kApply ? call.inputWeights : nullptr);
+      if (!awaitRoomOn(call, job.home, firstStep + job.step)) return;
+      paceRecords(call, copy, job.home, owed.rows * tile.bytes);
+      if (owed.zeros) {
+        sendZeros(call, job, tileAt(call.tiling, job.step).token,
+                  recordOf(call, call.ring, job.home, firstStep + job.step), tile.bytes, Sharer::alone());
+      }
       list.finish(rows, hw::Use::kAgain);
       // Claiming it sooner would double the steps of the ring that the pushers hold.
       next = walk.next();

@@ -2,7 +2,7 @@
 // The ring of a home in another team is at its relay.
 #include "jit_templates/ht/by_columns.cuh"
 #include "jit_templates/ht/direct.cuh"
-#include "jit_templates/ht/pushers.cuh"
+#include "jit_templates/ht/each_row.cuh"
 #include "jit_templates/ht/signal.cuh"
 #include "jit_templates/ht/sums.cuh"
 
@@ -40,14 +40,23 @@ void movePlain(const CombineCall& call) {
     if (pipe().direct) return pullSums<Element>(call);
   }
   const auto reduceSlice = [](const Slice& slice, Addend* list) { slice.reducePlain<Element>(list); };
-  playRole(call, [&] { pushTerms<Element>(call); }, [&] { reduceTokens(call, reduceSlice); });
+  const auto push = [&] {
+    if constexpr (spec::kInvariant) {
+      pushRows(call);
+    } else {
+      pushTerms<Element>(call);
+    }
+  };
+  playRole(call, push, [&] { reduceTokens(call, reduceSlice); });
 }
 
 void moveQuantized(const CombineCall& call) {
   const auto reduceSlice = [&](const Slice& slice, Addend* list) {
     withQuantizer</*kCombining=*/true>(call.format, [&]<class Chosen>(Chosen) { slice.reduceQuantized<Chosen>(list); });
   };
-  playRole(call, [&] { pushQuantized(call); }, [&] { reduceTokens(call, reduceSlice); });
+  playRole(
+      call, [&] { spec::kInvariant ? pushQuantizedRows(call) : pushQuantized(call); },
+      [&] { reduceTokens(call, reduceSlice); });
 }
 
 void moveByColumns(const CombineCall& call) {

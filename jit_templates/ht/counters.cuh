@@ -7,7 +7,7 @@
 namespace laneway::ht {
 
 inline void writeCounter(Counter counter, int index, int32_t value) {
-  if (counter.data == nullptr) return;
+  if (counter.data == nullptr || index >= counter.entries) return;
   if (counter.wide) {
     static_cast<int64_t*>(counter.data)[index] = value;
   } else {
@@ -45,7 +45,7 @@ inline LANEWAY_APART void zeroCounters(const RowMap& map, const Counters& counte
 inline LANEWAY_APART void zeroCounters(const RouteCall& call, int32_t longestBatch) {
   zeroCounters(call.map, call.counters);
   fillWords(call.more.longestBatch, 1, longestBatch);
-  fillWords(call.more.expertEnds, call.map.localExperts, 0);
+  warpFor(call.map.localExperts, [&](int expert) { writeCounter(call.more.expertEnds, expert, 0); });
   fillWords(call.more.rankEnds, spec::kRanks, 0);
 }
 

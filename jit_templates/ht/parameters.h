@@ -63,6 +63,7 @@ struct RowMap {
   uint16_t* terms;     // [team][token]: how many ranks here a token of the home on this rail visits
   Visit* visits;       // [own token][term], in one team
   uint16_t* trips;     // [own token][1 + mostTrips]: how many other teams it visits, and which, ascending
+  int32_t* origins;    // [own token][column]: its team times kMaxTopk plus its term, or -1; see each_row.cuh
   uint32_t* homes;     // [token][homeWords]: see row_map.cuh
   // These two are written only for the tokens that arrive, and for all tokens of the homes on this rail.
   uint64_t* arrivals;  // [token][home]: each an Arrival, kept as a word so that it moves in one access
@@ -83,6 +84,7 @@ struct RowMap {
 struct Counter {
   void* data;
   bool wide;
+  int32_t entries;  // it may lack those of a rank's empty slots
 };
 
 struct Counters {
@@ -98,7 +100,7 @@ struct Counters {
 // Those that only routing gives. Each may be null.
 struct RouteCounters {
   int32_t* longestBatch;
-  int32_t* expertEnds;
+  Counter expertEnds;
   int32_t* rankEnds;
 };
 
@@ -114,9 +116,22 @@ struct RouteLayout {
   uint64_t relayedFlags;      // uint64_t[bank][team][lane]
   uint64_t relayedManifests;  // uint32_t[bank][team][lane][place][manifestWords]
   int32_t manifestWords;
+  // In a group with tables; see loads.cuh.
+  uint64_t digests;     // uint64_t[seat]
+  uint64_t loadCalls;   // uint32_t[lane]
+  uint64_t runLoads;    // uint64_t[lane][expert]
+  uint64_t homeLoads;   // uint64_t[seat][expert]
+  uint64_t groupLoads;  // uint64_t[expert][2]
+  uint64_t slots;       // int32_t[picksPerBatch]: the batch's ids as slots
 };
-// A lane's signals for each team: one for each bank.
-constexpr int kRouteSignals = 2;
+// A lane's signals for each team: one for each bank, and in a group with tables one for the loads.
+constexpr int kLoadsSignal = 2;
+constexpr int routeSignals(bool tables) { return kLoadsSignal + (tables ? 1 : 0); }
+
+// The shared memory of quotas; see quotas.cuh.
+constexpr uint32_t quotaWords(const Placement& placement, int ranks) {
+  return 2 * placement.experts + placement.slots + 2 * ranks + 1;
+}
 
 struct RouteCall {
   Peers peers;
@@ -126,6 +141,7 @@ struct RouteCall {
   RouteCounters more;
   Ids ids;
   Placement placement;
+  Table table;
   bool trapOnOverflow;
   int32_t tokens;
   int32_t announcedTokens;  // the same, unless they are too many: then none is ordered
@@ -146,6 +162,9 @@ struct Greeting {
 // one for credits; see gateway.cuh.
 constexpr uint32_t kChunks = 4;
 constexpr int kPipeSignals = kChunks + 1;
+
+// Of an invariant sum, a record on the network has this many bytes for a number of each column, and then the terms.
+constexpr uint32_t columnNumbersBytes(int topk) { return roundUp<uint32_t>(topk * sizeof(float), kLineBytes); }
 
 // Offsets in the window of a ring for each team and lane: char[team][lane][laneBytes].
 struct Rings {

@@ -1,6 +1,6 @@
 // The first half of routing: a home orders its own tokens, and leaves the result in its window for all ranks to read.
 //
-// Tokens are counted under keys: each seat has one for each of its experts and, after them, one for itself. Lane b
+// Tokens are counted under keys: each seat has one for each of its slots and, after them, one for itself. Lane b
 // takes the b-th run of the batch and says, for each column of each token, how many tokens before it in the run
 // share its keys.
 //
@@ -9,24 +9,25 @@
 #pragma once
 
 #include "jit_templates/group/incidents.cuh"
+#include "jit_templates/ht/ordinals.cuh"
 #include "jit_templates/ht/row_map.cuh"
 
 namespace laneway::ht {
 
 // One column of one token.
 struct Pick {
-  uint64_t key : 15;     // of its expert, or kNoKey
-  uint64_t term : 8;     // the position of the expert's rank among those of its team that the token visits
-  uint64_t leads : 1;    // no earlier column names that rank
-  uint64_t several : 1;  // the token names other experts on that rank
-  uint64_t repeats : 1;  // an earlier column names the same expert; `earlierOfExpert` is that column
+  uint64_t key : 15;                      // of its slot, or kNoKey
+  uint64_t term : 8;                      // its position among the terms that the token gets from that team
+  uint64_t leads : 1;                     // no earlier column names that rank
+  uint64_t several : 1;                   // the token names other experts on that rank
+  uint64_t repeats : 1;                   // an earlier column names the same expert; `earlierOfExpert` is that column
   uint64_t earlierOfExpert : kTokenBits;  // tokens before this one in the run that name the expert
   uint64_t earlierOfRank : kTokenBits;    // and that visit the rank
-  uint64_t lastTerm : 1;                  // across teams: the token visits no later rank of that team
+  uint64_t lastTerm : 1;                  // it is the last of those; in one team, only with a term for each column
   uint64_t unused : 1;
 };
 constexpr int kNoKey = 0x7FFF;
-static_assert(sizeof(Pick) == sizeof(uint64_t) && kMaxExperts + kMaxRanks < kNoKey);
+static_assert(sizeof(Pick) == sizeof(uint64_t) && kMaxSlots + kMaxRanks < kNoKey);
 
 inline int keysPerRank(const RowMap& map) { return map.localExperts + 1; }
 inline int keysPerTeam(const RowMap& map) { return spec::kTeamSize * keysPerRank(map); }
@@ -39,50 +40,40 @@ inline void prefetchIds(const RouteCall& call) {
     hw::prefetchLine(call.ids.address(run.first * call.map.topk + Lane::thread()));
 }
 
-// Orders a run in rounds. A bitmap for each key has a bit for each token of the round, so a token's place under a key
-// is a count of bits, whatever order the threads run in. All public calls are collective over the lane.
+// Under a table, the batch's ids as slots; see quotas.cuh.
+inline bool hasTable(const RouteCall& call) { return spec::kTables && call.table.experts != nullptr; }
+inline int32_t* placedIds(const RouteCall& call) { return ownWords<int32_t>(call.peers, call.layout.slots); }
+
 class RunOrder {
  public:
-  // `memory` is shared memory for (1 + bitmapWords) words a key. An id beyond the experts sets `failed`.
+  // `memory` is as for `Ordinals`. An id beyond the experts sets `failed`.
   RunOrder(const RouteCall& call, uint32_t callNumber, uint32_t* memory, uint32_t* failed)
       : call_(call),
         callNumber_(callNumber),
         placement_(call.placement),
-        keys_(keyCount(call.map)),
-        counts_(memory),
-        bitmaps_(memory + keys_),
+        ordinals_(call, keyCount(call.map), memory),
         failed_(failed) {}
 
-  // Writes the run's picks into `picks`, which holds the whole batch, and its manifest for each seat.
+  // Collective over the lane. Writes the run's picks into `picks`, which holds the whole batch, and its manifest for
+  // each seat.
   void write(uint64_t* picks, uint32_t* manifests) const {
     const Run run = Lane::runOf(call_.tokens);
-    const int roundTokens = call_.bitmapWords * kBitsPerWord;
-    Lane::deal(keys_, [&](int key) { counts_[key] = 0; });
-    LANEWAY_ROLLED
-    for (int done = 0; done < run.tokens; done += roundTokens) {
-      order({run.first + done, lesser(roundTokens, run.tokens - done)}, picks,
-            manifests + keysPerRank(call_.map) + done / kBitsPerWord);
-    }
-    Lane::deal(keys_, [&](int key) {
+    ordinals_.count(
+        run, [&](int token, int index) { mark(token, index); },
+        [&](Run round) {
+          describe(round, picks, manifests + keysPerRank(call_.map) + (round.first - run.first) / kBitsPerWord);
+        });
+    Lane::deal(keyCount(call_.map), [&](int key) {
       const int seat = call_.byKeysPerRank.divide(key);
-      manifests[seat * call_.layout.manifestWords + key - seat * keysPerRank(call_.map)] = counts_[key];
+      manifests[seat * call_.layout.manifestWords + key - seat * keysPerRank(call_.map)] = ordinals_.total(key);
     });
     Lane::sync();
   }
 
  private:
   // `visitors` is the round's first word in the bitmap of the first manifest.
-  void order(Run round, uint64_t* picks, uint32_t* visitors) const {
+  void describe(Run round, uint64_t* picks, uint32_t* visitors) const {
     const int topk = call_.map.topk;
-    const int words = divideUp(round.tokens, kBitsPerWord);
-    Lane::deal(keys_, [&](int key) {
-      LANEWAY_ROLLED
-      for (int word = 0; word < words; ++word) bitmaps_[word * keys_ + key] = 0;
-    });
-    Lane::sync();
-    Lane::deal(round.tokens * topk,
-               [&](int index) { mark(call_.byTopk.divide(index), call_.ids[round.first * topk + index]); });
-    Lane::sync();
     Lane::deal(round.tokens * topk, [&](int index) {
       const int token = call_.byTopk.divide(index);
       picks[round.first * topk + index] = hw::bitCast<uint64_t>(pick(round.first, token, index - token * topk));
@@ -92,50 +83,39 @@ class RunOrder {
       termsWord(call_.map, team, round.first + token) = static_cast<uint16_t>(visits(team, spec::kTeamSize, token));
       if constexpr (kAcrossTeams) listTrips(round.first, token);
     });
-    Lane::deal(spec::kRanks * words, [&](int index) {
+    Lane::deal(spec::kRanks * divideUp(round.tokens, kBitsPerWord), [&](int index) {
       const int seat = index % spec::kRanks;
       const int word = index / spec::kRanks;
-      visitors[seat * call_.layout.manifestWords + word] = bitmaps_[word * keys_ + rankKey(seat)];
-    });
-    Lane::sync();
-    Lane::deal(keys_, [&](int key) {
-      LANEWAY_ROLLED
-      for (int word = 0; word < words; ++word) counts_[key] += hw::countBits(bitmaps_[word * keys_ + key]);
+      visitors[seat * call_.layout.manifestWords + word] = ordinals_.word(rankKey(seat), word);
     });
   }
 
+  int slotAt(int index) const {
+    return hasTable(call_) ? placedIds(call_)[index] : placement_.slotOf(call_.ids[index]);
+  }
   int rankKey(int seat) const { return seat * keysPerRank(call_.map) + call_.map.localExperts; }
-  int expertKey(int expert, int rank, int seat) const {
-    return seat * keysPerRank(call_.map) + placement_.numberOn(rank, expert);
+  int slotKey(int slot, int rank, int seat) const {
+    return seat * keysPerRank(call_.map) + placement_.numberOn(rank, slot);
   }
-  uint32_t& wordOf(int key, int token) const { return bitmaps_[token / kBitsPerWord * keys_ + key]; }
-  static uint32_t bitOf(int token) { return 1U << token % kBitsPerWord; }
 
-  void mark(int token, int64_t id) const {
-    if (id >= placement_.experts) {
+  void mark(int token, int index) const {
+    if (const int slot = slotAt(index); slot >= 0) {
+      const int rank = placement_.rankOf(slot);
+      const int seat = seatOf(call_.peers, rank);
+      ordinals_.mark(slotKey(slot, rank, seat), token);
+      ordinals_.mark(rankKey(seat), token);
+    } else if (const int64_t id = call_.ids[index]; id >= placement_.experts) {
       hw::setBits(failed_, 1);
       failGroup(call_.peers,
                 {IncidentKind::kBadExpert, Operation::kRoute, -1, Lane::number(), callNumber_, id, placement_.experts});
-    } else if (id >= 0) {
-      const int rank = placement_.rankOf(static_cast<int>(id));
-      const int seat = seatOf(call_.peers, rank);
-      hw::setBits(&wordOf(expertKey(static_cast<int>(id), rank, seat), token), bitOf(token));
-      hw::setBits(&wordOf(rankKey(seat), token), bitOf(token));
     }
-  }
-
-  uint32_t earlierUnder(int key, int token) const {
-    uint32_t place = counts_[key] + hw::countBits(wordOf(key, token) & (bitOf(token) - 1));
-    LANEWAY_ROLLED
-    for (int word = 0; word < token / kBitsPerWord; ++word) place += hw::countBits(bitmaps_[word * keys_ + key]);
-    return place;
   }
 
   // How many of a team's first `places` ranks the token visits.
   int visits(int team, int places, int token) const {
     int visited = 0;
     for (int place = 0; place < places; ++place)
-      visited += (wordOf(rankKey(seatAt(team, place)), token) & bitOf(token)) != 0 ? 1 : 0;
+      visited += ordinals_.isMarked(rankKey(seatAt(team, place)), token) ? 1 : 0;
     return visited;
   }
 
@@ -153,41 +133,52 @@ class RunOrder {
   Pick pick(int firstToken, int token, int column) const {
     const int topk = call_.map.topk;
     const int firstId = (firstToken + token) * topk;
-    const int64_t id = call_.ids[firstId + column];
+    const int slot = slotAt(firstId + column);
     Pick result{};
     result.key = kNoKey;
-    if (!placement_.isExpert(id)) return result;
-    const int rank = placement_.rankOf(static_cast<int>(id));
+    if (slot < 0) return result;
+    const int rank = placement_.rankOf(slot);
     const int seat = seatOf(call_.peers, rank);
-    const int key = expertKey(static_cast<int>(id), rank, seat);
+    const int key = slotKey(slot, rank, seat);
     int firstOfExpert = column;
     int firstOfRank = column;
     bool several = false;
+    int earlierOfTeam = 0;
+    int lastOfTeam = column;
     for (int other = 0; other < topk; ++other) {
-      const int64_t otherId = call_.ids[firstId + other];
-      if (!placement_.isOn(rank, otherId)) continue;
+      const int otherSlot = slotAt(firstId + other);
+      if (spec::kInvariant && otherSlot >= 0 &&
+          teamOf(seatOf(call_.peers, placement_.rankOf(otherSlot))) == teamOf(seat)) {
+        earlierOfTeam += other < column ? 1 : 0;
+        lastOfTeam = other;
+      }
+      if (!placement_.isOn(rank, otherSlot)) continue;
       firstOfRank = lesser(firstOfRank, other);
-      if (otherId == id) firstOfExpert = lesser(firstOfExpert, other);
-      several = several || otherId != id;
+      if (otherSlot == slot) firstOfExpert = lesser(firstOfExpert, other);
+      several = several || otherSlot != slot;
     }
     result.key = key;
-    const int term = visits(teamOf(seat), placeOf(seat), token);
-    result.term = term;
-    result.lastTerm = kAcrossTeams && visits(teamOf(seat), spec::kTeamSize, token) == term + 1;
+    if (hasTermPerColumn(call_.map)) {
+      result.term = earlierOfTeam;
+      result.lastTerm = lastOfTeam == column;
+    } else {
+      const int term = visits(teamOf(seat), placeOf(seat), token);
+      result.term = term;
+      result.lastTerm =
+          kAcrossTeams && firstOfRank == column && visits(teamOf(seat), spec::kTeamSize, token) == term + 1;
+    }
     result.leads = firstOfRank == column;
     result.several = several;
     result.repeats = firstOfExpert != column;
-    result.earlierOfExpert = firstOfExpert != column ? firstOfExpert : earlierUnder(key, token);
-    result.earlierOfRank = earlierUnder(rankKey(seat), token);
+    result.earlierOfExpert = firstOfExpert != column ? firstOfExpert : ordinals_.earlierUnder(key, token);
+    result.earlierOfRank = ordinals_.earlierUnder(rankKey(seat), token);
     return result;
   }
 
   const RouteCall& call_;
   uint32_t callNumber_;
   const Placement& placement_;
-  int keys_;
-  uint32_t* counts_;   // [key]: tokens in earlier rounds
-  uint32_t* bitmaps_;  // [word][key]
+  Ordinals ordinals_;
   uint32_t* failed_;
 };
 

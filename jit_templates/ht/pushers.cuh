@@ -167,6 +167,22 @@ void quantizeTerm(const CombineCall& call, Copy& copy, const Slot& slot, const J
   }
 }
 
+// Collective over the warp. Sends the first `rows` of the slot's list as one quantized record, or returns false if the
+// group has failed.
+inline bool pushRecord(const CombineCall& call, Copy& copy, const Slot& slot, const Job& job, const Tile& tile,
+                       int rows) {
+  const Term term(call, job, tile, rows);
+  uint32_t bytes = 0;
+  withQuantizer</*kCombining=*/true>(call.format, [&]<class Chosen>(Chosen) {
+    quantizeTerm<Chosen>(call, copy, slot, job, term);
+    bytes = Chosen::format().recordBytes(tile.bytes / 2);
+  });
+  if (!awaitRoomOn(call, job.home, job.step)) return false;
+  const Target target(call, job);
+  if (leadsWarp()) copy.store(target.record, slot.spare(), bytes, hw::Use::kAgain, target.hop);
+  return true;
+}
+
 // The same as `pushTerms` for quantized records, one at a time. This rank's own terms take the ring too.
 inline void pushQuantized(const CombineCall& call) {
   Copy copy = warpsCopy();
@@ -176,15 +192,7 @@ inline void pushQuantized(const CombineCall& call) {
     const Job& job = bundle.job;
     const Tile tile = walk.tileOf(job);
     const int rows = listRows(call, slot, Sharer::among(1), job, tile.token, firstColumn(call, walk, bundle));
-    const Term term(call, job, tile, rows);
-    uint32_t bytes = 0;
-    withQuantizer</*kCombining=*/true>(call.format, [&]<class Chosen>(Chosen) {
-      quantizeTerm<Chosen>(call, copy, slot, job, term);
-      bytes = Chosen::format().recordBytes(tile.bytes / 2);
-    });
-    if (!awaitRoomOn(call, job.home, job.step)) return;
-    const Target target(call, job);
-    if (leadsWarp()) copy.store(target.record, slot.spare(), bytes, hw::Use::kAgain, target.hop);
+    if (!pushRecord(call, copy, slot, job, tile, rows)) return;
   }
   copy.drain();
   writtenUpTo(kFinished);

@@ -21,6 +21,11 @@ inline float weightOfTerm(const CombineCall& call, int team, int token, int term
 
 // A single row is weighted where it is summed, which saves a pass over it and a rounding. A sum of several already is.
 inline void sendWeight(const CombineCall& call, int home, int token, Arrival arrival) {
+  if constexpr (spec::kInvariant) {
+    return forEachTerm(call.map, call.rows, home, token, arrival, [&](int32_t row, int term) {
+      hw::storePeer(returnsOf(call, home, token) + term, row < 0 ? 0 : call.inputWeights[row]);
+    });
+  }
   float weight = 1;
   if (!arrival.several)
     weight = within(arrival.row, call.rows) && !arrival.dropped ? call.inputWeights[arrival.row] : 0;

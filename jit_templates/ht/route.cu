@@ -1,6 +1,6 @@
 // Routing: every home publishes its picks and manifests, and every rank turns those that name it into its row map.
 #include "jit_templates/ht/counters.cuh"
-#include "jit_templates/ht/route_bank.cuh"
+#include "jit_templates/ht/quotas.cuh"
 
 namespace laneway::ht {
 namespace {
@@ -21,7 +21,7 @@ class Starts {
     Lane::sync();
     Lane::deal(keys_, [&](int key) { sumHomes(call, key); });
     Lane::sync();
-    if (!map_.expertMajor && call.more.expertEnds == nullptr) return;
+    if (!map_.expertMajor && call.more.expertEnds.data == nullptr) return;
     if (Lane::warp() == 0) placeZones();
     Lane::sync();
   }
@@ -154,8 +154,13 @@ void enterPick(const RouteCall& call, const Starts& starts, int home, int index,
   const bool inTeam = !kAcrossTeams || within(pick.key - ownTeam(call.peers) * keysPerTeam(map), keysPerTeam(map));
   int32_t column = inTeam ? kTeammate : kOtherTeam;
   if (pick.key == kNoKey) column = kNowhere;
-  if (inTeam && pick.leads != 0 && pick.lastTerm != 0 && relaysFor(call.peers, home))
+  const bool own = home == ownSeat(call.peers);
+  if (inTeam && pick.lastTerm != 0 && (relaysFor(call.peers, home) || (own && hasTermPerColumn(map))))
     termsWord(map, teamOf(home), token) = pick.term + 1;
+  if (kAcrossTeams && own && hasTermPerColumn(map)) {
+    const int team = teamOf(call.byKeysPerRank.divide(static_cast<int>(pick.key)));
+    map.origins[index] = pick.key == kNoKey ? -1 : team * kMaxTopk + static_cast<int>(pick.term);
+  }
   if (within(expert, map.localExperts)) {
     const int32_t flatRow = starts.flatRow(home, pick);
     const bool dropped = flatRow >= map.capacity;
@@ -174,8 +179,7 @@ void enterPick(const RouteCall& call, const Starts& starts, int home, int index,
     if (lost) hw::tally(&call.peers.state->droppedRows, 1);
   }
   hw::storeEntry(columnsOf(map, home, 0) + index, column);
-  if (!kAcrossTeams && !map.expertMajor && home == ownSeat(call.peers) && pick.leads != 0)
-    enterVisit(call, token, pick);
+  if (!kAcrossTeams && !map.expertMajor && own && pick.leads != 0) enterVisit(call, token, pick);
 }
 
 // Collective over the warp. Enters its share of the picks of those tokens that `tokens` has, counted from `firstToken`.
@@ -262,7 +266,7 @@ void writeSummary(const RouteCall& call, const Starts& starts) {
   Lane::deal(map.localExperts, [&](int expert) {
     map.zones[expert] = starts.zone(expert);
     hw::tally(call.peers.state->expertTokens() + expert, starts.zone(expert).count);
-    if (call.more.expertEnds != nullptr) call.more.expertEnds[expert] = starts.endOf(expert);
+    if (call.more.expertEnds.data != nullptr) writeCounter(call.more.expertEnds, expert, starts.endOf(expert));
   });
   if (Lane::thread() == 0) {
     const int32_t longestBatch = routing().batches[homeOfLongestBatch()];
@@ -278,9 +282,11 @@ bool buildRowMap(const RouteCall& call) {
   const Bank bank(call);
   const int self = ownSeat(call.peers);
   clearHomes(call.map);
-  RunOrder(call, routing().call, scratch(), &routing().failedAlone)
+  if constexpr (spec::kTables) placeRun(call, bank, reinterpret_cast<int32_t*>(scratch()));
+  RunOrder(call, routing().call, scratch(), &routing().failedEarly)
       .write(bank.picks(self), bank.manifest(self, Lane::number(), 0));
-  if (routing().failedAlone != 0 || !bank.exchangeFlags()) return false;
+  if (spec::kTables && !splitsByBatch(call)) compareTables(call, bank);
+  if (routing().failedEarly != 0 || !bank.exchangeFlags()) return false;
   if (routing().hasLongBatch != 0) return declineLongBatch(call);
   clearRail(call);
   // This load crosses a link together with those of the counts.
@@ -301,10 +307,11 @@ bool buildRowMap(const RouteCall& call) {
 LANEWAY_KERNEL(route, kMaxWarps, RouteCall) {
   const Peers& peers = call.peers;
   prefetchIds(call);
+  if constexpr (spec::kTables) prefetchTable(call.table, call.placement);
   Lane::deal(spec::kTeamSize, [&](int place) { routing().windows[place] = hw::peerWindow(peers, place); });
   if (Lane::warp() == kMaxWarps - 1 && leadsWarp()) {
     routing().failed = beginCountedCall(peers, Operation::kRoute, call.layout.calls, routing().call) ? 0 : 1;
-    routing().failedAlone = routing().hasLongBatch = 0;
+    routing().failedEarly = routing().hasLongBatch = 0;
   }
   Lane::sync();
   const bool succeeded = routing().failed == 0 && buildRowMap(call);

@@ -15,11 +15,18 @@ struct RouteState {
   int32_t batches[spec::kRanks];
   int32_t sentBefore[spec::kRanks];  // this rank's tokens for each rank in the runs before this lane's
   uint32_t call;
-  uint32_t failedAlone;  // before any peer was awaited
+  uint32_t loadsCall;  // counts the calls that exchange loads; see loads.cuh
+  uint32_t tableDigest;
+  uint32_t failedEarly;  // before the flags were sent
   uint32_t failed;
   uint32_t hasLongBatch;  // some home has more tokens than the row map can hold
 };
 inline RouteState& routing() { return Lane::state<RouteState>(); }
+
+// In a group with tables, the first word that a rank sends in a call; see loads.cuh.
+inline int64_t digestFrom(const RouteCall& call, int seat) {
+  return progressIn(routing().call, hw::loadFlag(ownWords(call.peers, call.layout.digests) + seat));
+}
 
 // This call's bank.
 class Bank {
@@ -48,6 +55,17 @@ class Bank {
     Lane::deal(spec::kRanks * Lane::kCount, [&](int index) { awaitFlag(index / Lane::kCount, index % Lane::kCount); });
     Lane::sync();
     return routing().failed == 0;
+  }
+
+  // For one thread whose wait has ended in vain. Sets `failed`.
+  LANEWAY_APART void timeOut(uint32_t* failed = &routing().failed) const {
+    hw::setBits(failed, 1);
+    if (hasFailed(peers_)) return;  // saves the search
+    const int peer = suspect(peers_, [&](int home, int lane) {
+      if (shapeIn(flag(ownPlace(peers_), home, lane)) >= 0) return int64_t{1};
+      return spec::kTables && digestFrom(call_, home) >= 0 ? 0 : kAbsent;
+    });
+    failGroup(peers_, {IncidentKind::kTimeout, Operation::kRoute, peer, Lane::number(), routing().call});
   }
 
  private:
@@ -122,14 +140,6 @@ class Bank {
     if (lane != 0) return;
     routing().batches[home] = static_cast<int32_t>(shape % kTopkUnit);
     if (shape % kTopkUnit > call_.map.maxTokens) hw::setBits(&routing().hasLongBatch, 1);
-  }
-
-  LANEWAY_APART void timeOut() const {
-    hw::setBits(&routing().failed, 1);
-    if (hasFailed(peers_)) return;  // saves the search
-    const int peer = suspect(
-        peers_, [&](int home, int lane) { return shapeIn(flag(ownPlace(peers_), home, lane)) < 0 ? kAbsent : 0; });
-    failGroup(peers_, {IncidentKind::kTimeout, Operation::kRoute, peer, Lane::number(), routing().call});
   }
 
   const RouteCall& call_;

@@ -15,6 +15,9 @@ constexpr int32_t kNowhere = -3;
 // A column that repeats an earlier one adds its weight to that one and gets no place of its own. Its own inverse.
 constexpr int32_t repeatOf(int column) { return -4 - column; }
 
+// Whether each column is a term of its own, so that a sum is invariant; see each_row.cuh.
+inline bool hasTermPerColumn(const RowMap& map) { return spec::kInvariant && map.expertMajor; }
+
 constexpr Arrival kNoArrival{.row = -1, .term = 0, .several = false, .dropped = false};
 
 // For each token number a bitmap has a bit for every home, which is set if that home's token arrives here. The bits
@@ -53,6 +56,36 @@ void forEachArrival(const RowMap& map, int self, int first, int count, int strid
 
 inline int32_t* columnsOf(const RowMap& map, int home, int token) {
   return map.columns + (static_cast<int64_t>(home) * map.maxTokens + token) * map.topk;
+}
+
+// For each thread on its own. Calls `use(entry)` for each of a token's columns, and for some kNowhere after them.
+template <class Use>
+void forEachColumn(const RowMap& map, int home, int token, Use use) {
+  constexpr int kInFlight = 8;
+  const int32_t* columns = columnsOf(map, home, token);
+  LANEWAY_ROLLED
+  for (int first = 0; first < map.topk; first += kInFlight) {
+    int32_t entries[kInFlight];
+    LANEWAY_UNROLL
+    for (int next = 0; next < kInFlight; ++next)
+      entries[next] = first + next < map.topk ? hw::loadEntry(columns + first + next) : kNowhere;
+    LANEWAY_UNROLL
+    for (const int32_t entry : entries) use(entry);
+  }
+}
+
+// For each thread on its own, in a group whose sums are invariant. Calls `use(row, term)` for each term that this rank
+// owes a token. The row is -1 unless it is one of the first `rows`: that of a repeat or of a dropped row is zeros.
+template <class Use>
+void forEachTerm(const RowMap& map, int rows, int home, int token, Arrival arrival, Use use) {
+  const auto kept = [&](int32_t row) { return within(row, rows) && !arrival.dropped ? row : -1; };
+  if (!map.expertMajor) return use(kept(arrival.row), lesser<int>(arrival.term, map.mostTerms - 1));
+  int term = 0;
+  forEachColumn(map, home, token, [&](int32_t entry) {
+    if (entry == kNowhere || entry == kOtherTeam) return;
+    if (entry != kTeammate) use(kept(entry), term);
+    ++term;
+  });
 }
 
 // Where a local expert stands in a flat row, which lists them in ascending order.

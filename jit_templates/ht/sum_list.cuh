@@ -48,10 +48,29 @@ class SumList {
     if (target != nullptr)
       targets()[listed != 0 ? countBefore(summers) : hw::countBits(summers) + countBefore(others)] = target;
     if (leadsWarp()) targets()[hw::countBits(summers | others)] = nullptr;
-    // These complete the last group, and end no sum.
-    if (listed != 0 && end == count_)
-      Sharer::alone().deal(kVectorsInGroup - 1, [&](int index) { rows()[end + index] = {own[0].row, 0, 0, 0}; });
-    hw::syncWarp();
+    close(own, listed, end);
+  }
+
+  // In place of that, each such thread lists at most `most` copies, and is told their number. `describe(add)` calls
+  // `add(row, offset)` for a row that goes that far behind `target`. They are not weighed.
+  template <class Describe>
+  int fillCopies(char* target, int most, Describe describe) {
+    ListedRow* own = reinterpret_cast<ListedRow*>(slot_) + hw::thread() * most;
+    int listed = 0;
+    if (target != nullptr) {
+      describe([&](uint32_t row, uint32_t offset) {
+        if (listed < most) own[listed++] = {row, 1, 1, hw::bitCast<float>(offset)};
+      });
+    }
+    const int end = sumThroughThread(listed);
+    count_ = hw::shuffle(end, hw::kWarpWidth - 1);
+    Sharer::alone().deal(listed, [&](int index) {
+      rows()[end - listed + index] = own[index];
+      targets()[end - listed + index] = target + hw::bitCast<uint32_t>(own[index].weight);
+    });
+    if (leadsWarp()) targets()[count_] = nullptr;
+    close(own, listed, end);
+    return listed;
   }
 
   // Starts to load the rows.
@@ -90,6 +109,13 @@ class SumList {
   }
 
  private:
+  // Completes the last group with rows that end no sum.
+  void close(const ListedRow* own, int listed, int end) const {
+    if (listed != 0 && end == count_)
+      Sharer::alone().deal(kVectorsInGroup - 1, [&](int index) { rows()[end + index] = {own[0].row, 0, 0, 0}; });
+    hw::syncWarp();
+  }
+
   char** targets() const { return reinterpret_cast<char**>(slot_ + call_.slots.rowsBytes); }
   ListedRow* rows() const { return reinterpret_cast<ListedRow*>(slot_ + call_.slots.listOffset); }
   hw::Vector* fetched(int place, int index) const {

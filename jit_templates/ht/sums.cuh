@@ -2,7 +2,8 @@
 // ring.
 //
 // The sum for a home in another team is rounded and goes there as one record. This rank's own sums take its team's
-// terms first, in the order of ranks, and then such records, in the order of teams.
+// terms first, in the order of ranks, and then such records, in the order of teams. For an invariant sum the record
+// holds the team's terms instead; see each_row.cuh.
 #pragma once
 
 #include "jit_templates/ht/gateway.cuh"
@@ -21,6 +22,8 @@ inline bool carriesGradients(const CombineCall& call, const Tile& tile) {
   return call.weighing == Weighing::kReturn && tile.index == 0;
 }
 
+inline bool relaysTerms(const CombineCall& call) { return kAcrossTeams && hasTermPerColumn(call.map); }
+
 // A team's own tokens are summed this many steps after those of the others, while their sums are on the way.
 inline uint32_t lagOf(const CombineCall& call) { return kAcrossTeams ? 2 * chunkSteps(call) : 0; }
 
@@ -31,10 +34,11 @@ struct TeamSums {
 
   Parcel parcel(int team, uint32_t step) const {
     const Tile tile = tileAt(call.tiling, step);
-    const uint32_t bytes = tile.bytes + (carriesGradients(call, tile) ? call.map.topk * sizeof(float) : 0);
+    const int terms = termsOf(call.map, team, tile.token);
+    uint32_t bytes = tile.bytes + (carriesGradients(call, tile) ? call.map.topk * sizeof(float) : 0);
+    if (relaysTerms(call)) bytes = columnNumbersBytes(call.map.topk) + terms * call.ring.recordBytes;
     return {recordAt(call.layout.inboxes, call.networkRing, ownTeam(call.peers), step),
-            recordAt(call.layout.outboxes, call.networkRing, team, step),
-            termsOf(call.map, team, tile.token) != 0 ? bytes : 0};
+            recordAt(call.layout.outboxes, call.networkRing, team, step), terms != 0 ? bytes : 0};
   }
   uint32_t stepsTo(int team) const { return stepsOfTeam(call, team); }
   uint32_t stepsFrom(int /*team*/) const { return stepsOfTeam(call, ownTeam(call.peers)); }
@@ -115,9 +119,10 @@ class Slice {
   // A single row of this rank's own is read where it lies, or left out if it was dropped.
   template <class Element>
   void reducePlain(Addend* list) const {
-    const int addends = warpCollect(list, terms_ + tripCount_, [&](int term, Addend& addend) {
+    const int addends = warpCollect(list, places(), [&](int term, Addend& addend) {
+      if (relaysTerms(call_)) return findColumn(term, addend);
       addend = addendOf(term);
-      if (own_.row < 0 || own_.several || term != own_.term) return true;
+      if (hasTermPerColumn(call_.map) || own_.row < 0 || own_.several || term != own_.term) return true;
       addend.row = tileIn(call_.input, call_.tiling, own_.row, tile_);
       return own_.row < call_.rows && !own_.dropped;
     });
@@ -127,13 +132,44 @@ class Slice {
   // This rank's own terms are quantized records too. The other teams' sums are BF16.
   template <class Quantizer>
   void reduceQuantized(Addend* list) const {
-    warpCollect(list, terms_ + tripCount_, [&](int term, Addend& addend) {
-      addend = addendOf(term);
-      if (!fromOtherTeam(term)) addend = Quantizer::addendOf(addend.row, tile_.bytes, addend.weight);
+    const int addends = warpCollect(list, places(), [&](int term, Addend& addend) {
+      if (!relaysTerms(call_)) {
+        addend = addendOf(term);
+        if (fromOtherTeam(term)) return true;
+      } else if (!findColumn(term, addend)) {
+        return false;
+      }
+      addend = Quantizer::addendOf(addend.row, tile_.bytes, addend.weight);
       return true;
     });
-    reduce<Bf16, kLaterTerms, kFirstTerms>(span_, storer(), typename Quantizer::Terms{list, terms_, tile_.bytes},
-                                           PlainTerms<Bf16>{list + terms_, tripCount_});
+    const int records = relaysTerms(call_) ? addends : terms_;
+    reduce<Bf16, kLaterTerms, kFirstTerms>(span_, storer(), typename Quantizer::Terms{list, records, tile_.bytes},
+                                           PlainTerms<Bf16>{list + records, relaysTerms(call_) ? 0 : tripCount_});
+  }
+
+  // Copies its span of each term into the outbox, and their weights. A quantized record is shorter than its tile.
+  void relayTerms() const {
+    constexpr int kInFlight = 4;
+    const uint32_t recordBytes = call_.ring.recordBytes;
+    const uint32_t end = lesser(roundUp(span_.offset + span_.bytes, kLineBytes), recordBytes);
+    char* to = output_ + columnNumbersBytes(call_.map.topk);
+    const int vectors = span_.bytes == 0 ? 0 : static_cast<int>((end - lesser(span_.offset, end)) / kVectorBytes);
+    LANEWAY_ROLLED
+    for (int first = hw::thread(); first < terms_ * vectors; first += kInFlight * hw::kWarpWidth) {
+      uint32_t offsets[kInFlight];
+      hw::Vector loaded[kInFlight];
+      LANEWAY_UNROLL
+      for (int next = 0; next < kInFlight; ++next) {
+        const int index = first + next * hw::kWarpWidth < terms_ * vectors ? first + next * hw::kWarpWidth : first;
+        offsets[next] = index / vectors * recordBytes + span_.offset + index % vectors * kVectorBytes;
+        loaded[next] = hw::loadVector(records_ + offsets[next], hw::Use::kOnce);
+      }
+      LANEWAY_UNROLL
+      for (int next = 0; next < kInFlight; ++next) hw::storeVector(to + offsets[next], loaded[next], hw::Use::kAgain);
+    }
+    warpFor(span_.offset == 0 && call_.weighing == Weighing::kApply ? terms_ : 0, [&](int term) {
+      hw::storePeer(reinterpret_cast<float*>(output_) + term, weightOfTerm(call_, sum_.team, tile_.token, term));
+    });
   }
 
   // Each team sends home the gradients of its own columns and zeros for the rest, so the home can merge their bits.
@@ -141,14 +177,15 @@ class Slice {
     if (span_.offset != 0 || !carriesGradients(call_, tile_)) return;
     const int home = railSeat(call_.peers, sum_.team);
     auto* returns = reinterpret_cast<uint32_t*>(returnsOf(call_, home, tile_.token));
+    const uint32_t offset = relaysTerms(call_) ? 0 : tile_.bytes;
     warpFor(call_.map.topk, [&](int column) {
       const int32_t where = columnsOf(call_.map, home, tile_.token)[column];
       const bool inTeam = where != kOtherTeam && where != kNowhere;
       uint32_t bits = sum_.leaves && inTeam ? hw::loadPeer(returns + column) : 0;
-      if (sum_.leaves) return hw::storePeer(reinterpret_cast<uint32_t*>(output_ + tile_.bytes) + column, bits);
+      if (sum_.leaves) return hw::storePeer(reinterpret_cast<uint32_t*>(output_ + offset) + column, bits);
       LANEWAY_ROLLED
       for (int trip = 0; trip < tripCount_; ++trip)
-        bits |= hw::loadPeer(reinterpret_cast<const uint32_t*>(termAt(terms_ + trip) + tile_.bytes) + column);
+        bits |= hw::loadPeer(reinterpret_cast<const uint32_t*>(termAt(terms_ + trip) + offset) + column);
       if (!inTeam) hw::storePeer(returns + column, bits);
     });
   }
@@ -157,8 +194,27 @@ class Slice {
   bool fromOtherTeam(int term) const { return kAcrossTeams && term >= terms_; }
   const char* termAt(int term) const {
     if (!fromOtherTeam(term)) return records_ + term * call_.ring.recordBytes;
-    return call_.peers.localWindow +
-           recordAt(call_.layout.inboxes, call_.networkRing, trips_.team(term - terms_), sum_.tileStep);
+    return recordFrom(trips_.team(term - terms_));
+  }
+  const char* recordFrom(int team) const {
+    return call_.peers.localWindow + recordAt(call_.layout.inboxes, call_.networkRing, team, sum_.tileStep);
+  }
+  // Where the addends are looked for: among the terms and trips, or the columns.
+  int places() const { return relaysTerms(call_) ? call_.map.topk : terms_ + tripCount_; }
+  // Whether a column of one of this rank's own tokens has a term.
+  bool findColumn(int column, Addend& addend) const {
+    const int32_t origin = hw::loadEntry(call_.map.origins + tile_.token * call_.map.topk + column);
+    if (origin < 0) return false;
+    const int team = origin / kMaxTopk % kTeams;
+    const int term = lesser(origin % kMaxTopk, call_.map.topk - 1);
+    if (team == sum_.team) {
+      addend = {records_ + term * call_.ring.recordBytes, weightOfTerm(call_, team, tile_.token, term)};
+    } else {
+      const auto* weights = reinterpret_cast<const float*>(recordFrom(team));
+      addend = {recordFrom(team) + columnNumbersBytes(call_.map.topk) + term * call_.ring.recordBytes,
+                call_.weighing == Weighing::kApply ? hw::loadPeer(weights + term) : 1};
+    }
+    return true;
   }
   Addend addendOf(int term) const {
     return {termAt(term), fromOtherTeam(term) ? 1 : weightOfTerm(call_, sum_.team, tile_.token, term)};
@@ -206,7 +262,7 @@ void reduceTokens(const CombineCall& call, ReduceSlice reduceSlice) {
       if (!slice.needed()) continue;
       slice.passGradients();
     }
-    reduceSlice(slice, list);
+    relaysTerms(call) && sum.leaves ? slice.relayTerms() : reduceSlice(slice, list);
   }
   doneUpTo(kFinished);
 }

@@ -64,6 +64,7 @@ inline uint32_t match(uint32_t key) {
   return __match_any_sync(~0U, key);
 }
 inline int countBits(uint32_t bits) { return __popc(bits); }
+inline int bitWidth(uint32_t number) { return 32 - __clz(number); }
 
 inline uint64_t nanoseconds() {
   uint64_t now = 0;
@@ -106,6 +107,7 @@ inline uint32_t peek(const uint32_t* word) { return *static_cast<const volatile 
 inline uint64_t peek(const uint64_t* word) { return *static_cast<const volatile uint64_t*>(word); }
 inline uint32_t exchange(uint32_t* word, uint32_t value) { return atomicExch(word, value); }
 inline void setBits(uint32_t* word, uint32_t bits) { atomicOr(word, bits); }
+inline void raiseTo(uint32_t* word, uint32_t least) { atomicMax(word, least); }
 inline int32_t add(int32_t* word, int32_t amount) { return atomicAdd(word, amount); }
 inline uint64_t add(uint64_t* word, uint64_t amount) {
   uint64_t before = 0;

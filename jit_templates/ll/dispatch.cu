@@ -47,7 +47,7 @@ bool comesFirst(const DispatchCall& call, const char* picks, int column, Alike a
   LANEWAY_ROLLED
   for (int earlier = 0; earlier < column; ++earlier) {
     const Pick pick = loadPick(picks, earlier);
-    const int rank = call.placement.rankOf(pick.expert);
+    const int rank = call.placement.rankOf(pick.slot);
     first = first && !(pick.leads != 0 && isActive(rank) && alike(rank));
   }
   return first;
@@ -62,7 +62,7 @@ int listTargets(const DispatchCall& call, const Part& part, int token, char** ta
     if (staysHome) return true;
     const char* picks = ownPicks(call, token);
     const Pick pick = loadPick(picks, column);
-    const int rank = call.placement.rankOf(pick.expert);
+    const int rank = call.placement.rankOf(pick.slot);
     if (pick.leads == 0 || !isActive(rank)) return false;
     const auto usesHome = [&](int receiver) { return receiver == self || !isNear(call, receiver); };
     if (kAcrossTeams && usesHome(rank)) return comesFirst(call, picks, column, usesHome);
@@ -133,6 +133,7 @@ void prefetchInputs(const DispatchCall& call, Share share) {
     const int index = share.first * call.map.topk + column;
     hw::prefetchLine(static_cast<const char*>(call.inputWeights.data) + index * (call.inputWeights.narrow ? 2 : 4));
   }
+  if constexpr (spec::kTables) prefetchTable(call.table, call.placement);
   const Strided& input = call.tokenPart.input;
   if (!leadsWarp() || Lane::warp() >= share.tokens || share.index() != 0 || !input.movesByVectors()) return;
   hw::prefetch(input.denseRow(share.first + Lane::warp()), lesser(input.rowBytes, 4 * kLargestTile), hw::Use::kAgain);
@@ -146,7 +147,7 @@ void putRecords(const DispatchCall& call, const Share& share) {
     const int token = share.first + index / call.map.topk;
     const char* picks = ownPicks(call, token);
     const Pick pick = loadPick(picks, index % call.map.topk);
-    int rank = call.placement.rankOf(pick.expert);
+    int rank = call.placement.rankOf(pick.slot);
     if (pick.leads == 0 || isNear(call, rank) || !isActive(rank)) return;
     if (call.relayed) {
       const int team = teamOf(seatOf(peers, rank));
@@ -201,13 +202,13 @@ void placeHomes(const DispatchCall& call) {
       numbers[home * keys + expert] = expert * spec::kRanks * call.map.maxTokens + rows;
       rows += count;
     }
-    if (Lane::isLast()) call.counters[expert] = rows;
+    if (Lane::isLast() && expert < call.counterEntries) call.counters[expert] = rows;
   });
   Lane::sync();
 }
 
 int32_t localExpertOf(const DispatchCall& call, const Pick& pick) {
-  const int expert = call.placement.numberOn(call.peers.rank, pick.expert);
+  const int expert = call.placement.numberOn(call.peers.rank, pick.slot);
   return within(expert, call.placement.localExperts) ? expert : -1;
 }
 
@@ -273,6 +274,16 @@ void closeBlocks(const DispatchCall& call) {
   }
 }
 
+// Collective over one lane. The rows of a home with another table are in the wrong slots, but within bounds.
+void compareTables(const DispatchCall& call) {
+  const int word = keysPerRank(call);
+  Lane::dealFromLast(spec::kRanks, [&](int home) {
+    const int32_t own = hw::loadPeer(countsIn(call, regionFrom(call, call.peers.rank)) + word);
+    if (exchange().batches[home] > 0 && countFrom(call, home, word) != own)
+      failCall(call, IncidentKind::kBadTable, home);
+  });
+}
+
 template <class Rows>
 void receive(const DispatchCall& call) {
   const int self = call.peers.rank;
@@ -287,11 +298,13 @@ void receive(const DispatchCall& call) {
     receiveTile<Rows>(call, home, share, token, tile);
   });
   if (!call.map.expertMajor) closeBlocks(call);
+  // It may spoil the call, so it follows the last barrier that warps reach only while that is sound.
+  if (spec::kTables && Lane::isLast()) compareTables(call);
 }
 
 // Collective over a warp. A failed call has received no rows.
 LANEWAY_APART void clearOutputs(const DispatchCall& call) {
-  fillWords(call.counters, call.map.expertMajor ? call.placement.localExperts : spec::kRanks, 0);
+  fillWords(call.counters, call.counterEntries, 0);
   fillWords(call.outputIds, int64_t{spec::kRanks} * call.map.maxTokens * call.map.topk, -1);
 }
 

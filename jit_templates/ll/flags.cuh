@@ -31,14 +31,6 @@ inline uint64_t flagFrom(const ExchangeCall& call, int sender, int lane = Lane::
   return hw::loadFlag(flagOn(call, call.peers.rank, sender, lane));
 }
 
-// Like `Lane::deal`. The first warps have the first jobs, and can prepare them meanwhile.
-template <class Visit>
-void dealFromLastWarp(int count, Visit visit) {
-  constexpr int kThreads = kWarps * hw::kWarpWidth;
-  LANEWAY_ROLLED
-  for (int index = kThreads - 1 - Lane::thread(); index < count; index += kThreads) visit(index);
-}
-
 // Collective over a warp.
 inline void numberCall(const ExchangeCall& call, uint32_t salt) {
   uint64_t* clocks = ownWords(call.peers, call.control.clocks);
@@ -117,13 +109,13 @@ inline void openExchange(const ExchangeCall& call, uint32_t salt) {
 // A rank's output may be written once it has begun the call with the same signature, which covers where the output
 // lies. These two tell each rank so, and wait for the same from it. They serve one team without masks.
 inline void greet(const ExchangeCall& call) {
-  dealFromLastWarp(spec::kRanks,
-                   [&](int rank) { hw::postCredit(flagOn(call, rank, call.peers.rank), flagOf(call, kGreeting)); });
+  Lane::dealFromLast(spec::kRanks,
+                     [&](int rank) { hw::postCredit(flagOn(call, rank, call.peers.rank), flagOf(call, kGreeting)); });
 }
 inline void awaitGreetings(const ExchangeCall& call) {
   if (Lane::warp() == kWarps / 2 && !peersPersist(call.peers)) spoil();
-  dealFromLastWarp(spec::kRanks,
-                   [&](int sender) { awaitFlag(call, sender, Lane::number(), /*greetingSuffices=*/true); });
+  Lane::dealFromLast(spec::kRanks,
+                     [&](int sender) { awaitFlag(call, sender, Lane::number(), /*greetingSuffices=*/true); });
   Lane::sync();
 }
 
@@ -132,7 +124,7 @@ inline void awaitGreetings(const ExchangeCall& call) {
 template <class BatchFor, class SendRest>
 void postFlags(const ExchangeCall& call, BatchFor batchFor, SendRest sendRest) {
   syncAndReport(call);
-  dealFromLastWarp(spec::kRanks, [&](int rank) {
+  Lane::dealFromLast(spec::kRanks, [&](int rank) {
     if (isActive(rank) && isNear(call, rank) && !isSpoiled())
       hw::postFlag(flagOn(call, rank, call.peers.rank), flagOf(call, batchFor(rank)));
   });
@@ -164,7 +156,7 @@ inline bool awaitFlags(const ExchangeCall& call) {
   Lane::deal(kAcrossTeams && call.relayed ? kTeams : 0, [&](int team) {
     if (team != ownTeam(peers)) relayFlag(call, rankAt(peers, railSeat(peers, team)));
   });
-  dealFromLastWarp(spec::kRanks * (spec::kMasks ? Lane::kCount : 1), [&](int index) {
+  Lane::dealFromLast(spec::kRanks * (spec::kMasks ? Lane::kCount : 1), [&](int index) {
     const int sender = index % spec::kRanks;
     const int lane = spec::kMasks ? index / spec::kRanks : Lane::number();
     if (isActive(sender) && (lane == Lane::number() || isNear(call, sender))) awaitFlag(call, sender, lane);

@@ -87,7 +87,11 @@ struct Weights {
   bool narrow;  // BF16 in place of FP32
 };
 
-// Offsets in a region, which starts with int32_t[lane or, from another team, place][count].
+// What a home tells a receiver beside the picks: a count under each of its keys, and the digest of the table if the
+// group takes tables.
+constexpr int countWords(int keys, bool tables) { return keys + (tables ? 1 : 0); }
+
+// Offsets in a region, which starts with int32_t[lane or, from another team, place][countWords].
 struct RegionLayout {
   uint64_t picks;
   uint64_t records;
@@ -100,11 +104,13 @@ struct DispatchCall : ExchangeCall, RegionLayout {
   Part scalePart;  // it has no tiles if the kernel makes it, since the scales then travel with their values
   Divisor byTopk;
   Placement placement;
+  Table table;
   Ids ids;
   Weights inputWeights;
   Weights outputWeights;
   int32_t* outputIds;
   int32_t* counters;  // expert-major: rows of each expert; rank-major: rows from each rank, or null
+  int32_t counterEntries;
   int32_t tokens;
   int32_t firstExpertId;  // added to local expert numbers in `outputIds`
   Quantization quantization;

@@ -126,9 +126,13 @@ TEST_CASE("every call's tiling fits the window and shared memory") {
                                           std::pair(16, 8), std::pair(1024, 8));
   const int hidden = GENERATE(8, 2048, 7168, 1 << 21);
   const std::string sms = GENERATE("1", "17", "132");
-  const Shape shape{
-      .ranks = ranks, .hidden = hidden, .experts = ranks == 1024 ? 4096 : 4608, .topk = ranks == 1024 ? 128 : 256};
-  CAPTURE(sharedBytes, shape.ranks, hidden, sms);
+  const lanewaySum_t sum = GENERATE(LANEWAY_SUM_BY_RANK, LANEWAY_SUM_INVARIANT);
+  const Shape shape{.ranks = ranks,
+                    .hidden = hidden,
+                    .experts = ranks == 1024 ? 4096 : 4608,
+                    .topk = ranks == 1024 ? 128 : 256,
+                    .sum = sum};
+  CAPTURE(sharedBytes, shape.ranks, hidden, sms, sum);
   const Plan plan(resolvedFor(shape, {{"NCCL_EP_COMM_SMS", sms}, {"NCCL_EP_COMBINE_BWD_SMS", "17"}},
                               {132, 90, sharedBytes}, teamSize));
   CHECK(plan.routeScratch.sharedBytes <= static_cast<size_t>(sharedBytes));
@@ -281,7 +285,7 @@ TEST_CASE("the DevComm follows the SM count, in one team and across several") {
     const DevCommPlan several = planFor(2).devComm;
     CHECK((one.barrierSessions == sms + 1 && several.barrierSessions == sms + 1));
     CHECK((one.contexts == 0 && several.contexts == std::min(sms, 32)));
-    CHECK(several.signalsPerContext() == (sms > 32 ? 2 : 1) * 4 * (kRouteSignals + 2 * kPipeSignals));
+    CHECK(several.signalsPerContext() == (sms > 32 ? 2 : 1) * 4 * (routeSignals(false) + 2 * kPipeSignals));
   }
 }
 

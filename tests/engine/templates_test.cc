@@ -94,6 +94,20 @@ TEST_CASE("the kernels of the usual shape spill no registers") {
   checkCompiles(programs);
 }
 
+TEST_CASE("the kernels for tables and invariant sums spill no registers") {
+  Shape shape = kDeepSeekV3;
+  shape.spareSlots = 1;
+  GroupConfig config = resolvedFor(shape);
+  std::vector programs{programWith("route", config), programWith("combine_bf16", config)};
+  programs.back().files = {"jit_templates/ht/combine.cu"};
+  config.lowLatency = true;
+  programs.push_back(programWith("dispatch", config));
+  programs.back().files = {"jit_templates/ll/dispatch.cu"};
+  for (Program& program : programs)
+    program.options = {"--ptxas-options=--warn-on-spills", "--ptxas-options=--warning-as-error"};
+  checkCompiles(programs);
+}
+
 // Its 32 warps have only 64 registers a thread, which is too few to quantize or weigh without spills.
 TEST_CASE("a dispatch that copies narrow rows spills no registers") {
   Program program = programWith("dispatch", resolvedFor({.ranks = 8, .hidden = 2048, .experts = 128}));

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <random>
 #include <thread>
 
 #include "runtime/format.h"
@@ -21,6 +22,20 @@ ncclEpGroupConfig_t droppingConfigFor(const Shape& shape, int sms) {
   ncclEpGroupConfig_t config = testConfigFor(shape, sms);
   config.overflow_policy = NCCL_EP_OVERFLOW_DROP;
   return config;
+}
+
+OwnedGroup placingGroup(const Trial& trial, const Shape& shape) {
+  return createGroup(trial.rank, testConfigFor(shape), groupOptionsFor(shape));
+}
+
+std::vector<int32_t> randomTable(const Shape& shape, uint64_t seed) {
+  std::mt19937_64 random(seed);
+  const uint64_t copied = 1 + random() % shape.experts;
+  std::vector<int32_t> table(shape.slots());
+  for (int slot = 0; slot < shape.slots(); ++slot)
+    table[slot] = slot < shape.experts ? slot : static_cast<int32_t>(random() % (copied + 1)) - 1;
+  std::ranges::shuffle(table, random);
+  return table;
 }
 
 void during(const std::string& label, const std::function<void()>& step) {

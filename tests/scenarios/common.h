@@ -39,6 +39,8 @@ std::vector<Scenario> failureScenarios();
 std::vector<Scenario> departureScenarios();
 std::vector<Scenario> setUpScenarios();
 std::vector<Scenario> residencyScenarios();
+std::vector<Scenario> placementScenarios();
+std::vector<Scenario> invarianceScenarios();
 
 inline constexpr std::array kDtypes{ncclBfloat16, ncclFloat16, ncclFloat32};
 
@@ -48,6 +50,11 @@ constexpr int kUsualSms = 3;
 // A config whose timeout ends a stuck kernel well before the harness ends its rank.
 ncclEpGroupConfig_t testConfigFor(const Shape& shape, int sms = kUsualSms);
 ncclEpGroupConfig_t droppingConfigFor(const Shape& shape, int sms = kUsualSms);
+
+// A group with that config and the shape's options for placement.
+OwnedGroup placingGroup(const Trial& trial, const Shape& shape);
+// Every expert is somewhere. The other slots are empty or have replicas, some of them beside their twins.
+std::vector<int32_t> randomTable(const Shape& shape, uint64_t seed);
 
 // Puts the label before the message of any failure.
 void during(const std::string& label, const std::function<void()>& step);

@@ -118,7 +118,6 @@ void badConfigs(const Trial& trial) {
            {[](Config& config) { config.magic = 0; }, ncclInvalidArgument, "config.magic"},
            {[](Config& config) { config.size = 95; }, ncclInvalidArgument, "config.size is 95"},
            {[](Config& config) { config.num_experts = 0; }, ncclInvalidArgument, "num_experts is 0"},
-           {[](Config& config) { config.num_experts = 26; }, ncclInvalidArgument, "cannot share evenly"},
            {[](Config& config) { config.num_experts = ~0U; }, ncclInvalidArgument, "limit of 16384"},
            {[](Config& config) { config.max_dispatch_tokens_per_rank = 1U << 31; }, ncclInvalidArgument,
             "limit of 262144"},

@@ -186,6 +186,33 @@ void randomCases(const Trial& trial) {
   }
 }
 
+// The same with experts that the ranks need not divide, spare slots, and a table and a split for each layer.
+void checkPlacements(const Trial& trial, lanewaySum_t sum) {
+  const int cases = std::getenv("LANEWAY_FULL_TESTS") == nullptr ? 6 : 24;
+  Dice dice(trial.seed * 1000 + trial.rank.ranks());
+  for (int number = 0; number < cases; ++number) {
+    Shape shape = trial.fit(drawGroupShape(dice, trial.rank.ranks()));
+    shape.experts -= dice.upTo(shape.ranks - 1);
+    shape.spareSlots = 1 + dice.upTo(dice.among({0, 5}));
+    shape.sum = sum;
+    std::vector<Workload> workloads;
+    for (int layers = 2 + dice.upTo(2); layers > 0; --layers) {
+      shape.split = dice.among({LANEWAY_SPLIT_AUTO, LANEWAY_SPLIT_FIRST, LANEWAY_SPLIT_EVEN});
+      if (!trial.lowLatency && dice.oneIn(2)) shape.split = LANEWAY_SPLIT_BY_BATCH;
+      workloads.push_back(drawWorkload(dice, shape));
+      if (!dice.oneIn(5)) workloads.back().place(randomTable(shape, dice.upTo(1 << 30)));
+    }
+    const Dice sequence(dice.upTo(1 << 30));
+    during(formatted("case {}", number), [&] {
+      runInterleaved(trial, createGroup(trial.rank, droppingConfigFor(shape), groupOptionsFor(shape)), workloads,
+                     sequence);
+    });
+  }
+}
+
+void randomPlacements(const Trial& trial) { checkPlacements(trial, LANEWAY_SUM_AUTO); }
+void randomPlacementsByRank(const Trial& trial) { checkPlacements(trial, LANEWAY_SUM_BY_RANK); }
+
 }  // namespace
 
 std::vector<Scenario> propertyScenarios() {
@@ -194,6 +221,8 @@ std::vector<Scenario> propertyScenarios() {
       {"random cases on 2 ranks", 2, randomCases, kProperty | kBothAlgorithms | kFixedRanks},
       {"random cases on 3 ranks", 3, randomCases, kProperty | kBothAlgorithms | kFixedRanks},
       {"random cases on 4 ranks", 4, randomCases, kProperty | kBothAlgorithms},
+      {"placement: random cases", 4, randomPlacements, kProperty | kProtocol | kBothAlgorithms},
+      {"placement: random cases with sums by rank", 4, randomPlacementsByRank},
       {"random cases on 8 ranks", 8, randomCases, kProperty | kBothAlgorithms | kFixedRanks},
   };
 }

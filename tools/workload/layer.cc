@@ -96,7 +96,8 @@ Layer::Layer(const Rank& rank, const Workload& workload, const CallStyle& style)
 }
 
 Layer::Layer(const Rank& rank, const Shape& shape, const CallStyle& style)
-    : ids(rank.stream(), style.idDtype, sizes(shape.tokens, shape.topk)),
+    : table(rank.stream(), ncclInt32, sizes(shape.takesTables() ? shape.expertRanks() : 0, shape.localExperts())),
+      ids(rank.stream(), style.idDtype, sizes(shape.tokens, shape.topk)),
       tokens(rank.stream(), shape.dtype, sizes(shape.tokens, shape.hidden), style.inputInWindow ? rank.comm() : nullptr,
              style.inputInWindow ? style.skippedBytes : 0),
       scales(rank.stream(), shape.scaleDtype(), sizes(shape.tokens, shape.quantizes() ? 0 : shape.scalesPerRow())),
@@ -193,6 +194,7 @@ void Layer::load(const Workload& workload) {
   const int topk = workload.shape().topk;
   for (DeviceTensor* tensor : {&ids, &tokens, &scales, &weights, &combined, &weightGradients})
     tensor->setRows(workload.batch(self));
+  if (!workload.table().empty()) table.writeNumbers([&](size_t slot) { return workload.table()[slot]; });
   ids.writeNumbers([&](size_t index) { return static_cast<double>(workload.ids(self)[index]); });
   weights.writeNumbers([&](size_t index) {
     return workload.weight(self, static_cast<int>(index / topk), static_cast<int>(index % topk));
@@ -213,6 +215,8 @@ void Layer::load(const Workload& workload) {
 }
 
 void Layer::update(const OwnedHandle& handle) const {
+  if (const Shape& shape = workload().shape(); shape.takesTables())
+    expectSuccess(lanewaySetPlacement(handle.get(), workload().table().empty() ? nullptr : table.get(), shape.split));
   expectSuccess(ncclEpUpdateHandle(handle.get(), ids.get(), &updateCounters.info, rank_.stream().get()));
 }
 

@@ -86,6 +86,7 @@ class Layer {
   // Meets the other ranks, makes all three calls and checks them.
   void run(const OwnedHandle& handle) const;
 
+  DeviceTensor table;  // `update` gives it to the handle if the workload has one
   DeviceTensor ids;
   DeviceTensor tokens;
   DeviceTensor scales;
@@ -118,6 +119,7 @@ class Layer {
 
   const Received& received() const { return reference_->received(rank_.index()); }
   bool hasExperts() const { return rank_.index() >= workload().shape().attentionRanks; }
+  int firstId() const;
   void fillStructs(const Shape& shape);
   void adopt(const Workload& workload);
   void writeResultWeights() const;

@@ -87,16 +87,23 @@ void Layer::checkReceivedScales() const {
   expect(receivedScales.guardsIntact(), "memory beside the received scales was written");
 }
 
+// What the received ids add to a slot's number on this rank.
+int Layer::firstId() const {
+  const Shape& shape = workload().shape();
+  int first = 0;
+  for (int rank = shape.attentionRanks; style_.globalIds && rank < rank_.index(); ++rank)
+    first += shape.takesTables() ? shape.localExperts() : shape.expertsOn(rank);
+  return first;
+}
+
 void Layer::checkRankMajorMetadata() const {
   const Shape& shape = workload().shape();
   std::vector<double> wantedIds;
   std::vector<double> wantedWeights;
   for (const ReceivedRow& row : received().rows) {
     for (int column = 0; column < shape.topk; ++column) {
-      const int id = row.real() && shape.rankOf(workload().ids(row.home, row.token)[column]) == rank_.index()
-                         ? static_cast<int>(workload().ids(row.home, row.token)[column])
-                         : -1;
-      wantedIds.push_back(id < 0 || style_.globalIds ? id : id % shape.localExperts());
+      const int slot = row.real() ? static_cast<int>(reference_->workload().ids(row.home, row.token)[column]) : -1;
+      wantedIds.push_back(shape.rankOf(slot) == rank_.index() ? firstId() + slot % shape.localExperts() : -1);
       wantedWeights.push_back(row.real() ? workload().weight(row.home, row.token, column) : kUntouchedWeight);
     }
   }
@@ -107,14 +114,13 @@ void Layer::checkRankMajorMetadata() const {
 void Layer::checkReceivedMetadata() const {
   const Shape& shape = workload().shape();
   const size_t columns = shape.expertMajor ? 1 : shape.topk;
-  const int firstId = style_.globalIds ? rank_.index() * shape.localExperts() : 0;
   std::vector<double> wantedIds;
   std::vector<double> wantedWeights;
   for (const ReceivedRow& row : received().rows) {
     for (size_t column = 0; column < columns; ++column) {
       const Choice* choice = row.choiceIn(column, shape);
       const double otherwise = row.written ? 0 : kUntouchedWeight;
-      wantedIds.push_back(choice != nullptr ? firstId + choice->expert : -1);
+      wantedIds.push_back(choice != nullptr ? firstId() + choice->expert : -1);
       wantedWeights.push_back(choice != nullptr ? choice->weight : otherwise);
     }
   }

@@ -41,6 +41,13 @@ inline OwnedGroup createGroup(const Rank& rank, const ncclEpGroupConfig_t& confi
   return OwnedGroup(group);
 }
 
+inline OwnedGroup createGroup(const Rank& rank, const ncclEpGroupConfig_t& config,
+                              const lanewayGroupOptions_t& options) {
+  ncclEpGroup_t group = nullptr;
+  expectSuccess(lanewayCreateGroup(&group, rank.comm(), &config, &options));
+  return OwnedGroup(group);
+}
+
 inline ncclEpHandleConfig_t handleConfigFor(const Shape& shape) {
   ncclEpHandleConfig_t config = NCCL_EP_HANDLE_CONFIG_INIT;
   config.dispatch_output_per_expert_alignment = shape.alignment;

@@ -135,11 +135,11 @@ const Choice* ReceivedRow::choiceIn(size_t column, const Shape& shape) const {
   return found == choices.end() ? nullptr : &*found;
 }
 
-Reference::Reference(const Workload& workload) : workload_(workload) {
-  const Shape& shape = workload.shape();
+Reference::Reference(const Workload& workload) : workload_(workload.inSlots()) {
+  const Shape& shape = workload_.shape();
   for (int home = 0; home < shape.ranks; ++home) makers_.emplace_back(workload.batch(home));
   for (int rank = 0; rank < shape.ranks; ++rank) {
-    received_.push_back(layOut(workload, rank));
+    received_.push_back(layOut(workload_, rank));
     for (const ReceivedRow& row : received_.back().rows) {
       if (row.real()) makers_[row.home][row.token].push_back(row.maker);
     }
@@ -181,8 +181,12 @@ float Reference::weightGradient(int home, int token, int column) const {
 }
 
 std::vector<float> Reference::combined(int home, int token, std::span<const int> teams) const {
-  std::vector<float> sum = workload_.shape().lowLatency ? sumByColumn(home, token) : sumByRank(home, token, teams);
-  round(sum, workload_.shape());
+  const Shape& shape = workload_.shape();
+  const auto inHighThroughput = [&] {
+    return shape.sumsAtHome() ? sumByExpert(home, token) : sumByRank(home, token, teams);
+  };
+  std::vector<float> sum = shape.lowLatency ? sumByColumn(home, token) : inHighThroughput();
+  round(sum, shape);
   return sum;
 }
 
@@ -214,6 +218,23 @@ std::vector<float> Reference::sumByColumn(int home, int token) const {
   return sum;
 }
 
+// An expert has one row, which stands at the first column that names it.
+std::vector<float> Reference::sumByExpert(int home, int token) const {
+  const Shape& shape = workload_.shape();
+  std::vector<int> left = makers_[home][token];
+  std::vector<float> sum(shape.hidden);
+  for (const int64_t id : workload_.ids(home, token)) {
+    const auto maker = static_cast<int>(id);
+    if (std::erase(left, maker) != 0)
+      addThrough(shape.combinedAs, sum, workload_.result(home, token, maker).values, weightOfRow(home, token, maker));
+  }
+  return sum;
+}
+
+float Reference::weightOfRow(int home, int token, int maker) const {
+  return workload_.shape().weighted && !workload_.shape().backward ? workload_.rowWeight(home, token, maker) : 1;
+}
+
 std::vector<float> Reference::sumByRank(int home, int token, std::span<const int> teams) const {
   const auto teamOf = [&](int rank) { return teams.empty() ? 0 : teams[rank]; };
   const Shape& shape = workload_.shape();
@@ -242,9 +263,7 @@ std::vector<float> Reference::sumInTeam(int home, int token,
   const auto addTerm = [&](std::span<const float> term, float weight) {
     addThrough(shape.combinedAs, sum, term, weight);
   };
-  const auto weightOf = [&](int maker) {
-    return shape.weighted && !shape.backward ? workload_.rowWeight(home, token, maker) : 1;
-  };
+  const auto weightOf = [&](int maker) { return weightOfRow(home, token, maker); };
   for (const auto& [rank, own] : makersByRank) {
     if (!shape.expertMajor || choicesOn(workload_, rank, home, token).size() == 1) {
       addTerm(workload_.result(home, token, own[0]).values, weightOf(own[0]));

@@ -44,6 +44,7 @@ class Reference {
  public:
   explicit Reference(const Workload& workload);
 
+  // It has slots in place of ids.
   const Workload& workload() const { return workload_; }
   const Received& received(int rank) const { return received_[rank]; }
 
@@ -70,11 +71,13 @@ class Reference {
   float weightGradient(int home, int token, int column) const;
 
  private:
+  float weightOfRow(int home, int token, int maker) const;
   std::vector<float> sumByRank(int home, int token, std::span<const int> teams) const;
   std::vector<float> sumInTeam(int home, int token, const std::map<int, std::vector<int>>& makersByRank) const;
+  std::vector<float> sumByExpert(int home, int token) const;
   std::vector<float> sumByColumn(int home, int token) const;
 
-  const Workload& workload_;
+  Workload workload_;
   std::vector<Received> received_;
   // [home][token]: the makers of the rows that were kept.
   std::vector<std::vector<std::vector<int>>> makers_;

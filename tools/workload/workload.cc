@@ -4,6 +4,7 @@
 #include <bit>
 #include <limits>
 
+#include "tools/workload/placement.h"
 #include "tools/workload/quantization.h"
 #include "tools/workload/router.h"
 
@@ -17,6 +18,16 @@ constexpr size_t kFewestRowStarts = 1 << 15;
 ncclEpLayout_t Shape::layout() const {
   if (expertMajor) return NCCL_EP_LAYOUT_EXPERT_MAJOR;
   return lowLatency ? NCCL_EP_LAYOUT_RANK_MAJOR : NCCL_EP_LAYOUT_FLAT;
+}
+
+bool Shape::splitsByBatch() const {
+  return split == LANEWAY_SPLIT_BY_BATCH ||
+         (split == LANEWAY_SPLIT_AUTO && takesTables() && expertMajor && !lowLatency);
+}
+
+bool Shape::sumsAtHome() const {
+  const bool usually = takesTables() && slots() > experts;
+  return expertMajor && (lowLatency || (sum == LANEWAY_SUM_AUTO ? usually : sum == LANEWAY_SUM_INVARIANT));
 }
 
 int Shape::scalesPerRow() const {
@@ -33,7 +44,7 @@ ncclDataType_t Shape::scaleDtype() const {
 int Shape::rowCapacity() const {
   if (lowLatency)
     return static_cast<int>(
-        std::min<int64_t>(int64_t{tokens} * (expertMajor ? experts : ranks), std::numeric_limits<int>::max()));
+        std::min<int64_t>(int64_t{tokens} * (expertMajor ? slots() : ranks), std::numeric_limits<int>::max()));
   if (capacity != 0) return capacity;
   const int64_t arrivals = int64_t{ranks} * tokens;
   const int64_t rows =
@@ -55,6 +66,10 @@ ncclEpGroupConfig_t groupConfigFor(const Shape& shape) {
   return config;
 }
 
+lanewayGroupOptions_t groupOptionsFor(const Shape& shape) {
+  return {sizeof(lanewayGroupOptions_t), shape.tables ? 1U : 0U, static_cast<unsigned>(shape.spareSlots), shape.sum};
+}
+
 Workload::Workload(const Shape& shape, uint64_t seed)
     : shape_(shape),
       seed_(seed),
@@ -74,6 +89,17 @@ Workload::Workload(const Shape& shape, uint64_t seed)
 Workload Workload::routedAs(const Shape& shape) const {
   Workload other(shape, seed_);
   other.ids_ = ids_;
+  other.table_ = table_;
+  return other;
+}
+
+Workload Workload::inSlots() const {
+  Workload other = *this;
+  other.ids_ = slotsOf(*this);
+  other.table_.clear();
+  other.shape_.experts = shape_.slots();
+  other.shape_.spareSlots = 0;
+  other.shape_.sum = shape_.sumsAtHome() ? LANEWAY_SUM_INVARIANT : LANEWAY_SUM_BY_RANK;
   return other;
 }
 

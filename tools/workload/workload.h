@@ -36,6 +36,10 @@ struct Shape {
   int attentionRanks = 0;
   bool narrowWeights = false;  // BF16 in place of FP32
   // For both.
+  bool tables = false;
+  int spareSlots = 0;
+  lanewaySum_t sum = LANEWAY_SUM_AUTO;
+  lanewaySplit_t split = LANEWAY_SPLIT_AUTO;
   lanewayQuantization_t combinedAs = LANEWAY_QUANT_NONE;
   ncclEpDispQuant_t dispatchRecipe = NCCL_EP_DISP_QUANT_NONE;
   lanewayQuantization_t quantization = LANEWAY_QUANT_NONE;
@@ -47,11 +51,20 @@ struct Shape {
   bool packedScales = false;  // four bytes in an int32
 
   ncclEpLayout_t layout() const;
-  int localExperts() const { return experts / (ranks - attentionRanks); }
-  // The rank that holds an expert, or -1 if the id names none.
-  int rankOf(int64_t id) const {
-    return id < 0 || id >= experts ? -1 : attentionRanks + static_cast<int>(id) / localExperts();
+  int expertRanks() const { return ranks - attentionRanks; }
+  // The slots of a rank, and of all ranks.
+  int localExperts() const { return (experts + expertRanks() - 1) / expertRanks() + spareSlots; }
+  int slots() const { return expertRanks() * localExperts(); }
+  // Those that a rank has without a table.
+  int expertsOn(int rank) const { return (experts + ranks - 1 - rank) / expertRanks(); }
+  // The rank that has a slot, or -1 if the number names none. Ids are slots in a workload that `inSlots` has made.
+  int rankOf(int64_t slot) const {
+    return slot < 0 || slot >= slots() ? -1 : attentionRanks + static_cast<int>(slot) / localExperts();
   }
+  bool takesTables() const { return tables || spareSlots != 0; }
+  bool splitsByBatch() const;
+  // Whether all of a token's expert-major rows go home.
+  bool sumsAtHome() const;
   size_t rowBytes() const { return hidden * ElementType(dtype).bytes(); }
   lanewayQuantization_t dispatchedAs() const {
     return dispatchRecipe == NCCL_EP_DISP_QUANT_DS_FP8E3M4 ? LANEWAY_QUANT_FP8_BLOCK128 : quantization;
@@ -67,6 +80,7 @@ struct Shape {
 
 // The config of a group for the shape, with all else at its default.
 ncclEpGroupConfig_t groupConfigFor(const Shape& shape);
+lanewayGroupOptions_t groupOptionsFor(const Shape& shape);
 
 // A row's numbers, and the same as bytes of the dtype.
 struct RowData {
@@ -90,7 +104,12 @@ class Workload {
   std::span<const int64_t> ids(int home, int token) const {
     return ids(home).subspan(static_cast<size_t>(token) * shape_.topk, shape_.topk);
   }
-  // The ranks that a token goes to.
+  // The expert of each slot, or empty if there is no table.
+  const std::vector<int32_t>& table() const { return table_; }
+  void place(std::vector<int32_t> table) { table_ = std::move(table); }
+  // The same batch with a slot in place of each id, as if every slot had an expert of its own.
+  Workload inSlots() const;
+  // The ranks that a token goes to, in such a workload.
   std::set<int> ranksOf(int home, int token) const;
 
   float weight(int home, int token, int column) const;
@@ -125,6 +144,7 @@ class Workload {
   Shape shape_;
   uint64_t seed_;
   std::vector<std::vector<int64_t>> ids_;
+  std::vector<int32_t> table_;
   std::set<int> lost_;
   // Each row is a stretch of these, so making one costs nothing.
   size_t rowStarts_;  // a power of two
