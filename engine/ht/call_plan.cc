@@ -118,8 +118,8 @@ uint32_t rowsPerTerm(const GroupConfig& config, const CallShape& shape) {
 int wantedPushers(const GroupConfig& config, const CallShape& shape, const Load& load, int workers) {
   constexpr double kRowUs = 4.2;
   constexpr double kSumUs = 14;
-  const double copies =
-      (shape.expertMajor ? load.singles : load.arrivals) * (shape.rows.quantizes() ? 1 : load.offRail);
+  const double copies = (shape.expertMajor ? load.singles : load.arrivals) *
+                        (shape.rows.quantizes() || config.invariant ? 1 : load.offRail);
   const double pushing = kRowUs * (copies + (shape.expertMajor ? shape.topk - load.singles : 0));
   const double summing = kSumUs * std::min<double>(config.teams(), load.arrivals);
   return std::clamp(static_cast<int>(std::lround(workers * pushing / (pushing + summing))), 2, workers - 4);

@@ -21,7 +21,7 @@ inline Owed listOwed(const CombineCall& call, const Slot& slot, Sharer sharer, c
   Owed owed;
   hw::syncWarp();
   if (sharer.hasPart()) {
-    forEachTerm(call.map, call.rows, job.home, token, job.arrival(), [&](int32_t row, int term) {
+    forEachTerm<kColumnsInFlight / 2>(call.map, call.rows, job.home, token, job.arrival(), [&](int32_t row, int term) {
       owed.zeros = owed.zeros || row < 0;
       if (row < 0 || owed.rows == call.map.localExperts) return;
       if (sharer.leads()) slot.rows()[owed.rows] = {row, hw::bitCast<float>(term)};
@@ -34,20 +34,26 @@ inline Owed listOwed(const CombineCall& call, const Slot& slot, Sharer sharer, c
 
 // For each of a job's sharers on its own. Clears the first `bytes` of the terms that have no row. `records` are those
 // of the job's step.
-inline LANEWAY_APART void sendZeros(const CombineCall& call, Job job, int token, char* records, uint32_t bytes,
-                                    Sharer sharer) {
-  forEachTerm(call.map, call.rows, job.home, token, job.arrival(), [&](int32_t row, int term) {
+inline void sendZeros(const CombineCall& call, Job job, int token, char* records, uint32_t bytes, Sharer sharer) {
+  forEachTerm<1>(call.map, call.rows, job.home, token, job.arrival(), [&](int32_t row, int term) {
     sharer.deal(row < 0 ? static_cast<int>(divideUp(bytes, kVectorBytes)) : 0, [&](int vector) {
       hw::storeVector(records + term * call.ring.recordBytes + vector * kVectorBytes, {}, hw::Use::kKept);
     });
   });
 }
 
-// A job's rows share its slot, and pass through it in as many rounds as they need.
+// The same for the whole warp, once there is room. Returns false if the group has failed.
+inline bool sendZerosInTurn(const CombineCall& call, const Job& job, const Tile& tile, uint32_t bytes, Sharer sharer) {
+  if (!awaitRoomOn(call, job.home, job.step)) return false;
+  sendZeros(call, job, tile.token, recordOf(call, call.ring, job.home, job.step), bytes, sharer);
+  return true;
+}
+
+// A job's rows share its slot, and pass through it in as many rounds as they need. This rank's own take the ring too.
 inline void pushRows(const CombineCall& call) {
   Copy copy = warpsCopy();
   const Slot first(call, Lane::warp() * call.slots.bundle);
-  Walk walk(call, {call.slots.bundle, call.map.expertMajor ? Skipped::kNone : Skipped::kRail, lagOf(call)});
+  Walk walk(call, {call.slots.bundle, Skipped::kNone, lagOf(call)});
   for (Bundle next = walk.next(); next.jobs != 0;) {
     const Job job = next.job;
     const Sharer sharer = walk.sharerOf(next);
@@ -55,25 +61,25 @@ inline void pushRows(const CombineCall& call) {
     const Tile tile = walk.tileOf(job);
     const Owed owed = listOwed(call, slot, sharer, job, tile.token);
     const Pieces pieces = owed.rows == 0 ? Pieces{} : Pieces::of(call.slots, owed.rows, tile.bytes);
-    char* records = recordOf(call, call.ring, job.home, job.step);
-    const Hop hop = hopTo(call.peers, placeOf(job.home));
     copy.drain();
     writtenUpTo(next.firstStep());
-    bool last = false;
-    for (uint32_t round = 0; !last; ++round) {
-      if (round != 0) copy.reclaim();
+    if (!warpAll(!owed.zeros) && !sendZerosInTurn(call, job, tile, tile.bytes, sharer)) return;
+    for (uint32_t round = 0;; ++round) {
       loadPieces(copy, slot, pieces, sharer, round, hw::Use::kOnce,
                  [&](WeightedRow listed) { return Origin{tileIn(call.input, call.tiling, listed.row, tile), {}}; });
-      last = warpAll(pieces.bytesIn(round + 1) == 0);
+      const bool last = warpAll(pieces.bytesIn(round + 1) == 0);
       if (last) next = walk.next();
       copy.endLoads();
       if (round == 0 && !awaitRoomOn(call, job.home, job.step)) return;
+      char* records = recordOf(call, call.ring, job.home, job.step);
+      const Hop hop = hopTo(call.peers, placeOf(job.home));
       sharer.deal(pieces.rows, [&](int row) {
         copy.store(records + termOf(slot.rows()[row]) * call.ring.recordBytes + pieces.offsetIn(round),
                    slot.tile() + row * pieces.pieceBytes, pieces.bytesIn(round), hw::Use::kKept, hop);
       });
+      if (last) break;
+      copy.reclaim();
     }
-    if (owed.zeros) sendZeros(call, job, tile.token, records, tile.bytes, sharer);
   }
   copy.drain();
   writtenUpTo(kFinished);
@@ -88,6 +94,11 @@ inline void pushQuantizedRows(const CombineCall& call) {
     const Job& job = bundle.job;
     const Tile tile = walk.tileOf(job);
     const Owed owed = listOwed(call, slot, Sharer::among(1), job, tile.token);
+    if (owed.zeros) {
+      copy.drain();
+      writtenUpTo(job.step);
+      if (!sendZerosInTurn(call, job, tile, call.ring.recordBytes, Sharer::among(1))) return;
+    }
     LANEWAY_ROLLED
     for (int index = 0; index < owed.rows; ++index) {
       const WeightedRow listed = slot.rows()[index];
@@ -95,14 +106,9 @@ inline void pushQuantizedRows(const CombineCall& call) {
       if (leadsWarp()) slot.rows()[0] = listed;
       hw::syncWarp();
       const Arrival single{listed.row, static_cast<uint8_t>(termOf(listed)), false, false};
-      if (!pushRecord(call, copy, slot, {job.step, job.home, hw::bitCast<uint64_t>(single)}, tile, 1)) return;
+      if (!pushRecord(call, copy, slot, {job.step, job.home, hw::bitCast<uint64_t>(single)}, walk.tileOf(job), 1))
+        return;
     }
-    if (!owed.zeros) continue;
-    copy.drain();
-    writtenUpTo(job.step);
-    if (!awaitRoomOn(call, job.home, job.step)) return;
-    sendZeros(call, job, tile.token, recordOf(call, call.ring, job.home, job.step), call.ring.recordBytes,
-              Sharer::among(1));
   }
   copy.drain();
   writtenUpTo(kFinished);

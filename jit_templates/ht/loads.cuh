@@ -25,7 +25,7 @@ inline void announceTable(const RouteCall& call, uint32_t digest) {
 
 // Collective over the lane, once it has synchronized after `announceTable`. Only the first lane looks, since no rank
 // can end a routing without it.
-inline void compareTables(const RouteCall& call, const Bank& bank) {
+inline void compareTables(const RouteCall& call) {
   if (Lane::number() != 0) return;
   const Peers& peers = call.peers;
   // Inside the poll, since a thread that has left its loop still waits for the rest of its warp.
@@ -45,7 +45,7 @@ inline void compareTables(const RouteCall& call, const Bank& bank) {
       passOn(seat, digest);
       return true;
     };
-    if (!await(peers, came)) return bank.timeOut(&routing().failedEarly);
+    if (!await(peers, came)) return Bank::timeOut(call, &routing().failedEarly);
     if (digest == routing().tableDigest) return;
     hw::setBits(&routing().failedEarly, 1);
     failGroup(peers, {IncidentKind::kBadTable, Operation::kRoute, rankAt(peers, seat), 0, routing().call});
@@ -56,16 +56,25 @@ inline void compareTables(const RouteCall& call, const Bank& bank) {
   Lane::sync();
 }
 
+// For one thread. Gives the count in a word of this rank's window once it has come, or 0 if the call has failed.
+inline LANEWAY_APART int32_t awaitLoad(const RouteCall& call, const uint64_t* word) {
+  int64_t count = 0;
+  if (hasFailedEarly()) return 0;
+  if (await(call.peers, [&] { return (count = progressIn(routing().loadsCall, hw::loadFlag(word))) >= 0; }))
+    return static_cast<int32_t>(count);
+  Bank::timeOut(call, &routing().failedEarly);
+  return 0;
+}
+
 // Adds up how many tokens name each expert, in three hops. Each lane is the clerk of a run of the experts: it adds
 // their counts over this rank's lanes, sends those sums to every rank, and adds what has come for all of its lanes.
 // So a lane reads a few words for each expert, however many ranks there are. All calls are collective over the lane.
 class Loads {
  public:
   // `totals` and `earlier` are shared memory, with a word for each expert.
-  Loads(const RouteCall& call, const Bank& bank, int32_t* totals, int32_t* earlier)
+  Loads(const RouteCall& call, int32_t* totals, int32_t* earlier)
       : call_(call),
         peers_(call.peers),
-        bank_(bank),
         experts_(call.placement.experts),
         own_(Lane::runOf(experts_)),
         totals_(totals),
@@ -88,7 +97,7 @@ class Loads {
     });
     Lane::sync();
     sendSums();
-    compareTables(call_, bank_);
+    compareTables(call_);
     if constexpr (kAcrossTeams) relaySums();
     addHomes();
     Lane::deal(experts_ * Lane::kCount, [&](int index) {
@@ -117,14 +126,7 @@ class Loads {
   static void post(uint64_t* word, uint32_t count) {
     if (!hasFailedEarly()) hw::postCredit(word, flagValue(routing().loadsCall, count));
   }
-  LANEWAY_APART int32_t take(const uint64_t* word) const {
-    int64_t count = 0;
-    if (hasFailedEarly()) return 0;
-    if (await(peers_, [&] { return (count = progressIn(routing().loadsCall, hw::loadFlag(word))) >= 0; }))
-      return static_cast<int32_t>(count);
-    bank_.timeOut(&routing().failedEarly);
-    return 0;
-  }
+  int32_t take(const uint64_t* word) const { return awaitLoad(call_, word); }
 
   // Calls `visit(place, expert)` for each teammate and each of this clerk's experts.
   template <class Visit>
@@ -153,7 +155,7 @@ class Loads {
     Lane::deal(kTeams - 1, [&](int index) {
       const Channel channel = Channel::onRail(peers_, nthTeam(peers_, index));
       if (!await(peers_, [&] { return channel.hasReached(kLoadsSignal, routing().loadsCall - kCallBeforeFirst); }))
-        bank_.timeOut(&routing().failedEarly);
+        Bank::timeOut(call_, &routing().failedEarly);
     });
     Lane::sync();
     LANEWAY_ROLLED
@@ -185,7 +187,6 @@ class Loads {
 
   const RouteCall& call_;
   const Peers& peers_;
-  const Bank& bank_;
   int experts_;
   Run own_;  // of the experts
   int32_t* totals_;

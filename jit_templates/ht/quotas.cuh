@@ -140,11 +140,11 @@ void dealColumns(const RouteCall& call, Run run, Visit visit) {
 }
 
 // Collective over the lane. `placedIds` holds the ordinals until it gets the slots.
-inline void splitByBatch(const RouteCall& call, const Bank& bank, const Replicas& replicas, int32_t* memory) {
+inline void splitByBatch(const RouteCall& call, const Replicas& replicas, int32_t* memory) {
   const Placement& placement = call.placement;
   const Run run = Lane::runOf(call.tokens);
   const Quotas quotas(placement, replicas, memory);
-  const Loads loads(call, bank, quotas.totals, quotas.earlier);
+  const Loads loads(call, quotas.totals, quotas.earlier);
   const Ordinals ordinals(call, placement.experts,
                           reinterpret_cast<uint32_t*>(memory + quotaWords(placement, spec::kRanks)));
   const auto isSplit = [&](int64_t id) { return placement.isExpert(id) && replicas.areSeveral(static_cast<int>(id)); };
@@ -173,7 +173,7 @@ inline void splitByBatch(const RouteCall& call, const Bank& bank, const Replicas
 
 // Collective over the lane, in a group with tables. Fills the run's `placedIds` if the call has a table. The tables are
 // left to be compared unless it `splitsByBatch`.
-inline void placeRun(const RouteCall& call, const Bank& bank, int32_t* memory) {
+inline void placeRun(const RouteCall& call, int32_t* memory) {
   if (!hasTable(call)) return announceTable(call, 0);
   const Replicas replicas(call.table, call.placement, memory);
   replicas.read([](int /*rank*/) { return true; },
@@ -185,7 +185,7 @@ inline void placeRun(const RouteCall& call, const Bank& bank, int32_t* memory) {
   // Peers are to learn what is wrong with a bad table, and not just that it differs.
   if (!hasFailedEarly()) announceTable(call, replicas.digest());
   if (splitsByBatch(call)) {
-    splitByBatch(call, bank, replicas, memory + replicaWords(call.placement));
+    splitByBatch(call, replicas, memory + replicaWords(call.placement));
   } else {
     dealColumns(call, Lane::runOf(call.tokens), [&](int token, int index, int64_t id) {
       placedIds(call)[index] = replicas.slotFor(id, call.peers.rank + token);

@@ -282,10 +282,10 @@ bool buildRowMap(const RouteCall& call) {
   const Bank bank(call);
   const int self = ownSeat(call.peers);
   clearHomes(call.map);
-  if constexpr (spec::kTables) placeRun(call, bank, reinterpret_cast<int32_t*>(scratch()));
+  if constexpr (spec::kTables) placeRun(call, reinterpret_cast<int32_t*>(scratch()));
   RunOrder(call, routing().call, scratch(), &routing().failedEarly)
       .write(bank.picks(self), bank.manifest(self, Lane::number(), 0));
-  if (spec::kTables && !splitsByBatch(call)) compareTables(call, bank);
+  if (spec::kTables && !splitsByBatch(call)) compareTables(call);
   if (routing().failedEarly != 0 || !bank.exchangeFlags()) return false;
   if (routing().hasLongBatch != 0) return declineLongBatch(call);
   clearRail(call);

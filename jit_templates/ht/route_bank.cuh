@@ -58,14 +58,16 @@ class Bank {
   }
 
   // For one thread whose wait has ended in vain. Sets `failed`.
-  LANEWAY_APART void timeOut(uint32_t* failed = &routing().failed) const {
+  static LANEWAY_APART void timeOut(const RouteCall& call, uint32_t* failed = &routing().failed) {
+    const Peers& peers = call.peers;
     hw::setBits(failed, 1);
-    if (hasFailed(peers_)) return;  // saves the search
-    const int peer = suspect(peers_, [&](int home, int lane) {
-      if (shapeIn(flag(ownPlace(peers_), home, lane)) >= 0) return int64_t{1};
-      return spec::kTables && digestFrom(call_, home) >= 0 ? 0 : kAbsent;
+    if (hasFailed(peers)) return;  // saves the search
+    const Bank bank(call);
+    const int peer = suspect(peers, [&](int home, int lane) {
+      if (bank.shapeIn(bank.flag(ownPlace(peers), home, lane)) >= 0) return int64_t{1};
+      return spec::kTables && digestFrom(call, home) >= 0 ? 0 : kAbsent;
     });
-    failGroup(peers_, {IncidentKind::kTimeout, Operation::kRoute, peer, Lane::number(), routing().call});
+    failGroup(peers, {IncidentKind::kTimeout, Operation::kRoute, peer, Lane::number(), routing().call});
   }
 
  private:
@@ -120,7 +122,7 @@ class Bank {
       hw::postFlag(flag(place, home, Lane::number()), hw::loadFlag(word));
       return true;
     };
-    if (!await(peers_, passOn)) timeOut();
+    if (!await(peers_, passOn)) timeOut(call_);
   }
 
   void awaitFlag(int home, int lane) const {
@@ -131,7 +133,7 @@ class Bank {
     };
     int64_t shape = 0;
     WaitMeter meter(peers_, rankAt(peers_, home), lane);
-    if (!await(peers_, [&] { return meter((shape = shapeFrom(home)) >= 0, excused); })) return timeOut();
+    if (!await(peers_, [&] { return meter((shape = shapeFrom(home)) >= 0, excused); })) return timeOut(call_);
     if (const int64_t topk = shape / kTopkUnit; topk != call_.map.topk) {
       failGroup(peers_, {IncidentKind::kMismatch, Operation::kRoute, rankAt(peers_, home), lane, routing().call, topk,
                          call_.map.topk});

@@ -59,9 +59,10 @@ inline int32_t* columnsOf(const RowMap& map, int home, int token) {
 }
 
 // For each thread on its own. Calls `use(entry)` for each of a token's columns, and for some kNowhere after them.
-template <class Use>
+// The loads of `kInFlight` are in flight at once, and there are as many copies of `use`.
+constexpr int kColumnsInFlight = 8;
+template <int kInFlight = kColumnsInFlight, class Use>
 void forEachColumn(const RowMap& map, int home, int token, Use use) {
-  constexpr int kInFlight = 8;
   const int32_t* columns = columnsOf(map, home, token);
   LANEWAY_ROLLED
   for (int first = 0; first < map.topk; first += kInFlight) {
@@ -76,12 +77,12 @@ void forEachColumn(const RowMap& map, int home, int token, Use use) {
 
 // For each thread on its own, in a group whose sums are invariant. Calls `use(row, term)` for each term that this rank
 // owes a token. The row is -1 unless it is one of the first `rows`: that of a repeat or of a dropped row is zeros.
-template <class Use>
+template <int kInFlight = kColumnsInFlight, class Use>
 void forEachTerm(const RowMap& map, int rows, int home, int token, Arrival arrival, Use use) {
   const auto kept = [&](int32_t row) { return within(row, rows) && !arrival.dropped ? row : -1; };
   if (!map.expertMajor) return use(kept(arrival.row), lesser<int>(arrival.term, map.mostTerms - 1));
   int term = 0;
-  forEachColumn(map, home, token, [&](int32_t entry) {
+  forEachColumn<kInFlight>(map, home, token, [&](int32_t entry) {
     if (entry == kNowhere || entry == kOtherTeam) return;
     if (entry != kTeammate) use(kept(entry), term);
     ++term;

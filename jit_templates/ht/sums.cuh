@@ -116,13 +116,13 @@ class Slice {
     return warpAll(came);
   }
 
-  // A single row of this rank's own is read where it lies, or left out if it was dropped.
+  // `pushTerms` leaves a single row of this rank's own to be read where it lies, or left out if it was dropped.
   template <class Element>
   void reducePlain(Addend* list) const {
     const int addends = warpCollect(list, places(), [&](int term, Addend& addend) {
       if (relaysTerms(call_)) return findColumn(term, addend);
       addend = addendOf(term);
-      if (hasTermPerColumn(call_.map) || own_.row < 0 || own_.several || term != own_.term) return true;
+      if (spec::kInvariant || own_.row < 0 || own_.several || term != own_.term) return true;
       addend.row = tileIn(call_.input, call_.tiling, own_.row, tile_);
       return own_.row < call_.rows && !own_.dropped;
     });
@@ -250,7 +250,7 @@ void reduceTokens(const CombineCall& call, ReduceSlice reduceSlice) {
     doneUpTo(step);
     ahead = sourcesOf(call, Sum(call, sumOf(index + call.crew.consumers)));
     const uint32_t part = index - sumOf(index) * slices.count;
-    if constexpr (spec::kRanks <= 2 && !kAcrossTeams)
+    if constexpr (spec::kRanks <= 2 && !kAcrossTeams && !spec::kInvariant)
       prefetchOwnRow(call, sources, tileAt(call.tiling, step), part * slices.bytes);
     if (!awaitTeam(call, kProduced, step + 1)) return;
     if (kAcrossTeams && !sources.exist) continue;
