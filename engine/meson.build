@@ -1,10 +1,12 @@
 engine_sources = files(
   'api/boundary.cc',
+  'api/choose_placement.cc',
   'api/compatibility.cc',
   'api/extensions.cc',
   'api/inspect.cc',
   'api/nccl_ep.cc',
   'core/agreement.cc',
+  'core/choose_placement.cc',
   'core/cubins.cc',
   'core/departure.cc',
   'core/group.cc',
