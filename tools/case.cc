@@ -6,7 +6,9 @@
 #include <nlohmann/json.hpp>
 
 #include "runtime/format.h"
+#include "tools/workload/owners.h"
 #include "tools/workload/reference.h"
+#include "tools/workload/router.h"
 
 namespace laneway {
 namespace {
@@ -16,11 +18,37 @@ const char* layoutName(const Shape& shape) {
   return shape.lowLatency ? "rank-major" : "flat";
 }
 
+// Chooses the table for all of a trace, or without one for the batch.
+void place(const Case& chosen, Workload& workload) {
+  const Shape& shape = chosen.shape;
+  if (!shape.takesTables()) return;
+  std::vector<int64_t> tokens(shape.experts);
+  const auto count = [&](std::span<const int64_t> ids) {
+    for (const int64_t id : ids) {
+      if (id >= 0) ++tokens[id];
+    }
+  };
+  if (const Trace* trace = chosen.fit ? chosen.fit.get() : chosen.trace.get()) {
+    count(trace->ids);
+  } else {
+    for (int home = 0; home < shape.ranks; ++home) count(workload.ids(home));
+  }
+  std::vector<int32_t> table(shape.slots());
+  expectSuccess(lanewayChoosePlacement(tokens.data(), nullptr, tokens.size(), shape.experts, shape.ranks,
+                                       shape.spareSlots, table.data()));
+  workload.place(std::move(table));
+}
+
 }  // namespace
 
 const char* dtypeName(ncclDataType_t dtype) {
   if (dtype == ncclBfloat16) return "bf16";
   return dtype == ncclFloat16 ? "fp16" : "fp32";
+}
+
+// A trace's name need not be UTF-8.
+std::string asLine(const nlohmann::ordered_json& json) {
+  return json.dump(-1, ' ', false, nlohmann::ordered_json::error_handler_t::replace) + "\n";
 }
 
 std::vector<Step> stepsOf(const Shape& shape) {
@@ -30,17 +58,40 @@ std::vector<Step> stepsOf(const Shape& shape) {
 
 Workload Case::workload() const {
   Workload workload(shape, seed);
-  size_t next = 0;
-  for (int home = 0; home < shape.ranks; ++home) {
-    workload.shortenBatch(home, tokens);
-    if (trace) std::ranges::generate(workload.ids(home), [&] { return trace->ids[next++ % trace->ids.size()]; });
-  }
+  for (int home = 0; home < shape.ranks; ++home) workload.shortenBatch(home, tokens);
+  if (trace) readBatch(0, workload);
+  place(*this, workload);
   if (shape.lowLatency) return workload;
   const Reference reference(workload);
   int rows = shape.tokens;
   for (int rank = 0; rank < shape.ranks; ++rank) rows = std::max(rows, reference.received(rank).totalRows);
   workload.setCapacity(rows);
   return workload;
+}
+
+Workload Case::routing(int homes) const {
+  Shape bare = shape;
+  bare.tokens = bare.hidden = 0;
+  Workload workload(bare, seed);
+  std::mt19937_64 random(seed);
+  Router router(shape, random);
+  for (int home = 0; home < homes; ++home) {
+    workload.shortenBatch(home, tokens);
+    if (!trace) std::copy_n(router.nextBatch().begin(), workload.ids(home).size(), workload.ids(home).begin());
+  }
+  if (trace) readBatch(0, workload);
+  place(*this, workload);
+  return workload;
+}
+
+void Case::readBatch(size_t batch, Workload& workload) const {
+  size_t next = batch * shape.ranks * tokens * shape.topk;
+  for (int home = 0; home < shape.ranks; ++home)
+    std::ranges::generate(workload.ids(home), [&] { return trace->ids[next++ % trace->ids.size()]; });
+}
+
+GroupConfig Case::resolve(const Wiring& wiring, const DeviceLimits& device, Settings& settings) const {
+  return resolveGroupConfig(groupConfig(), wiring, device, settings, groupOptionsFor(shape));
 }
 
 ncclEpGroupConfig_t Case::groupConfig() const {
@@ -72,6 +123,7 @@ std::string Case::mode() const {
        {std::pair(shape.backward, ", backward"),
         {shape.weighted, ", weighted"},
         {shape.eager, ", eager"},
+        {shape.sumsAtHome() && !shape.lowLatency, ", invariant sum"},
         {shape.quantization == LANEWAY_QUANT_FP8_BLOCK128, ", FP8 dispatch"},
         {shape.quantization == LANEWAY_QUANT_FP8_BLOCK128_UE8M0, ", FP8 dispatch with packed UE8M0 scales"},
         {shape.quantization == LANEWAY_QUANT_MXFP8, ", MXFP8 dispatch"},
@@ -87,6 +139,10 @@ std::string Case::mode() const {
   if (signalRows != 0) name += formatted(", a flag for {} rows", signalRows);
   if (signalColumns != 0) name += formatted(", a flag for {} columns", signalColumns);
   if (trace) name += ", routed by " + trace->name;
+  if (shape.takesTables()) {
+    name += formatted(", {} spare slot{} a rank, fitted on {}", shape.spareSlots, shape.spareSlots == 1 ? "" : "s",
+                      fit ? fit->name : "the same routing");
+  }
   return name;
 }
 
@@ -121,6 +177,7 @@ void Case::addTo(nlohmann::ordered_json& json) const {
                {"nvfp4", shape.combinedAs == LANEWAY_QUANT_NVFP4},
                {"send_only", sendOnly},
                {"masks", masks},
+               {"sum", shape.sumsAtHome() ? "invariant" : "by-rank"},
                {"window", window},
                {"skew", shape.skew},
                {"seed", seed}});
@@ -128,6 +185,8 @@ void Case::addTo(nlohmann::ordered_json& json) const {
   if (signalRows != 0) json["signal_rows"] = signalRows;
   if (signalColumns != 0) json["signal_columns"] = signalColumns;
   if (trace) json["routing"] = trace->name;
+  if (shape.takesTables()) json["replicas"] = shape.spareSlots;
+  if (fit) json["fit"] = fit->name;
   if (link != 0) json["link_gb_per_s"] = link;
 }
 

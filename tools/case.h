@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/core/link_model.h"
+#include "engine/core/group_config.h"
 #include "runtime/device.h"
 #include "tools/trace/trace.h"
 #include "tools/workload/workload.h"
@@ -18,6 +18,7 @@ struct Case {
   Shape shape;                           // its `tokens` sizes the group
   std::string preset{};                  // empty if the shape is none
   std::shared_ptr<const Trace> trace{};  // in place of a seeded routing
+  std::shared_ptr<const Trace> fit{};    // that a table is chosen for, if not for the case's own routing
   int tokens = 0;
   int sms = 0;  // 0 leaves it to the library
   bool window = false;
@@ -33,10 +34,16 @@ struct Case {
   bool masks = false;
 
   ncclEpGroupConfig_t groupConfig() const;
+  // The library's choices for the case. Fails as group creation would.
+  GroupConfig resolve(const Wiring& wiring, const DeviceLimits& device, Settings& settings) const;
   // Sets the variables through which the library learns of `link` and `pacing`.
   void exportLink() const;
   // In high throughput it has the smallest capacity that drops nothing, so that the tensors of all ranks fit one GPU.
   Workload workload() const;
+  // The ids and the table of that workload without its data, and with tokens on the first `homes` ranks only.
+  Workload routing(int homes) const;
+  // Replaces the ids with those of one of the trace's batches, which follow each other.
+  void readBatch(size_t batch, Workload& workload) const;
   // The words for what all cases of a sweep share, and one line for all of this one.
   std::string mode() const;
   std::string describe() const;
@@ -54,6 +61,9 @@ using PerStep = std::array<Value, kStepNames.size()>;
 std::vector<Step> stepsOf(const Shape& shape);
 
 const char* dtypeName(ncclDataType_t dtype);
+
+// A report's line of JSON.
+std::string asLine(const nlohmann::ordered_json& json);
 
 // The limits of a GPU that is not there to ask.
 inline DeviceLimits modelledGpu(int sms, int architecture = 90) {

@@ -1,5 +1,7 @@
 #include "tools/case_options.h"
 
+#include <fmt/ranges.h>
+
 #include <CLI/CLI.hpp>
 #include <charconv>
 #include <cmath>
@@ -38,6 +40,9 @@ void checkCase(const Case& chosen, int teamSize) {
           "--alignment needs --algorithm ht and --layout expert-major.");
   require((shape.expertMajor && !shape.lowLatency) || chosen.signalRows + chosen.signalColumns == 0,
           "--signal-rows and --signal-columns need --algorithm ht and --layout expert-major.");
+  require(shape.expertMajor || shape.sum != LANEWAY_SUM_INVARIANT, "--sum invariant needs --layout expert-major.");
+  require(!shape.lowLatency || !shape.expertMajor || shape.sum != LANEWAY_SUM_BY_RANK,
+          "--sum by-rank needs --algorithm ht, since low latency's expert-major sum is always invariant.");
   require(shape.skew >= 0 && shape.skew <= 8, "--skew is {}, but takes numbers from 0 to 8.", shape.skew);
   require((!shape.quantizes() && shape.combinedAs == LANEWAY_QUANT_NONE) ||
               (shape.dtype == ncclBfloat16 && shape.hidden % 8 == 0),
@@ -53,9 +58,18 @@ void fitToTrace(Case& chosen, const Trace& trace, bool modelGiven) {
   require(shape.topk == 0 || shape.topk == trace.topk, "--topk is {}, but {} has {} ids for each token.", shape.topk,
           trace.name, trace.topk);
   shape.topk = trace.topk;
-  if (shape.experts == 0 && !modelGiven) shape.experts = roundUp(std::max(trace.experts, trace.topk), shape.ranks);
+  const int named = std::max({trace.experts, trace.topk, chosen.fit ? chosen.fit->experts : 0});
+  if (shape.experts == 0 && !modelGiven) shape.experts = roundUp(named, shape.ranks);
   if (chosen.tokens == 0)
     chosen.tokens = static_cast<int>(std::clamp<size_t>(trace.tokens() / shape.ranks, 1, kMaxTokens));
+}
+
+// High throughput splits by batch in either layout, which the flat one does only if it is asked to.
+void setPlacement(Shape& shape, const CaseOptions& options) {
+  shape.tables = options.replicas >= 0;
+  shape.spareSlots = std::max(options.replicas, 0);
+  if (shape.tables && !shape.lowLatency) shape.split = LANEWAY_SPLIT_BY_BATCH;
+  if (!options.sum.empty()) shape.sum = options.sum == "invariant" ? LANEWAY_SUM_INVARIANT : LANEWAY_SUM_BY_RANK;
 }
 
 // `chosen` has its own values of the options that take lists.
@@ -68,12 +82,14 @@ Case completed(Case chosen, const CaseOptions& options, bool emulated) {
   if (shape.experts == 0) shape.experts = preset.experts;
   if (shape.topk == 0) shape.topk = preset.topk;
   if (shape.hidden != preset.hidden || shape.experts != preset.experts || shape.topk != preset.topk) chosen.preset = "";
-  if (chosen.trace) {
-    require(chosen.trace->experts <= shape.experts, "{} of {} names expert {}, but there are only {}. Raise --experts.",
-            chosen.trace->largestAt, chosen.trace->name, chosen.trace->experts - 1, shape.experts);
+  for (const auto& trace : {chosen.trace, chosen.fit}) {
+    if (!trace) continue;
+    require(trace->experts <= shape.experts, "{} of {} names expert {}, but there are only {}. Raise --experts.",
+            trace->largestAt, trace->name, trace->experts - 1, shape.experts);
   }
   shape.lowLatency = options.algorithm == "ll";
   shape.expertMajor = options.layout == "expert-major";
+  setPlacement(shape, options);
   shape.packedScales = shape.quantization == LANEWAY_QUANT_FP8_BLOCK128_UE8M0;
   require(options.layout != (shape.lowLatency ? "flat" : "rank-major"), "--algorithm {} has no {} layout.",
           options.algorithm, options.layout);
@@ -162,6 +178,10 @@ void CaseOptions::declareIn(CLI::App& app) {
       ->capture_default_str();
   app.add_option("--layout", layout, "How received rows lie: flat for ht and rank-major for ll, unless given")
       ->check(CLI::IsMember({"flat", "rank-major", "expert-major"}));
+  app.add_option("--replicas", replicas, "Place the experts by a table, with this many spare slots a rank for replicas")
+      ->check(CLI::Range(0, kMaxSlots));
+  app.add_option("--sum", sum, "How an expert-major combine adds: invariant with replicas, else by-rank, unless given")
+      ->check(CLI::IsMember({"invariant", "by-rank"}));
   app.add_flag("--send-only", chosen.sendOnly, "ll: split each call in two with ncclEpComplete");
   app.add_flag("--masks", chosen.masks, "ll: enable masks");
   addFormatFlags(app, chosen.shape.quantization,
@@ -174,6 +194,31 @@ void CaseOptions::declareIn(CLI::App& app) {
       ->capture_default_str();
   app.add_option("--seed", chosen.seed, "Of the routing and the data")->capture_default_str();
   app.add_flag("--json", json, "Print a line of JSON for each case in place of a table");
+}
+
+void CaseOptions::declareTracesIn(CLI::App& app) {
+  const CLI::Validator named([](const std::string& path) { return path.empty() ? "the path is empty" : ""; }, "");
+  app.add_option("--routing", routing, "A trace of expert ids in place of a seeded routing: CSV, JSON or .npy")
+      ->check(named)
+      ->excludes("--skew");
+  app.add_option("--fit", fit, "Choose the table for this trace, and not for the routing that it is judged on")
+      ->check(named)
+      ->needs("--replicas")
+      ->needs("--routing");
+  app.add_option("--id-columns", idColumns, "The traces' columns of ids, by name or by number from 1, as in e0,e1")
+      ->delimiter(',')
+      ->needs("--routing");
+}
+
+void CaseOptions::readTraces(bool quiet) {
+  for (const auto& [path, into] : {std::pair(routing, &chosen.trace), {fit, &chosen.fit}}) {
+    if (path.empty()) continue;
+    const Trace& trace = *(*into = std::make_shared<Trace>(readTrace(path, idColumns)));
+    if (quiet) continue;
+    printTo(stderr, "Read {} tokens at top-{}, with ids below {}, from {}.\n", trace.tokens(), trace.topk,
+            trace.experts,
+            trace.columns.empty() ? "all columns" : formatted("the columns {}", fmt::join(trace.columns, ", ")));
+  }
 }
 
 void CaseOptions::declareMachineIn(CLI::App& app) {

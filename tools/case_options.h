@@ -28,11 +28,19 @@ struct CaseOptions {
   std::string algorithm = "ht";
   std::string layout;
   std::string dtype = "bf16";
+  int replicas = -1;  // then there is no table
+  std::string sum;
+  std::string routing;
+  std::string fit;
+  Cells idColumns;
   int teamSize = 0;
   int gpuSms = 132;
   bool json = false;
 
   void declareIn(CLI::App& app);
+  // For the commands that route a batch. `readTraces` says on stderr what it has read, unless it is `quiet`.
+  void declareTracesIn(CLI::App& app);
+  void readTraces(bool quiet);
   // For the commands that model a machine instead of asking it.
   void declareMachineIn(CLI::App& app);
   int modelledTeamSize(int ranks) const;

@@ -18,6 +18,7 @@ namespace {
 
 void declarePlan(CLI::App& app, CaseOptions& cases, PlanOptions& options) {
   cases.declareIn(app);
+  cases.declareTracesIn(app);
   cases.declareMachineIn(app);
   app.add_option("--nvlink", options.nvlinkSpeed, "GB/s that a rank can send over NVLink: LANEWAY_LINK_GBPS, or 370")
       ->check(between(0.001, 1e6));
@@ -29,7 +30,8 @@ void declarePlan(CLI::App& app, CaseOptions& cases, PlanOptions& options) {
       ->capture_default_str();
 }
 
-void plan(const CaseOptions& cases, PlanOptions options) {
+void plan(CaseOptions& cases, PlanOptions options) {
+  cases.readTraces(/*quiet=*/false);
   std::vector<std::string> reports;
   cases.cases(/*emulated=*/false, /*quiet=*/false, [&](const Case& chosen) {
     static_cast<Case&>(options) = chosen;
@@ -70,7 +72,7 @@ int run(int count, char** words) {
   BenchCommand bench(*benchApp);
   CaseOptions planCases;
   PlanOptions planOptions;
-  CLI::App* planApp = app.add_subcommand("plan", "Model a shape on a cluster: memory, bytes and time. Needs no GPU");
+  CLI::App* planApp = app.add_subcommand("plan", "Model a shape on a cluster: memory, bytes, time and balance. Needs no GPU");
   declarePlan(*planApp, planCases, planOptions);
   bool emulate = false;
   CLI::App* demoApp = app.add_subcommand("demo", "Run one MoE layer on 4 ranks, on the GPU if there is one");

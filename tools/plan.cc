@@ -5,6 +5,7 @@
 #include "engine/api/compatibility.h"
 #include "engine/ll/buffer_plan.h"
 #include "runtime/error.h"
+#include "tools/balance.h"
 #include "tools/time_model.h"
 
 namespace laneway {
@@ -15,9 +16,16 @@ constexpr int kFormatVersion = 1;
 GroupConfig configFor(const PlanOptions& options) {
   const Wiring wiring{options.shape.ranks, options.teamSize, NCCL_GIN_TYPE_GDAKI, NCCL_GIN_TYPE_GDAKI};
   Settings settings;
-  GroupConfig config = resolveGroupConfig(options.groupConfig(), wiring, modelledGpu(options.gpuSms), settings);
+  GroupConfig config = options.resolve(wiring, modelledGpu(options.gpuSms), settings);
   if (options.nvlinkSpeed != 0) config.link.gbPerS = std::clamp(options.nvlinkSpeed, kSlowestLink, kFastestLink);
   return config;
+}
+
+// With all ranks' batches the figures are those of `laneway bench`. Those of the first give the bytes to three digits,
+// in a fraction of a second.
+int ranksToSample(const Shape& shape) {
+  constexpr int64_t kMostIds = 1 << 21;
+  return static_cast<int>(std::clamp<int64_t>(kMostIds / shape.tokens / shape.topk, 1, shape.ranks));
 }
 
 struct Plan {
@@ -33,7 +41,10 @@ struct Plan {
     requireUsage(inboxBytes <= kMaxInboxBytes, "a handle would need buffers of {} bytes, but the limit is {}.",
                  inboxBytes, kMaxInboxBytes);
     handleBytes = algorithm->handleBytes(shape);
-    traffic = modelTraffic(options, config);
+    const Workload routed = options.routing(sampledRanks);
+    traffic = modelTraffic(options, config, routed);
+    balance = Balance(routed);
+    if (sampledRanks == options.shape.ranks) balance.overTrace = balanceOverTrace(options, routed);
   }
 
   uint64_t bufferBytes() const {
@@ -53,7 +64,9 @@ struct Plan {
   LinkModel link;
   uint64_t inboxBytes = 0;
   uint64_t handleBytes = 0;
+  int sampledRanks = ranksToSample(options.shape);
   Traffic traffic;
+  Balance balance;
 };
 
 }  // namespace
@@ -82,11 +95,16 @@ std::string planAsTable(const PlanOptions& options) {
                       std::max(plan.nvlinkUs(step), plan.networkUs(step)),
                       predicted ? formatted("{:.0f}", *predicted) : "-");
   }
+  text += "\n" + plan.balance.table(options.shape);
+  if (plan.sampledRanks < config.ranks) {
+    text += formatted("Only the first {} ranks' tokens were counted, and fewer tokens look less even.\n",
+                      plan.sampledRanks);
+  }
   return text + formatted(
-                    "\nThis is a model, not a measurement: the bytes of a seeded routing, at {:g} GB/s of NVLink and "
+                    "\nThis is a model, not a measurement: the bytes of {}, at {:g} GB/s of NVLink and "
                     "{:g} GB/s of network a rank.\nThe prediction, for high throughput in one team, adds an H100's "
                     "SMs, the rings and a round trip of {:g} us. Congestion is left out.\n",
-                    plan.link.gbPerS, options.networkSpeed, plan.link.roundTripUs);
+                    options.trace ? "the trace's first batch" : "a seeded routing", plan.link.gbPerS, options.networkSpeed, plan.link.roundTripUs);
 }
 
 std::string planAsJson(const PlanOptions& options) {
@@ -106,7 +124,8 @@ std::string planAsJson(const PlanOptions& options) {
                {"nvlink_gb_per_s", plan.link.gbPerS},
                {"round_trip_us", plan.link.roundTripUs},
                {"network_gb_per_s", options.networkSpeed},
-               {"sampled_ranks", plan.traffic.sampledRanks}});
+               {"sampled_ranks", plan.sampledRanks}});
+  plan.balance.addTo(json);
   for (const Step step : stepsOf(options.shape)) {
     const LinkBytes& bytes = plan.traffic.bytes[step];
     json[kStepNames[step]] = {{"nvlink_bytes", bytes.nvlink},
@@ -116,7 +135,7 @@ std::string planAsJson(const PlanOptions& options) {
                               {"network_us", plan.networkUs(step)}};
     if (const auto predicted = plan.predictedUs(step)) json[kStepNames[step]]["predicted_us"] = *predicted;
   }
-  return json.dump() + "\n";
+  return asLine(json);
 }
 
 }  // namespace laneway

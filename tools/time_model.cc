@@ -24,16 +24,18 @@ struct Bounds {
   }
 };
 
-// What one rank does for each token of its batch, on average.
+// What one rank does for each token of its batch, on average. In an invariant combine each row arrives on its own.
 struct Work {
-  Work(const Case& chosen, const Traffic& traffic)
-      : remote(traffic.remoteArrivals / chosen.tokens),
-        arrivals(remote * chosen.shape.ranks / std::max(chosen.shape.ranks - 1, 1)),
-        rows(chosen.shape.expertMajor ? chosen.shape.topk : arrivals) {}
+  Work(const Case& chosen, const Traffic& traffic, bool eachRow)
+      : remote((eachRow ? traffic.remoteRows : traffic.remoteArrivals) / chosen.tokens),
+        arrivals(eachRow ? traffic.rows / chosen.tokens : remote * chosen.shape.ranks / std::max(chosen.shape.ranks - 1, 1)),
+        rows(chosen.shape.expertMajor ? traffic.rows / chosen.tokens : arrivals),
+        jobs(traffic.remoteArrivals / chosen.tokens) {}
 
   double remote;    // tokens that arrive over the link
   double arrivals;  // with the rank's own
   double rows;
+  double jobs;  // for other ranks: one for all of a token's rows
 };
 
 double portUs(double storedBytes, double loadedBytes) {
@@ -60,7 +62,7 @@ Bounds combineBounds(const ht::PipePlan& pipe, const Work& work, double tripUs) 
   const double record = pipe.tiling.tileBytes;
   // For each row of a term but the first. A bundle does not share this time.
   const double addUs = 2.3 + record / 6000;
-  const double pushing = work.remote * (kPushUs + tripUs) / pipe.slots.bundle + (work.rows - work.arrivals) * addUs;
+  const double pushing = work.jobs * (kPushUs + tripUs) / pipe.slots.bundle + (work.rows - work.arrivals) * addUs;
   return {.ports = portUs((1 + work.remote) * record, (work.rows + work.arrivals) * record),
           .producers = pushing / pipe.crew.producers,
           .consumers = kPassUs * (1 + record / kPassBytes) / pipe.crew.consumers,
@@ -72,16 +74,16 @@ Bounds combineBounds(const ht::PipePlan& pipe, const Work& work, double tripUs) 
 double predictUs(Step step, const Case& chosen, const ht::Plan& group, const Traffic& traffic, const LinkModel& link) {
   const Shape& shape = chosen.shape;
   const bool dispatches = step == kDispatchStep;
-  const ht::CallShape call{
-      .rows = dispatches ? dispatchedRows(shape) : RowSizes{static_cast<uint32_t>(shape.rowBytes())},
-      .topk = shape.topk,
-      .entry = dispatches ? Entry::kDispatch : Entry::kCombineBf16,
-      .tokens = chosen.tokens,
-      .expertMajor = shape.expertMajor};
+  ht::CallShape call = combinedShape(chosen);
+  if (dispatches) {
+    call.rows = dispatchedRows(shape);
+    call.entry = Entry::kDispatch;
+  }
   const ht::PipePlan pipe = dispatches ? ht::planDispatch(group, call).pipe : ht::planCombine(group, call).pipe;
   const int lanes = dispatches ? group.config.sms.dispatch : group.config.sms.combine;
   const double steps = 1.0 * divideUp(chosen.tokens, lanes) * pipe.tiling.tiles;
-  Bounds bounds = (dispatches ? dispatchBounds : combineBounds)(pipe, Work(chosen, traffic), link.roundTripUs);
+  const Work work(chosen, traffic, /*eachRow=*/!dispatches && shape.sumsAtHome());
+  Bounds bounds = (dispatches ? dispatchBounds : combineBounds)(pipe, work, link.roundTripUs);
   bounds.link = traffic.bytes[step].nvlink / steps / (link.gbPerS * 1000 * (dispatches ? kLoadsShare : 1));
   const double fillingUs = dispatches ? 18 : 26;
   return fillingUs + 2 * link.roundTripUs + steps * bounds.joined();

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "engine/ll/buffer_plan.h"
-#include "tools/workload/router.h"
+#include "tools/workload/placement.h"
 
 namespace laneway {
 namespace {
@@ -16,39 +16,59 @@ struct Visits {
   double offRail = 0;    // (token, rank) that is neither the home nor its relay
   double teammates = 0;  // (token, rank) in the home's team, without the home
   double remote = 0;     // (token, rank) in other teams
-  double teammateColumns = 0;
-  double remoteColumns = 0;
+  // The same for (token, slot), and all of those.
+  double offRailRows = 0;
+  double teammateRows = 0;
+  double remoteRows = 0;
+  double rows = 0;
 };
 
-Visits countVisits(const Case& chosen, int teamSize, int homes) {
-  const Shape& shape = chosen.shape;
-  std::mt19937_64 random(chosen.seed);
-  Router router(shape, random);
-  Visits visits;
-  for (int home = 0; home < homes; ++home) {
-    const std::vector<int64_t> ids = router.nextBatch();
-    for (size_t token = 0; token < static_cast<size_t>(chosen.tokens); ++token) {
-      std::set<int> ranks{home};
-      std::set<int> teams{home / teamSize};
-      for (const int64_t id : std::span(ids).subspan(token * shape.topk, shape.topk)) {
-        const int rank = shape.rankOf(id);
-        const bool near = rank / teamSize == home / teamSize;
-        if (rank != home) ++(near ? visits.teammateColumns : visits.remoteColumns);
-        if (teams.insert(rank / teamSize).second) ++visits.teams;
-        if (!ranks.insert(rank).second) continue;
-        ++(near ? visits.teammates : visits.remote);
-        if (rank % teamSize != home % teamSize) ++visits.offRail;
-      }
-    }
+// Low latency gives an expert a row for each column that names it, and high throughput one.
+void addToken(Visits& visits, const Shape& shape, int teamSize, int home, std::span<const int64_t> slots) {
+  std::set<int> ranks{home};
+  std::set<int> teams{home / teamSize};
+  for (auto slot = slots.begin(); slot != slots.end(); ++slot) {
+    const int rank = shape.rankOf(*slot);
+    if (rank < 0 || (!shape.lowLatency && std::find(slots.begin(), slot, *slot) != slot)) continue;
+    const bool near = rank / teamSize == home / teamSize;
+    const bool offRail = rank % teamSize != home % teamSize;
+    ++visits.rows;
+    if (rank != home) ++(near ? visits.teammateRows : visits.remoteRows);
+    if (offRail) ++visits.offRailRows;
+    if (teams.insert(rank / teamSize).second) ++visits.teams;
+    if (!ranks.insert(rank).second) continue;
+    ++(near ? visits.teammates : visits.remote);
+    if (offRail) ++visits.offRail;
   }
-  for (double* count : {&visits.teams, &visits.offRail, &visits.teammates, &visits.remote, &visits.teammateColumns,
-                        &visits.remoteColumns}) {
+}
+
+Visits countVisits(const Workload& routed, int teamSize) {
+  const Shape& shape = routed.shape();
+  const std::vector<std::vector<int64_t>> slots = slotsOf(routed);
+  Visits visits;
+  int homes = 0;
+  for (; homes < shape.ranks && !slots[homes].empty(); ++homes) {
+    for (size_t first = 0; first < slots[homes].size(); first += shape.topk)
+      addToken(visits, shape, teamSize, homes, std::span(slots[homes]).subspan(first, shape.topk));
+  }
+  for (double* count : {&visits.teams, &visits.offRail, &visits.teammates, &visits.remote, &visits.offRailRows,
+                        &visits.teammateRows, &visits.remoteRows, &visits.rows}) {
     *count /= homes;
   }
   return visits;
 }
 
 double pickBytes(const Case& chosen) { return 1.0 * sizeof(uint64_t) * chosen.tokens * chosen.shape.topk; }
+
+// An invariant sum sends every row to the relay and on to the home, in tiles behind the numbers of their columns.
+LinkBytes highThroughputCombine(const Case& chosen, const ht::Plan& plan, const Visits& visits) {
+  const auto row = static_cast<double>(chosen.shape.rowBytes());
+  if (!chosen.shape.sumsAtHome()) return {visits.offRail * row, visits.teams * row, visits.teams * row};
+  const ht::PipePlan pipe = ht::planCombine(plan, combinedShape(chosen)).pipe;
+  const double tile =
+      visits.teams * ht::columnNumbersBytes(chosen.shape.topk) + visits.remoteRows * pipe.ring.recordBytes;
+  return {visits.offRailRows * row, pipe.tiling.tiles * tile, visits.remoteRows * row};
+}
 
 PerStep<LinkBytes> highThroughput(const Case& chosen, const ht::Plan& plan, const Visits& visits) {
   const GroupConfig& config = plan.config;
@@ -60,16 +80,17 @@ PerStep<LinkBytes> highThroughput(const Case& chosen, const ht::Plan& plan, cons
   const double words =
       1.0 * blocks * blocks * (config.localExperts() + 1) + std::max(kMaxWarps / config.ranks, 1) * bitmapWords;
   const double manifests = 1.0 * blocks * config.teamSize * plan.window.route.manifestWords;
+  // For quotas, every rank's count of each expert goes to every team. Inside one such words are flags.
+  const double loads = chosen.shape.splitsByBatch() ? 1.0 * sizeof(uint64_t) * config.experts : 0;
   const LinkBytes route{.nvlink = (config.ranks - config.teams()) * words * sizeof(uint32_t) +
                                   visits.offRail * pickBytes(chosen) / chosen.tokens,
-                        .network = (config.teams() - 1) * (pickBytes(chosen) + manifests * sizeof(uint32_t))};
+                        .network = (config.teams() - 1) * (pickBytes(chosen) + manifests * sizeof(uint32_t) + loads)};
   const RowSizes rows = dispatchedRows(chosen.shape);
   const ht::Tiling tiling = ht::planDispatch(plan, {rows, chosen.shape.topk, Entry::kDispatch}).pipe.tiling;
   const double record = 1.0 * tiling.tiles * tiling.weightsOffset + tiling.weightBytes;
-  const auto row = static_cast<double>(chosen.shape.rowBytes());
   return {route,
           {visits.offRail * record, visits.teams * record, visits.teams * (rows.bytes + rows.scaleBytes)},
-          {visits.offRail * row, visits.teams * row, visits.teams * row}};
+          highThroughputCombine(chosen, plan, visits)};
 }
 
 LinkBytes lowLatencyDispatch(const Case& chosen, const GroupConfig& config, const Visits& visits) {
@@ -77,7 +98,7 @@ LinkBytes lowLatencyDispatch(const Case& chosen, const GroupConfig& config, cons
   const ll::DispatchPlan plan = ll::planDispatch(config, {chosen.shape.expertMajor, chosen.shape.topk, 1}, rows);
   const double row = rows.bytes + rows.scaleBytes;
   const double record = plan.scales.recordOffset + rows.scaleBytes;
-  const double counts = 1.0 * sizeof(int32_t) * (chosen.shape.expertMajor ? config.localExperts() : 1);
+  const double counts = 1.0 * sizeof(int32_t) * ll::countWords(chosen.shape.expertMajor ? config.localExperts() : 1, config.tables);
   const unsigned lanes = config.sms.dispatch;
   const double shares = config.acrossTeams() ? 1 : 1 << ll::shareBitsFor(chosen.tokens, config.sms.dispatch);
   const double toTeammates = (config.teamSize - 1) * (shares * pickBytes(chosen) + lanes * counts);
@@ -96,8 +117,8 @@ LinkBytes lowLatencyDispatch(const Case& chosen, const GroupConfig& config, cons
 
 LinkBytes lowLatencyCombine(const Shape& shape, const Visits& visits) {
   const auto row = static_cast<double>(shape.rowBytes());
-  const double network = row * (shape.expertMajor ? visits.remoteColumns : visits.remote);
-  return {row * (shape.expertMajor ? visits.teammateColumns : visits.teammates), network, network};
+  const double network = row * (shape.expertMajor ? visits.remoteRows : visits.remote);
+  return {row * (shape.expertMajor ? visits.teammateRows : visits.teammates), network, network};
 }
 
 }  // namespace
@@ -107,15 +128,22 @@ RowSizes dispatchedRows(const Shape& shape) {
   return RowSizes::quantized(static_cast<FormatId>(shape.dispatchedAs()), shape.hidden);
 }
 
-Traffic modelTraffic(const Case& chosen, const GroupConfig& config) {
-  // Enough for three digits, in a fraction of a second.
-  constexpr int64_t kMostIds = 1 << 21;
-  const Shape& shape = chosen.shape;
-  const auto homes = static_cast<int>(std::clamp<int64_t>(kMostIds / shape.tokens / shape.topk, 1, shape.ranks));
-  const Visits visits = countVisits(chosen, config.teamSize, homes);
-  const double arrivals = visits.teammates + visits.remote;
-  if (!shape.lowLatency) return {highThroughput(chosen, ht::Plan(config), visits), arrivals, homes};
-  return {{LinkBytes{}, lowLatencyDispatch(chosen, config, visits), lowLatencyCombine(shape, visits)}, arrivals, homes};
+ht::CallShape combinedShape(const Case& chosen) {
+  return {.rows = {static_cast<uint32_t>(chosen.shape.rowBytes())},
+          .topk = chosen.shape.topk,
+          .entry = Entry::kCombineBf16,
+          .tokens = chosen.tokens,
+          .expertMajor = chosen.shape.expertMajor};
+}
+
+Traffic modelTraffic(const Case& chosen, const GroupConfig& config, const Workload& routed) {
+  const Visits visits = countVisits(routed, config.teamSize);
+  return {.bytes = chosen.shape.lowLatency ? PerStep<LinkBytes>{LinkBytes{}, lowLatencyDispatch(chosen, config, visits),
+                                                                lowLatencyCombine(chosen.shape, visits)}
+                                           : highThroughput(chosen, ht::Plan(config), visits),
+          .remoteArrivals = visits.teammates + visits.remote,
+          .rows = visits.rows,
+          .remoteRows = visits.teammateRows + visits.remoteRows};
 }
 
 }  // namespace laneway

@@ -16,12 +16,17 @@ struct LinkBytes {
 struct Traffic {
   PerStep<LinkBytes> bytes;
   double remoteArrivals = 0;  // tokens that come to a rank from the others
-  int sampledRanks = 0;       // whose batches were drawn; with all of them the bytes are those of `laneway bench`
+  double rows = 0;  // that a rank's experts compute
+  double remoteRows = 0;  // of those, for the other ranks' tokens
 };
 
 // A dispatched row and its scales.
 RowSizes dispatchedRows(const Shape& shape);
 
-Traffic modelTraffic(const Case& chosen, const GroupConfig& config);
+// A plain forward combine of the case's batch.
+ht::CallShape combinedShape(const Case& chosen);
+
+// The means are over the ranks that have tokens in `routed`, which is the case's routing.
+Traffic modelTraffic(const Case& chosen, const GroupConfig& config, const Workload& routed);
 
 }  // namespace laneway

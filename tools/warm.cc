@@ -36,7 +36,7 @@ int WarmCommand::warm(const Case& chosen, const std::filesystem::path& cache) co
       if (teamSize < ranks && !supportsGin(headers.version, gin)) continue;
       Settings settings;
       const auto algorithm =
-          algorithmFor(resolveGroupConfig(chosen.groupConfig(), {ranks, teamSize, gin, gin, headers.version},
+          algorithmFor(chosen.resolve({ranks, teamSize, gin, gin, headers.version},
                                           modelledGpu(cases_.gpuSms, architecture_), settings));
       for (const std::string& warning : settings.warnings()) logWarningOnce(warning);
       const Cubins cubins(algorithm->plan(), cache);

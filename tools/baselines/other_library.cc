@@ -179,6 +179,10 @@ std::string OtherLibrary::version() const {
 
 std::unique_ptr<Contender> runWith(const OtherLibrary& library, const Rank& rank, Layer& layer,
                                    const ncclEpGroupConfig_t& config, bool countersInDispatch) {
+  const Shape& shape = layer.workload().shape();
+  if (shape.takesTables()) throw Refusal("nccl_ep.h has no call for a placement table");
+  if (shape.slots() != shape.experts)
+    throw Refusal(formatted("NCCL EP cannot share {} experts evenly among {} ranks", shape.experts, shape.ranks));
   auto contender = std::make_unique<OtherContender>(library, rank, layer, countersInDispatch);
   contender->start(config);
   return contender;

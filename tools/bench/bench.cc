@@ -15,7 +15,7 @@ namespace {
 class OwnContender : public Contender {
  public:
   OwnContender(Rank& rank, Layer& layer, const ncclEpGroupConfig_t& config)
-      : layer_(layer), group_(createGroup(rank, config)), handle_(initHandle(group_, layer.workload().shape())) {
+      : layer_(layer), group_(createGroup(rank, config, groupOptionsFor(layer.workload().shape()))), handle_(initHandle(group_, layer.workload().shape())) {
     rank.teams.resize(rank.ranks());
     for (int peer = 0; peer < rank.ranks(); ++peer)
       expectSuccess(lanewayGetTeam(group_.get(), peer, &rank.teams[peer]));
@@ -43,11 +43,11 @@ class OwnContender : public Contender {
   OwnedHandle handle_;
 };
 
-double payloadBytes(const Workload& workload) {
-  const Shape& shape = workload.shape();
+double payloadBytes(const Workload& placed) {
+  const Shape& shape = placed.shape();
   size_t arrivals = 0;
   for (int home = 0; home < shape.ranks; ++home) {
-    for (int token = 0; token < workload.batch(home); ++token) arrivals += workload.ranksOf(home, token).size();
+    for (int token = 0; token < placed.batch(home); ++token) arrivals += placed.ranksOf(home, token).size();
   }
   return static_cast<double>(arrivals * shape.rowBytes()) / shape.ranks;
 }
@@ -57,7 +57,8 @@ class CaseRun {
   CaseRun(Rank& rank, const Machine& machine, const Case& chosen, const BenchOptions& options)
       : rank_(rank), machine_(machine), options_(options), workload_(chosen.workload()), result_{.chosen = chosen} {
     result_.chosen.shape = workload_.shape();
-    result_.payloadBytes = payloadBytes(workload_);
+    result_.payloadBytes = payloadBytes(workload_.inSlots());
+    result_.balance = Balance(workload_);
   }
 
   BenchResult run() {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "emulator/control.h"
+#include "tools/balance.h"
 #include "tools/bench/scale_model.h"
 #include "tools/bench/score.h"
 
@@ -40,7 +41,7 @@ struct Machine {
   int smsPerRank = 0;  // that each can use while the others do too
 };
 
-// In the scale model the SMs and the payload are those of a whole rank, and the memory is that of the eighth.
+// In the scale model the SMs and the payload are those of a whole rank, and the memory and the balance are those of the eighth.
 struct BenchResult {
   Case chosen;
   int teamSize = 0;
@@ -51,6 +52,7 @@ struct BenchResult {
   double payloadBytes = 0;
   uint64_t bufferBytes = 0;
   int compiledPrograms = 0;
+  Balance balance{};
   Score laneway{};
   std::optional<double> firstFlagUs{};  // of a dispatch with a signal, on a GPU
   std::vector<Score> baselines{};

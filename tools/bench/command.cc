@@ -1,7 +1,5 @@
 #include "tools/bench/command.h"
 
-#include <fmt/ranges.h>
-
 #include <CLI/CLI.hpp>
 #include <set>
 
@@ -73,11 +71,7 @@ class Printer {
 BenchCommand::BenchCommand(CLI::App& app) {
   app.footer("The ranks are threads, dealt over the visible GPUs. Under torchrun, mpirun or srun each process is one.");
   cases_.declareIn(app);
-  app.add_option("--routing", routing_, "A trace of expert ids in place of a seeded routing: CSV, JSON or .npy")
-      ->excludes("--skew");
-  app.add_option("--id-columns", idColumns_, "The trace's columns of ids, by name or by number from 1, as in e0,e1")
-      ->delimiter(',')
-      ->needs("--routing");
+  cases_.declareTracesIn(app);
   declareModes(app);
   declareBaselines(app);
   declareLinks(app);
@@ -159,21 +153,12 @@ void BenchCommand::declareBaselines(CLI::App& app) {
   app.add_option("--bytes", sizes_,
                  "Time only --one-sided or --all-to-all, with this much for each rank. Takes 1K..16M")
       ->delimiter(',')
-      ->excludes("--against", "--floor", "--routing", "--tokens", "--preset", "--skew");
-}
-
-void BenchCommand::readRouting() {
-  const auto trace = std::make_shared<Trace>(readTrace(routing_, idColumns_));
-  cases_.chosen.trace = trace;
-  if (!hasRankZero()) return;
-  printTo(stderr, "Read {} tokens at top-{}, with ids below {}, from {}.\n", trace->tokens(), trace->topk,
-          trace->experts,
-          trace->columns.empty() ? "all columns" : formatted("the columns {}", fmt::join(trace->columns, ", ")));
+      ->excludes("--against", "--floor", "--routing", "--tokens", "--preset", "--skew", "--replicas", "--sum");
 }
 
 void BenchCommand::run() {
   prepareMachine();
-  if (!routing_.empty()) readRouting();
+  cases_.readTraces(/*quiet=*/!hasRankZero());
   const Device device(0);
   if (!report_.empty()) return runSurvey();
   sizes_.empty() ? runCases() : runSizes();
@@ -231,7 +216,7 @@ void BenchCommand::adjust(Case& chosen) const {
     chosen.sms = onEmulator() ? kUsualSms : smsPerRank();
   Settings settings;
   const Case part = runnable(chosen, Device(0).limits());
-  const GroupConfig config = resolveGroupConfig(part.groupConfig(), {shape.ranks}, Device(0).limits(), settings);
+  const GroupConfig config = part.resolve({shape.ranks}, Device(0).limits(), settings);
   require(onEmulator() || config.sms.largest() <= smsPerRank(),
           "{} ranks share a GPU, so each can have only {} SMs. Lower --sms.", roommates(), smsPerRank());
   requireFreeMemory(tensorBytes(part.shape, options_.baselines) * (onEmulator() ? shape.ranks : roommates()),

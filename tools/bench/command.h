@@ -17,7 +17,6 @@ class BenchCommand {
   void declareBaselines(CLI::App& app);
   void declareLinks(CLI::App& app);
   void prepareMachine();
-  void readRouting();
   void adjust(Case& chosen) const;
   std::vector<Case> cases() const;
   void runCases();
@@ -30,8 +29,6 @@ class BenchCommand {
 
   CaseOptions cases_;
   BenchOptions options_;
-  std::string routing_;
-  Cells idColumns_;
   std::vector<std::string> sizes_;
   std::string root_;
   std::string report_;

@@ -76,9 +76,6 @@ Json scaleModelAsJson(const BenchResult& result) {
 
 }  // namespace
 
-// A trace's name need not be UTF-8.
-std::string asLine(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n"; }
-
 double rowMapBytes(const BenchResult& result, Step step) {
   const auto& links = result.traffic[step];
   uint64_t bytes = 0;
@@ -96,6 +93,7 @@ Json asObject(const Machine& machine, const BenchResult& result, const Rounds& r
                {"payload_bytes", result.payloadBytes},
                {"buffer_bytes", result.bufferBytes},
                {"compiled_programs", result.compiledPrograms}});
+  result.balance.addTo(json);
   json.update(scoreAsJson(machine, result.laneway, result));
   if (machine.emulated) {
     for (const Step step : stepsOf(result.chosen.shape)) {

@@ -7,9 +7,8 @@ namespace laneway {
 
 constexpr int kBenchFormatVersion = 1;
 
-// The two halves of `asJson`, for a caller that adds keys.
+// What `asJson` writes, for a caller that adds keys.
 nlohmann::ordered_json asObject(const Machine& machine, const BenchResult& result, const Rounds& rounds);
-std::string asLine(const nlohmann::ordered_json& json);
 
 // From the emulator: the entries of the row map that a rank reads and writes in a step, as the mean over the ranks.
 double rowMapBytes(const BenchResult& result, Step step);

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "engine/core/group_config.h"
 #include "jit_templates/rows/format.h"
 #include "runtime/error.h"
 #include "tools/baselines/paced_copy.h"
@@ -15,7 +14,26 @@ namespace {
 
 SmBudget smsOf(const Case& chosen, const DeviceLimits& device) {
   Settings settings;
-  return resolveGroupConfig(chosen.groupConfig(), {.ranks = chosen.shape.ranks, .gpus = 1}, device, settings).sms;
+  return chosen.resolve({.ranks = chosen.shape.ranks, .gpus = 1}, device, settings).sms;
+}
+
+// The most that a rank sends or receives, if a token has a row for each other rank or for each slot on one.
+size_t busiestRows(const Workload& placed, bool eachSlot) {
+  const Shape& shape = placed.shape();
+  std::vector<size_t> sent(shape.ranks);
+  std::vector<size_t> received(shape.ranks);
+  for (int home = 0; home < shape.ranks; ++home) {
+    for (int token = 0; token < placed.batch(home); ++token) {
+      std::set<int64_t> met;
+      for (const int64_t slot : placed.ids(home, token)) {
+        const int rank = shape.rankOf(slot);
+        if (rank < 0 || rank == home || !met.insert(eachSlot ? slot : rank).second) continue;
+        ++sent[home];
+        ++received[rank];
+      }
+    }
+  }
+  return std::max(std::ranges::max(sent), std::ranges::max(received));
 }
 
 }  // namespace
@@ -44,21 +62,10 @@ Case runnable(const Case& chosen, const DeviceLimits& device) {
 
 PerStep<size_t> busiestBytes(const Workload& workload) {
   const Shape& shape = workload.shape();
-  std::vector<size_t> sent(shape.ranks);
-  std::vector<size_t> received(shape.ranks);
-  for (int home = 0; home < shape.ranks; ++home) {
-    for (int token = 0; token < workload.batch(home); ++token) {
-      for (const int rank : workload.ranksOf(home, token)) {
-        if (rank == home) continue;
-        ++sent[home];
-        ++received[rank];
-      }
-    }
-  }
-  const size_t rows = std::max(std::ranges::max(sent), std::ranges::max(received));
+  const Workload placed = workload.inSlots();
   const RowSizes dispatched = dispatchedRows(shape);
-  return {0, rows * (dispatched.bytes + dispatched.scaleBytes),
-          rows * combinedBytes(static_cast<FormatId>(shape.combinedAs), static_cast<uint32_t>(shape.rowBytes()))};
+  return {0, busiestRows(placed, /*eachSlot=*/false) * (dispatched.bytes + dispatched.scaleBytes),
+          busiestRows(placed, shape.sumsAtHome()) * combinedBytes(static_cast<FormatId>(shape.combinedAs), static_cast<uint32_t>(shape.rowBytes()))};
 }
 
 SelfCheck checkLink(const Rank& rank, const Pacing& pacing) {

@@ -127,17 +127,17 @@ std::string memoryAndStartup(const Machine& machine, const BenchResult& result) 
   return text;
 }
 
-std::string caseCells(const auto& model, const auto& skew, const auto& sms, const auto& tokens) {
-  return formatted("{:<17}{:>5}{:>5}{:>8}  ", model, skew, sms, tokens);
+std::string caseCells(const auto& model, const auto& skew, const auto& sms, const auto& tokens, const auto& imbalance) {
+  return formatted("{:<17}{:>5}{:>5}{:>8}{:>14}  ", model, skew, sms, tokens, imbalance);
 }
 
 }  // namespace
 
 std::string asTable(const Machine& machine, const BenchResult& result, const Rounds& rounds) {
-  return formatted("{}, {} SMs for dispatch and {} for combine\n{}{}\nEvery row was checked.\n\n{}{}{}{}",
+  return formatted("{}, {} SMs for dispatch and {} for combine\n{}{}\nEvery row was checked.\n\n{}{}\n{}{}{}",
                    ranksOn(machine, result.teamSize), result.dispatchSms, result.combineSms, result.chosen.describe(),
                    graphWords(rounds), machine.emulated ? trafficTable(result) : timeTable(result),
-                   comparison(machine, result),
+                   comparison(machine, result), result.balance.table(result.chosen.shape),
                    result.chosen.scaleModel ? linkLines(result) : memoryAndStartup(machine, result),
                    caveat(machine, result.chosen.scaleModel));
 }
@@ -145,7 +145,7 @@ std::string asTable(const Machine& machine, const BenchResult& result, const Rou
 std::string sweepHeading(const Machine& machine, const BenchResult& first, const Rounds& rounds) {
   return formatted("{}, {}, {}{}\nEvery row is checked. {}\n{}{}", ranksOn(machine, first.teamSize),
                    dtypeName(first.chosen.shape.dtype), first.chosen.mode(), graphWords(rounds),
-                   caveat(machine, first.chosen.scaleModel), caseCells("model", "skew", "SMs", "tokens"),
+                   caveat(machine, first.chosen.scaleModel), caseCells("model", "skew", "SMs", "tokens", "imbalance"),
                    scoreHeading(machine, first.chosen));
 }
 
@@ -155,8 +155,11 @@ std::string sweepLines(const Machine& /*machine*/, const BenchResult& result) {
   const std::string model =
       chosen.preset.empty() ? formatted("{}, {} of {}", shape.hidden, shape.topk, shape.experts) : chosen.preset;
   std::string text = chosen.linkWords().empty() ? "" : chosen.linkWords() + ":\n";
-  text += caseCells(model, shape.skew, result.dispatchSms, chosen.tokens) + scoreCells(result.laneway, result);
-  for (const Score& score : result.baselines) text += caseCells("", "", "", "") + scoreCells(score, result);
+  const Placed<double> ratio = result.balance.imbalance();
+  const std::string imbalance =
+      formatted("{}{:.2f}", shape.takesTables() ? formatted("{:.2f} to ", ratio.inOrder) : "", ratio.asRun);
+  text += caseCells(model, shape.skew, result.dispatchSms, chosen.tokens, imbalance) + scoreCells(result.laneway, result);
+  for (const Score& score : result.baselines) text += caseCells("", "", "", "", "") + scoreCells(score, result);
   return text;
 }
 
