@@ -15,7 +15,7 @@ namespace moe {
 
 struct Answer {
   std::vector<float> outputs;
-  std::vector<int> lostRanks;
+  Losses losses;
 };
 
 class Batcher {
@@ -66,10 +66,11 @@ class Batcher {
     for (const Request& request : requests) batch.insert(batch.end(), request.tokens.begin(), request.tokens.end());
     cluster.forward(batch);
     unanswered_ -= requests.size();
+    const Losses losses = cluster.losses();
     auto next = batch.begin();
     for (Request& request : requests) {
       const auto first = std::exchange(next, next + std::ssize(request.tokens));
-      request.answer.set_value({{first, next}, cluster.ranksThatAre(/*lost=*/true)});
+      request.answer.set_value({{first, next}, losses});
     }
   }
 

@@ -90,9 +90,14 @@ std::vector<int> Cluster::ranksThatAre(bool lost) const {
   return ranks;
 }
 
+Losses Cluster::losses() const {
+  const std::vector<int> ranks = ranksThatAre(/*lost=*/true);
+  return {ranks, placement_.expertsLostWith(ranks)};
+}
+
 void Cluster::drop(int rank, const char* reason) {
   if (lost_[rank].exchange(true)) return;
-  std::fprintf(stderr, "moe_server: lost rank %d, which %s\n", rank, reason);
+  std::fprintf(stderr, "moe_server: lost rank %d, which %s. Experts without a replica: %zu\n", rank, reason, losses().experts.size());
   if (processes_[rank] != 0) kill(processes_[rank], SIGKILL);
 }
 

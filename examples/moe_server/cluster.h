@@ -7,11 +7,18 @@
 #include <vector>
 
 #include "board.h"
+#include "placement.h"
 
 namespace moe {
 
 // How often a waiting front looks for dead ranks and for Ctrl-C.
 constexpr std::chrono::milliseconds kWatchInterval(50);
+
+// Answers are whole as long as no expert is lost.
+struct Losses {
+  std::vector<int> ranks;
+  std::vector<int> experts;
+};
 
 // For one thread, but for the const members.
 class Cluster {
@@ -28,7 +35,7 @@ class Cluster {
   void forward(std::span<float> tokens);
 
   const Board& board() const { return board_; }
-  std::vector<int> ranksThatAre(bool lost) const;
+  Losses losses() const;
   int64_t batches(bool lowLatency) const { return batches_[lowLatency ? 1 : 0]; }
 
   // Ctrl-Z takes effect only here. In a batch it would stop some ranks while the kernels of others wait for them.
@@ -37,6 +44,7 @@ class Cluster {
  private:
   using Clock = std::chrono::steady_clock;
 
+  std::vector<int> ranksThatAre(bool lost) const;
   void start(int rank);
   void drop(int rank, const char* reason);
   // Returns as soon as a rank is lost, unless `outlastLosses`.
@@ -46,6 +54,7 @@ class Cluster {
 
   const Options& options_;
   const std::atomic<bool>& stopping_;
+  Placement placement_{options_};
   Board& board_;
   std::array<pid_t, kMostRanks> processes_{};  // 0 for a thread, and once it has ended
   std::array<std::atomic<bool>, kMostRanks> lost_{};

@@ -22,7 +22,9 @@ void declare(CLI::App& app, moe::Options& options) {
   number("--layers", options.layers, 1, 256, "MoE layers");
   number("--hidden", options.hidden, 64, 16384, "Numbers in a token, a multiple of 64");
   number("--inner", options.inner, 64, 32768, "An expert's width, a multiple of 64");
-  number("--experts", options.experts, 1, moe::kMostExperts, "In a layer, a multiple of the ranks");
+  number("--experts", options.experts, 1, moe::kMostExperts, "In a layer");
+  number("--spare-slots", options.spareSlots, 0, moe::kMostExperts,
+         "Replicas a rank, which share the load and stand in for a lost rank");
   number("--topk", options.topk, 1, 64, "Experts for each token");
   number("--small-batch", options.smallBatch, 1, 1024, "Tokens a rank, up to which a batch takes low latency");
   number("--large-batch", options.largeBatch, 1, 16384, "The most tokens a rank in high throughput");
@@ -31,7 +33,6 @@ void declare(CLI::App& app, moe::Options& options) {
       if (!holds) throw CLI::ValidationError(rule);
     };
     require(options.hidden % 64 == 0 && options.inner % 64 == 0, "--hidden and --inner must be multiples of 64");
-    require(options.experts % options.ranks == 0, "--experts must be a multiple of --ranks");
     require(options.topk <= options.experts, "--topk must be at most --experts");
     require(options.smallBatch <= options.largeBatch, "--small-batch must be at most --large-batch");
   });

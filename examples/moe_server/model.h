@@ -4,10 +4,11 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "arithmetic.h"
-#include "options.h"
+#include "placement.h"
 
 namespace moe {
 
@@ -19,17 +20,18 @@ constexpr size_t wholeTiles(size_t rows) { return (rows + kTileRows - 1) / kTile
 
 class Model {
  public:
-  Model(const Options& options, int rank, CUstream stream)
+  Model(const Options& options, const Placement& placement, int rank, CUstream stream)
       : options_(options), stream_(stream), arithmetic_(arithmeticOn(stream)) {
     const size_t hidden = options.hidden;
-    const size_t local = options.localExperts();
+    const std::span<const int32_t> own = placement.expertsOn(rank);
     for (size_t layer = 0; layer < options.layers; ++layer) {
       const size_t router = 3 * kMostExperts * layer;
-      const size_t first = router + rank * local;
-      layers_.push_back({makeWeights(router, 1, hidden, options.experts),
-                         makeWeights(first + kMostExperts, local, hidden, 2 * options.inner),
-                         makeWeights(first + 2 * size_t{kMostExperts}, local, options.inner, hidden)});
+      layers_.push_back({makeWeights(router, std::array{0}, hidden, options.experts),
+                         makeWeights(router + kMostExperts, own, hidden, 2 * options.inner),
+                         makeWeights(router + 2 * size_t{kMostExperts}, own, options.inner, hidden)});
     }
+    check(cuMemcpyAsync(reinterpret_cast<CUdeviceptr>(table), reinterpret_cast<CUdeviceptr>(placement.table().data()), placement.table().size_bytes(), stream),
+          "copy the placement");
     read(1);
     route(0, 1);
     runTile(0, 0, 0);
@@ -38,10 +40,10 @@ class Model {
     write(1);
   }
 
-  // Low latency brings a block of rows for each expert, and high throughput whole tiles.
+  // Low latency brings a block of rows for each slot, and high throughput whole tiles.
   size_t blockRows() const { return options_.ranks * options_.smallBatch; }
   size_t capacity() const {
-    const size_t local = options_.localExperts();
+    const size_t local = options_.slots();
     return options_.ranks * options_.largeBatch * std::min(options_.topk, local) + local * kTileRows;
   }
 
@@ -62,8 +64,8 @@ class Model {
   }
 
   // These replace received rows with their results. Unused rows hold anything, and harm no other row.
-  void runTile(size_t layer, size_t expert, size_t firstRow) { runExperts(layer, expert, 1, firstRow, kTileRows); }
-  void runBlocks(size_t layer) { runExperts(layer, 0, options_.localExperts(), 0, blockRows()); }
+  void runTile(size_t layer, size_t slot, size_t firstRow) { runExperts(layer, slot, 1, firstRow, kTileRows); }
+  void runBlocks(size_t layer) { runExperts(layer, 0, options_.slots(), 0, blockRows()); }
 
  private:
   struct Layer {
@@ -72,10 +74,13 @@ class Model {
     const float* down;
   };
 
-  const float* makeWeights(size_t firstMatrix, size_t matrices, size_t inputs, size_t outputs) {
-    auto* made = allocate<float>(matrices * inputs * outputs, stream_);
-    for (size_t at = 0; at < matrices; ++at)
-      arithmetic_->run(Fill{made + at * inputs * outputs, firstMatrix + at, sqrtf(3.0F / inputs)}, inputs * outputs);
+  // A matrix for each of `numbers`, which count from `firstMatrix`. That of an empty slot is 0.
+  const float* makeWeights(size_t firstMatrix, std::span<const int32_t> numbers, size_t inputs, size_t outputs) {
+    const size_t size = inputs * outputs;
+    auto* made = allocate<float>(numbers.size() * size, stream_);
+    for (size_t at = 0; at < numbers.size(); ++at) {
+      if (numbers[at] >= 0) arithmetic_->run(Fill{made + at * size, firstMatrix + numbers[at], sqrtf(3.0F / inputs)}, size);
+    }
     return made;
   }
 
@@ -95,7 +100,7 @@ class Model {
   std::unique_ptr<Arithmetic> arithmetic_;
   std::vector<Layer> layers_;
   const size_t mostTokens_ = wholeTiles(options_.largeBatch);
-  const size_t rowsAtOnce_ = std::max(kTileRows, options_.localExperts() * blockRows());
+  const size_t rowsAtOnce_ = std::max(kTileRows, options_.slots() * blockRows());
   float* tokens_ = allocate<float>(mostTokens_ * options_.hidden, stream_);
   float* logits_ = allocate<float>(mostTokens_ * options_.experts, stream_);
   float* projected_ = allocate<float>(rowsAtOnce_ * 2 * options_.inner, stream_);
@@ -106,12 +111,13 @@ class Model {
   float* const batch = allocate<float>(mostTokens_ * options_.hidden, stream_, /*pinned=*/true);
   size_t* const batchTokens = allocate<size_t>(1, stream_, /*pinned=*/true);
   // What dispatch and combine read and write.
+  int32_t* const table = allocate<int32_t>(options_.ranks * options_.slots(), stream_);
   float* const normalized = allocate<float>(mostTokens_ * options_.hidden, stream_);
   int* const ids = allocate<int>(mostTokens_ * options_.topk, stream_);
   float* const weights = allocate<float>(mostTokens_ * options_.topk, stream_);
   float* const rows = allocate<float>(std::max(capacity(), rowsAtOnce_) * options_.hidden, stream_);
   float* const rowWeights = allocate<float>(capacity(), stream_);
-  int* const expertRows = allocate<int>(options_.localExperts(), stream_, /*pinned=*/true);
+  int* const expertRows = allocate<int>(options_.slots(), stream_, /*pinned=*/true);
   float* const sums = allocate<float>(mostTokens_ * options_.hidden, stream_);
 };
 

@@ -21,12 +21,15 @@ struct Options {
   size_t hidden = 256;
   size_t inner = 512;
   size_t experts = 16;
+  size_t spareSlots = 0;
   size_t topk = 4;
   size_t smallBatch = 16;
   size_t largeBatch = 256;
 
   std::chrono::milliseconds timeout() const { return std::chrono::milliseconds(timeoutMs); }
-  size_t localExperts() const { return experts / ranks; }
+  // A slot holds one expert of each layer. Every rank has this many, and some may be empty.
+  size_t slots() const { return (experts + ranks - 1) / ranks + spareSlots; }
+  bool hasTable() const { return spareSlots != 0; }
 };
 
 }  // namespace moe

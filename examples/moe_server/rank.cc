@@ -54,7 +54,7 @@ class Rank {
 
   void runBatch(Stack& stack, Slot& slot) {
     ncclEpGroup_t masked = stack.lowLatency.get();
-    // Masking a rank that is known to be lost saves waiting for the timeout.
+    // Masking a rank that is known to be lost saves waiting for the timeout, and sends its rows to the replicas.
     if (std::count(slot.active.begin(), slot.active.end(), 1) != options_.ranks)
       laneway::check(ncclEpMaskUpdate(masked, slot.active.data(), stream_));
     std::copy_n(slot.batch, slot.tokens * options_.hidden, model_.batch);
@@ -76,7 +76,7 @@ class Rank {
   }
 
   void publishStatistics(const Stack& stack) {
-    const size_t local = options_.localExperts();
+    const size_t local = options_.slots();
     const size_t ranks = options_.ranks;
     const auto read = [&](const laneway::Group& group, const int64_t* into) {
       laneway::Tensor tokens(into, ncclInt64, {local});
@@ -88,7 +88,12 @@ class Rank {
     read(stack.highThroughput, totals_ + local + ranks);
     stack.finish();
     const auto both = [&](size_t at) { return totals_[at] + totals_[local + ranks + at]; };
-    for (size_t expert = 0; expert < local; ++expert) board_.expertTokens[rank_ * local + expert] = both(expert);
+    // An expert's replicas add to one total.
+    for (size_t slot = 0; slot < local; ++slot) {
+      if (const int expert = placement_.expertsOn(rank_)[slot]; expert >= 0)
+        board_.expertTokens[expert] += both(slot) - published_[slot];
+      published_[slot] = both(slot);
+    }
     for (size_t peer = 0; peer < ranks; ++peer) board_.waitNs[rank_][peer] = both(local + peer);
   }
 
@@ -96,9 +101,11 @@ class Rank {
   Board& board_;
   int rank_;
   CUstream stream_ = openStream(rank_);
-  Model model_{options_, rank_, stream_};
+  Placement placement_{options_};
+  std::vector<int64_t> published_ = std::vector<int64_t>(options_.slots());
+  Model model_{options_, placement_, rank_, stream_};
   int* active_ = allocate<int>(options_.ranks, stream_, /*pinned=*/true);
-  int64_t* totals_ = allocate<int64_t>(2 * (options_.localExperts() + options_.ranks), stream_, /*pinned=*/true);
+  int64_t* totals_ = allocate<int64_t>(2 * (options_.slots() + options_.ranks), stream_, /*pinned=*/true);
 };
 
 }  // namespace

@@ -80,7 +80,8 @@ Reply forward(std::string_view body, Batcher& batcher, size_t hidden) {
   try {
     const Answer answer = promised->get();
     // A tree of all rows would take more memory than their text.
-    std::string text = Json{{"degraded", !answer.lostRanks.empty()}, {"lost_ranks", answer.lostRanks}}.dump();
+    const Losses& lost = answer.losses;
+    std::string text = Json{{"degraded", !lost.experts.empty()}, {"lost_ranks", lost.ranks}, {"lost_experts", lost.experts}}.dump();
     text.replace(text.size() - 1, 1, ",\"outputs\":[");
     for (auto row = answer.outputs.begin(); row != answer.outputs.end(); row += hidden)
       text += Json(std::vector(row, row + hidden)).dump() + ",";
@@ -92,9 +93,9 @@ Reply forward(std::string_view body, Batcher& batcher, size_t hidden) {
 }
 
 Reply health(const Options& options, const Cluster& cluster) {
-  const std::vector<int> lost = cluster.ranksThatAre(/*lost=*/true);
+  const Losses lost = cluster.losses();
   return {200,
-          Json{{"status", lost.empty() ? "ok" : "degraded"}, {"lost_ranks", lost}, {"hidden", options.hidden}}.dump()};
+          Json{{"status", lost.experts.empty() ? "ok" : "degraded"}, {"lost_ranks", lost.ranks}, {"hidden", options.hidden}}.dump()};
 }
 
 Reply metrics(const Options& options, const Batcher& batcher, const Cluster& cluster) {
@@ -117,8 +118,11 @@ Reply metrics(const Options& options, const Batcher& batcher, const Cluster& clu
   text << "moe_batches_total{algorithm=\"ht\"} " << cluster.batches(/*lowLatency=*/false) << '\n';
   declare("moe_queued_requests", "gauge", "Requests that wait or run.");
   text << "moe_queued_requests " << batcher.unanswered() << '\n';
+  const Losses lost = cluster.losses();
   declare("moe_lost_ranks", "gauge", "Ranks that are masked.");
-  text << "moe_lost_ranks " << cluster.ranksThatAre(/*lost=*/true).size() << '\n';
+  text << "moe_lost_ranks " << lost.ranks.size() << '\n';
+  declare("moe_lost_experts", "gauge", "Experts that have no replica on a live rank.");
+  text << "moe_lost_experts " << lost.experts.size() << '\n';
   return {200, text.str(), "text/plain; version=0.0.4"};
 }
 

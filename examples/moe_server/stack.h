@@ -17,6 +17,11 @@ class Stack {
         stream_(stream),
         lowLatency(comm, groupOptions(NCCL_EP_ALGO_LOW_LATENCY, options.smallBatch, 0)),
         highThroughput(comm, groupOptions(NCCL_EP_ALGO_HIGH_THROUGHPUT, options.largeBatch, model.capacity())) {
+    if (options.hasTable()) {
+      const laneway::Tensor table(model.table, ncclInt32, {static_cast<size_t>(options.ranks), options.slots()});
+      small_.place(table);
+      large_.place(table);
+    }
     CUgraph graph = nullptr;
     check(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL), "capture");
     queueSmallBatch();
@@ -24,7 +29,7 @@ class Stack {
     check(cuGraphInstantiate(&graph_, graph, 0), "make the graph");
   }
 
-  // One launch for all layers. A lost rank is masked, and its experts count as zero.
+  // One launch for all layers. A lost rank is masked. Its experts' rows go to their replicas, and an expert that has none counts as zero.
   void runSmallBatch() {
     check(cuGraphLaunch(graph_, stream_), "launch the graph");
     finish();
@@ -57,20 +62,21 @@ class Stack {
             .capacity = capacity,
             .sms = 8,
             .masks = algorithm == NCCL_EP_ALGO_LOW_LATENCY,
-            .timeout = options_.timeout()};
+            .timeout = options_.timeout(),
+            .spareSlots = static_cast<unsigned>(options_.spareSlots)};
   }
 
   laneway::Tensor ids(size_t tokens) const { return {model_.ids, ncclInt32, {tokens, options_.topk}}; }
   laneway::Tensor weights(size_t tokens) const { return {model_.weights, ncclFloat32, {tokens, options_.topk}}; }
   laneway::Tensor rows(const float* data, size_t count) const { return {data, ncclFloat32, {count, options_.hidden}}; }
   laneway::Counters counters() const {
-    return {.expertRows = {model_.expertRows, ncclInt32, {options_.localExperts()}}};
+    return {.expertRows = {model_.expertRows, ncclInt32, {options_.slots()}}};
   }
 
   void queueSmallBatch() {
     const size_t tokens = options_.smallBatch;
     const laneway::Rows blocks{
-        .tokens = {model_.rows, ncclFloat32, {options_.localExperts(), model_.blockRows(), options_.hidden}}};
+        .tokens = {model_.rows, ncclFloat32, {options_.slots(), model_.blockRows(), options_.hidden}}};
     model_.read(tokens);
     for (size_t layer = 0; layer < options_.layers; ++layer) {
       model_.route(layer, tokens);
@@ -91,9 +97,9 @@ class Stack {
     finish();
     // It refuses if the Update has failed, so the counts below are sound.
     large_.dispatch({.tokens = rows(model_.normalized, tokens), .weights = weights(tokens)}, received, stream_);
-    for (size_t expert = 0, row = 0; expert < options_.localExperts(); ++expert) {
-      for (const size_t end = row + model_.expertRows[expert]; row < end; row += kTileRows)
-        model_.runTile(layer, expert, row);
+    for (size_t slot = 0, row = 0; slot < options_.slots(); ++slot) {
+      for (const size_t end = row + model_.expertRows[slot]; row < end; row += kTileRows)
+        model_.runTile(layer, slot, row);
     }
     large_.combine(received, {.tokens = rows(model_.sums, tokens)}, stream_);
     model_.addSums(tokens);

@@ -60,14 +60,14 @@ def tokens_for(seed, count):
 
 
 def check(server, seed, count, lost_ranks=(), ranks=4):
-    """Return the reference's tokens for each expert."""
+    """Return the reference's tokens for each expert. The experts lie in order."""
+    lost = [expert for expert in range(EXPERTS) if expert * ranks // EXPERTS in lost_ranks]
     tokens = tokens_for(seed, count)
     status, answer = server.ask(FORWARD, {"tokens": tokens.tolist()})
     assert status == 200, answer
     assert (answer["degraded"], answer["lost_ranks"]) == (bool(lost_ranks), list(lost_ranks))
-    outputs, counts = reference(
-        tokens, [expert for expert in range(EXPERTS) if expert * ranks // EXPERTS in lost_ranks]
-    )
+    assert answer["lost_experts"] == lost
+    outputs, counts = reference(tokens, lost)
     np.testing.assert_allclose(answer["outputs"], outputs, atol=1e-4, rtol=0)
     return counts
 
@@ -77,7 +77,7 @@ def metric(server, name):
     return [sample.value for family in families for sample in family.samples if sample.name == name]
 
 
-@pytest.mark.parametrize(("ranks", "kind"), [(1, []), (2, []), (4, []), (4, ["--threads"])], ids=str)
+@pytest.mark.parametrize(("ranks", "kind"), [(1, []), (2, []), (4, []), (3, ["--threads"])], ids=str)
 def test_32_clients_get_the_outputs_of_one_process(target, ranks, kind):
     sizes = [1, 2, 5, 1, 40, 3, 17, 1] * 12
     with start(target, *kind, "--large-batch", 64, ranks=ranks) as server, ThreadPoolExecutor(32) as clients:
@@ -118,6 +118,39 @@ def test_ranks_that_die_or_stall_are_masked(target, count):
         os.kill(ranks[1], signal.SIGKILL)
         assert server.exit_status() == 1
         assert "every rank is lost" in server.printed()
+
+
+def test_replicas_stand_in_for_a_lost_rank(target):
+    # Three ranks with 3 + 3 slots hold every expert twice.
+    with start(target, "--spare-slots", 3, "--timeout-ms", 1500, ranks=3) as server, ThreadPoolExecutor() as clients:
+
+        def ask(count):
+            status, answer = server.ask(FORWARD, {"tokens": tokens_for(count, count).tolist()})
+            assert status == 200, answer
+            return answer
+
+        counts = check(server, 1, 3) + check(server, 2, 100)
+        assert metric(server, "moe_batches_total") == [1, 1]
+        assert metric(server, "moe_expert_tokens_total") == counts.tolist()
+        before = {count: ask(count)["outputs"] for count in (9, 100)}
+        ranks = server.ranks()
+        os.kill(ranks[0], signal.SIGSTOP)
+        interrupted = clients.submit(ask, 9)
+        wait_until(lambda: sum(metric(server, "moe_batches_total")) >= 5)
+        os.kill(ranks[0], signal.SIGKILL)
+        for count, answer in ((9, interrupted.result()), (100, ask(100))):
+            assert (answer["degraded"], answer["lost_ranks"], answer["lost_experts"]) == (False, [0], [])
+            # cuBLAS's bits may depend on the shape of a product.
+            np.testing.assert_allclose(answer["outputs"], before[count], atol=1e-4 if target == "gpu" else 0, rtol=0)
+        assert server.ask("/health") == (200, {"status": "ok", "lost_ranks": [0], "hidden": HIDDEN})
+
+        os.kill(ranks[2], signal.SIGKILL)
+        wait_until(lambda: metric(server, "moe_lost_experts") == [EXPERTS - 6])
+        answer = ask(9)
+        assert (answer["degraded"], answer["lost_ranks"], len(answer["lost_experts"])) == (True, [0, 2], EXPERTS - 6)
+        outputs, _ = reference(tokens_for(9, 9), answer["lost_experts"])
+        np.testing.assert_allclose(answer["outputs"], outputs, atol=1e-4, rtol=0)
+        assert server.ask("/health")[1]["status"] == "degraded"
 
 
 def test_bad_requests_are_named_and_stall_nobody():
@@ -222,7 +255,7 @@ def test_a_full_queue_answers_429_and_ctrl_c_answers_the_rest():
 @pytest.mark.parametrize(
     ("options", "variables", "words"),
     [
-        (["--ranks", "3"], {}, "--experts must be a multiple of --ranks"),
+        (["--ranks", "64", "--spare-slots", "1000"], {}, "spare_slots is 1000, but the limit"),
         (["--hidden", "100"], {}, "multiples of 64"),
         (["--queue", "-1"], {}, "--queue"),
         ([], {"LANEWAY_EMULATOR_NCCL": "22809"}, "uses NCCL 2.28.9"),
