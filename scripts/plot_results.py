@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""Draw each file of `laneway bench --json` results as an SVG file beside it."""
+"""Draw each file of `laneway bench --json` results, or of `laneway plan --json --replicas N`, as an SVG beside it."""
 
 import argparse
 import json
+import math
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,11 +12,12 @@ from typing import Any
 
 import matplotlib as mpl
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 FORMAT_VERSION = 1
 MAX_ROWS = 32
+ROW_INCHES = 2.8
 # What can differ between results. The first that does is the horizontal axis, and the others make rows of panels.
 AXES = {
     "bytes": "bytes to each rank",
@@ -60,6 +62,7 @@ def mode_of(result: Json) -> str:
         result["dtype"],
         *(flag for flag in FLAGS if result.get(flag)),
         *(f"{key} {result[key]}" for key in ("signal_rows", "signal_columns") if key in result),
+        *(["invariant"] if result["algorithm"] == "ht" and result.get("sum") == "invariant" else []),
     ]
     usual = {
         "alignment": min(result["alignment"], 1),
@@ -67,11 +70,17 @@ def mode_of(result: Json) -> str:
         "team_size": result["ranks"],
         "combine_sms": result["dispatch_sms"],
         "routing": None,
+        "replicas": None,
+        "fit": None,
         "link_gb_per_s": None,
     }
     if speed := result.get("scale_model", {}).get("nvlink_gb_per_s"):
         mode.append(f"at {speed:g} GB/s")
     return " ".join([*mode, *(f"{key}={result[key]}" for key, value in usual.items() if result.get(key) != value)])
+
+
+def model_of(result: Json) -> str:
+    return str(result.get("preset", f"hidden {result['hidden']}, top-{result['topk']} of {result['experts']}"))
 
 
 def place_of(result: Json) -> dict[str, Any]:
@@ -83,7 +92,7 @@ def place_of(result: Json) -> dict[str, Any]:
         "sms": result["dispatch_sms"],
         "skew": result["skew"],
         **paced,
-        "model": result.get("preset", f"hidden {result['hidden']}, top-{result['topk']} of {result['experts']}"),
+        "model": model_of(result),
         "ranks": result["ranks"],
         "mode": mode_of(result),
     }
@@ -104,6 +113,10 @@ def parse_line(number: int, line: str) -> Json:
     return result
 
 
+def has_times(result: Json) -> bool:
+    return not result.get("emulated", True)
+
+
 def read_results(path: Path) -> list[Json]:
     """Other lines are passed over, since a log may hold the progress too, and a report the failure that ended it."""
     lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
@@ -113,9 +126,12 @@ def read_results(path: Path) -> list[Json]:
         raise ValueError("it has no results. Write it with `laneway bench --json`")
     if any(result["format_version"] > FORMAT_VERSION for result in results):
         raise ValueError(f"its format is later than version {FORMAT_VERSION}. Update Laneway")
-    if any(result.get("emulated", True) for result in results):
-        raise ValueError("it has results without times, from the emulator or from `laneway plan`")
-    if len({(result["device"], "bytes" in result, "scale_model" in result) for result in results}) > 1:
+    timed = [result for result in results if has_times(result)]
+    if len(timed) < len(results) and not any("replicas" in result for result in results):
+        raise ValueError(
+            "it has results without times, from the emulator or from `laneway plan`, and none with --replicas"
+        )
+    if len({(result["device"], "bytes" in result, "scale_model" in result) for result in timed}) > 1:
         raise ValueError("it mixes kinds of GPU, or --bytes or --scale-model with other results. Split it")
     return results
 
@@ -161,17 +177,21 @@ def caveat_of(results: list[Json]) -> str:
     return ". The ranks shared one GPU, so these are not NVLink times." if shared else ""
 
 
-def draw(results: list[Json]) -> Figure:
+def require_rows(rows: int) -> None:
+    if rows > MAX_ROWS:
+        raise ValueError(f"it needs {rows} rows of panels, and the limit is {MAX_ROWS}. Split it")
+
+
+def draw_times(figure: Figure | SubFigure, results: list[Json]) -> int:
+    """Return the rows of panels."""
     points = [point for result in results for point in points_of(result)]
     if not points:
         raise ValueError("nothing in it ran")
     keys = list(points[0].place)
     axis, *varying = [key for key in keys if len({point.place[key] for point in points}) > 1] or keys[:1]
     rows = list(dict.fromkeys(words(point.place, varying) for point in points))
-    if len(rows) > MAX_ROWS:
-        raise ValueError(f"it needs {len(rows)} rows of panels, and the limit is {MAX_ROWS}. Split it")
+    require_rows(len(rows))
     steps = list(dict.fromkeys(point.step for point in points))
-    figure = Figure(figsize=(9, 1 + 2.8 * len(rows)), layout="constrained")
     for row, panels in zip(rows, figure.subplots(len(rows), len(steps), squeeze=False), strict=True):
         for step, panel in zip(steps, panels, strict=True):
             draw_panel(panel, [p for p in points if (words(p.place, varying), p.step) == (row, step)], axis)
@@ -180,6 +200,52 @@ def draw(results: list[Json]) -> Figure:
     figure.legend(handles=list(legend.values()), loc="outside lower center", ncols=len(legend), frameon=False)
     fixed = [key for key in keys if key != axis and key not in varying]
     figure.suptitle(f"{words(points[0].place, fixed)}\n{results[0]['device']}{caveat_of(results)}")
+    return len(rows)
+
+
+def load_title(result: Json) -> str:
+    routing = result.get("routing", f"{model_of(result)}, skew {result['skew']:g}")
+    return (
+        f"{routing}\nfitted on {result.get('fit', 'the same routing')}\n"
+        f"{result['algorithm'].upper()}, {result['tokens']} tokens a rank, spare slots: {result['replicas']}"
+    )
+
+
+def draw_load(panel: Axes, result: Json) -> None:
+    for name, suffix, color, shift in (("in order", "_before", "#999999", -0.2), ("placed", "", "#0072B2", 0.2)):
+        rows = result[f"rank_rows{suffix}"]
+        label = f"{name}: {result[f'imbalance{suffix}']:.2f}"
+        panel.bar([rank + shift for rank in range(len(rows))], rows, width=0.4, color=color, label=label)
+    panel.axhline(sum(rows) / max(len(rows), 1), color="black", linestyle=":", linewidth=1)
+    panel.margins(y=0.2)
+    panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    panel.set(title=load_title(result), xlabel="rank", ylabel="rows")
+    panel.legend(loc="upper center", ncols=2, frameon=False)
+
+
+def draw_loads(figure: Figure | SubFigure, results: list[Json]) -> int:
+    """Return the rows of panels. Results that differ only in what leaves the loads alone share one."""
+    cases = list({(load_title(result), *result["rank_rows"]): result for result in results}.values())
+    columns = min(len(cases), 2)
+    rows = math.ceil(len(cases) / columns)
+    require_rows(rows)
+    for index, result in enumerate(cases, 1):
+        draw_load(figure.add_subplot(rows, columns, index), result)
+    figure.suptitle("The rows that each rank's experts compute, and the busiest rank's over the mean (dotted)")
+    return rows
+
+
+def draw(results: list[Json]) -> Figure:
+    """Times are drawn if all results have them, and below those the loads of the results with a table."""
+    parts = [(draw_times, results)] if all(map(has_times, results)) else []
+    if placed := [result for result in results if "replicas" in result]:
+        parts.append((draw_loads, placed))
+    figure = Figure(layout="constrained")
+    grid = figure.add_gridspec(len(parts), 1)
+    areas: list[Figure | SubFigure] = [figure] if len(parts) == 1 else [figure.add_subfigure(cell) for cell in grid]
+    inches = [1 + ROW_INCHES * fill(area, own) for area, (fill, own) in zip(areas, parts, strict=True)]
+    grid.set_height_ratios(inches)
+    figure.set_size_inches(9, sum(inches))
     return figure
 
 

@@ -24,6 +24,7 @@ configure_file(
 
 # A build with sanitizers runs only scenarios.
 unit_tests = sanitizers != 'none' ? [] : files(
+  'engine/choose_placement_test.cc', 'tools/balance_test.cc',
   'engine/plans_test.cc', 'engine/templates_test.cc', 'include/interface_test.cc', 'include/layout.c',
   'runtime/kernel_cache_test.cc', 'runtime/seating_test.cc', 'runtime/settings_test.cc', 'runtime/sm_budget_test.cc',
   'tools/baselines_test.cc', 'tools/command_test.cc', 'tools/launcher_test.cc', 'tools/plan_test.cc',

@@ -91,10 +91,11 @@ std::string Balance::table(const Shape& shape) const {
   const auto figures = [&](const char* name, double ratio, double overBatches, const std::vector<int64_t>& loads) {
     return line(name, formatted("{:.3f}", ratio), formatted("{:.3f}", overBatches), listed(loads));
   };
-  std::string text = line("Experts", "imbalance", formatted("over {} batches", several ? overTrace->batches : 0),
-                          "rows of each rank");
+  std::string text =
+      line("Experts", "imbalance", formatted("over {} batches", several ? overTrace->batches : 0), "rows of each rank");
   text += figures("in order", own.inOrder, mean.inOrder, rows.inOrder);
-  if (shape.takesTables()) text += figures("by the table", own.byFirstReplicas, mean.byFirstReplicas, rows.byFirstReplicas);
+  if (shape.takesTables())
+    text += figures("by the table", own.byFirstReplicas, mean.byFirstReplicas, rows.byFirstReplicas);
   if (shape.spareSlots != 0 && shape.splitsByBatch()) text += figures("with quotas", own.asRun, mean.asRun, rows.asRun);
   return text;
 }

@@ -72,7 +72,8 @@ int run(int count, char** words) {
   BenchCommand bench(*benchApp);
   CaseOptions planCases;
   PlanOptions planOptions;
-  CLI::App* planApp = app.add_subcommand("plan", "Model a shape on a cluster: memory, bytes, time and balance. Needs no GPU");
+  CLI::App* planApp =
+      app.add_subcommand("plan", "Model a shape on a cluster: memory, bytes, time and balance. Needs no GPU");
   declarePlan(*planApp, planCases, planOptions);
   bool emulate = false;
   CLI::App* demoApp = app.add_subcommand("demo", "Run one MoE layer on 4 ranks, on the GPU if there is one");

@@ -104,7 +104,8 @@ std::string planAsTable(const PlanOptions& options) {
                     "\nThis is a model, not a measurement: the bytes of {}, at {:g} GB/s of NVLink and "
                     "{:g} GB/s of network a rank.\nThe prediction, for high throughput in one team, adds an H100's "
                     "SMs, the rings and a round trip of {:g} us. Congestion is left out.\n",
-                    options.trace ? "the trace's first batch" : "a seeded routing", plan.link.gbPerS, options.networkSpeed, plan.link.roundTripUs);
+                    options.trace ? "the trace's first batch" : "a seeded routing", plan.link.gbPerS,
+                    options.networkSpeed, plan.link.roundTripUs);
 }
 
 std::string planAsJson(const PlanOptions& options) {

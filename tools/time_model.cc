@@ -28,7 +28,8 @@ struct Bounds {
 struct Work {
   Work(const Case& chosen, const Traffic& traffic, bool eachRow)
       : remote((eachRow ? traffic.remoteRows : traffic.remoteArrivals) / chosen.tokens),
-        arrivals(eachRow ? traffic.rows / chosen.tokens : remote * chosen.shape.ranks / std::max(chosen.shape.ranks - 1, 1)),
+        arrivals(eachRow ? traffic.rows / chosen.tokens
+                         : remote * chosen.shape.ranks / std::max(chosen.shape.ranks - 1, 1)),
         rows(chosen.shape.expertMajor ? traffic.rows / chosen.tokens : arrivals),
         jobs(traffic.remoteArrivals / chosen.tokens) {}
 

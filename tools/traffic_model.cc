@@ -98,7 +98,8 @@ LinkBytes lowLatencyDispatch(const Case& chosen, const GroupConfig& config, cons
   const ll::DispatchPlan plan = ll::planDispatch(config, {chosen.shape.expertMajor, chosen.shape.topk, 1}, rows);
   const double row = rows.bytes + rows.scaleBytes;
   const double record = plan.scales.recordOffset + rows.scaleBytes;
-  const double counts = 1.0 * sizeof(int32_t) * ll::countWords(chosen.shape.expertMajor ? config.localExperts() : 1, config.tables);
+  const double counts =
+      1.0 * sizeof(int32_t) * ll::countWords(chosen.shape.expertMajor ? config.localExperts() : 1, config.tables);
   const unsigned lanes = config.sms.dispatch;
   const double shares = config.acrossTeams() ? 1 : 1 << ll::shareBitsFor(chosen.tokens, config.sms.dispatch);
   const double toTeammates = (config.teamSize - 1) * (shares * pickBytes(chosen) + lanes * counts);

@@ -16,8 +16,8 @@ struct LinkBytes {
 struct Traffic {
   PerStep<LinkBytes> bytes;
   double remoteArrivals = 0;  // tokens that come to a rank from the others
-  double rows = 0;  // that a rank's experts compute
-  double remoteRows = 0;  // of those, for the other ranks' tokens
+  double rows = 0;            // that a rank's experts compute
+  double remoteRows = 0;      // of those, for the other ranks' tokens
 };
 
 // A dispatched row and its scales.

@@ -35,9 +35,8 @@ int WarmCommand::warm(const Case& chosen, const std::filesystem::path& cache) co
       const ncclGinType_t gin = ginNames().at(backend);
       if (teamSize < ranks && !supportsGin(headers.version, gin)) continue;
       Settings settings;
-      const auto algorithm =
-          algorithmFor(chosen.resolve({ranks, teamSize, gin, gin, headers.version},
-                                          modelledGpu(cases_.gpuSms, architecture_), settings));
+      const auto algorithm = algorithmFor(chosen.resolve({ranks, teamSize, gin, gin, headers.version},
+                                                         modelledGpu(cases_.gpuSms, architecture_), settings));
       for (const std::string& warning : settings.warnings()) logWarningOnce(warning);
       const Cubins cubins(algorithm->plan(), cache);
       compiled += cubins.awaitAll();

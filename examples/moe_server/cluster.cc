@@ -97,7 +97,8 @@ Losses Cluster::losses() const {
 
 void Cluster::drop(int rank, const char* reason) {
   if (lost_[rank].exchange(true)) return;
-  std::fprintf(stderr, "moe_server: lost rank %d, which %s. Experts without a replica: %zu\n", rank, reason, losses().experts.size());
+  std::fprintf(stderr, "moe_server: lost rank %d, which %s. Experts without a replica: %zu\n", rank, reason,
+               losses().experts.size());
   if (processes_[rank] != 0) kill(processes_[rank], SIGKILL);
 }
 

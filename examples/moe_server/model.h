@@ -30,7 +30,8 @@ class Model {
                          makeWeights(router + kMostExperts, own, hidden, 2 * options.inner),
                          makeWeights(router + 2 * size_t{kMostExperts}, own, options.inner, hidden)});
     }
-    check(cuMemcpyAsync(reinterpret_cast<CUdeviceptr>(table), reinterpret_cast<CUdeviceptr>(placement.table().data()), placement.table().size_bytes(), stream),
+    check(cuMemcpyAsync(reinterpret_cast<CUdeviceptr>(table), reinterpret_cast<CUdeviceptr>(placement.table().data()),
+                        placement.table().size_bytes(), stream),
           "copy the placement");
     read(1);
     route(0, 1);
@@ -79,7 +80,8 @@ class Model {
     const size_t size = inputs * outputs;
     auto* made = allocate<float>(numbers.size() * size, stream_);
     for (size_t at = 0; at < numbers.size(); ++at) {
-      if (numbers[at] >= 0) arithmetic_->run(Fill{made + at * size, firstMatrix + numbers[at], sqrtf(3.0F / inputs)}, size);
+      if (numbers[at] >= 0)
+        arithmetic_->run(Fill{made + at * size, firstMatrix + numbers[at], sqrtf(3.0F / inputs)}, size);
     }
     return made;
   }

@@ -13,7 +13,9 @@ class Placement {
 
   // [rank][slot]: an expert, or -1.
   std::span<const int32_t> table() const { return table_; }
-  std::span<const int32_t> expertsOn(int rank) const { return table().subspan(rank * options_.slots(), options_.slots()); }
+  std::span<const int32_t> expertsOn(int rank) const {
+    return table().subspan(rank * options_.slots(), options_.slots());
+  }
 
   // Those that have no replica on another rank.
   std::vector<int> expertsLostWith(const std::vector<int>& lostRanks) const {

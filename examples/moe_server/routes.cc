@@ -81,7 +81,8 @@ Reply forward(std::string_view body, Batcher& batcher, size_t hidden) {
     const Answer answer = promised->get();
     // A tree of all rows would take more memory than their text.
     const Losses& lost = answer.losses;
-    std::string text = Json{{"degraded", !lost.experts.empty()}, {"lost_ranks", lost.ranks}, {"lost_experts", lost.experts}}.dump();
+    std::string text =
+        Json{{"degraded", !lost.experts.empty()}, {"lost_ranks", lost.ranks}, {"lost_experts", lost.experts}}.dump();
     text.replace(text.size() - 1, 1, ",\"outputs\":[");
     for (auto row = answer.outputs.begin(); row != answer.outputs.end(); row += hidden)
       text += Json(std::vector(row, row + hidden)).dump() + ",";
@@ -94,8 +95,10 @@ Reply forward(std::string_view body, Batcher& batcher, size_t hidden) {
 
 Reply health(const Options& options, const Cluster& cluster) {
   const Losses lost = cluster.losses();
-  return {200,
-          Json{{"status", lost.experts.empty() ? "ok" : "degraded"}, {"lost_ranks", lost.ranks}, {"hidden", options.hidden}}.dump()};
+  return {
+      200,
+      Json{{"status", lost.experts.empty() ? "ok" : "degraded"}, {"lost_ranks", lost.ranks}, {"hidden", options.hidden}}
+          .dump()};
 }
 
 Reply metrics(const Options& options, const Batcher& batcher, const Cluster& cluster) {

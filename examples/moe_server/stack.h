@@ -29,7 +29,8 @@ class Stack {
     check(cuGraphInstantiate(&graph_, graph, 0), "make the graph");
   }
 
-  // One launch for all layers. A lost rank is masked. Its experts' rows go to their replicas, and an expert that has none counts as zero.
+  // One launch for all layers. A lost rank is masked. Its experts' rows go to their replicas, and an expert that has
+  // none counts as zero.
   void runSmallBatch() {
     check(cuGraphLaunch(graph_, stream_), "launch the graph");
     finish();
@@ -69,9 +70,7 @@ class Stack {
   laneway::Tensor ids(size_t tokens) const { return {model_.ids, ncclInt32, {tokens, options_.topk}}; }
   laneway::Tensor weights(size_t tokens) const { return {model_.weights, ncclFloat32, {tokens, options_.topk}}; }
   laneway::Tensor rows(const float* data, size_t count) const { return {data, ncclFloat32, {count, options_.hidden}}; }
-  laneway::Counters counters() const {
-    return {.expertRows = {model_.expertRows, ncclInt32, {options_.slots()}}};
-  }
+  laneway::Counters counters() const { return {.expertRows = {model_.expertRows, ncclInt32, {options_.slots()}}}; }
 
   void queueSmallBatch() {
     const size_t tokens = options_.smallBatch;

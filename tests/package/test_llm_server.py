@@ -231,6 +231,11 @@ def test_a_recorded_trace_and_the_shipped_one_run_in_the_benchmark(tiny, tmp_pat
         options = ["--emulate", "--json", "--ranks", "2", "--tokens", "32", "--hidden", "64"]
         result = json.loads(run(*LANEWAY, "bench", "--routing", trace, *options).splitlines()[-1])
         assert (result["topk"], result["experts"], result["verified"]) == (*shape, True)
+    every_layer = ["--folder", tmp_path / "all", "--tokens", "64", "--context", "16"]
+    run(sys.executable, SERVER.with_name("record_routing.py"), tiny, ROOT / "LICENSE", *every_layer)
+    first, second = ((tmp_path / f"all/LICENSE-layer0{layer}.csv").read_text() for layer in range(2))
+    assert second == (tmp_path / "trace.csv").read_text()
+    assert first.splitlines()[2:] != second.splitlines()[2:]
 
 
 @FULL

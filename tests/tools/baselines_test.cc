@@ -66,6 +66,15 @@ TEST_CASE("a baseline that cannot run a case is left out, and the others run") {
   CHECK(baselines["all_to_all"]["verified"] == true);
 }
 
+TEST_CASE("baselines follow a table, but for a library that has none") {
+  const auto result = resultsOf(laneway(benchAgainstSecondLibrary(
+                                    "--emulate --tokens 19 --skew 2 --baselines --replicas 1 --layout expert-major")))
+                          .at(0);
+  CHECK(result["imbalance"] < result["imbalance_before"]);
+  CHECK(result["baselines"]["against"]["refusal"] == "nccl_ep.h has no call for a placement table");
+  for (const char* key : {"all_to_all", "one_sided", "floor"}) CHECK(result["baselines"][key]["verified"] == true);
+}
+
 TEST_CASE("the all-to-alls run on their own over a range of sizes") {
   const auto results =
       resultsOf(laneway("bench --emulate --json --ranks 3 --sms 2 --one-sided --all-to-all --bytes 16,8K..20K"));

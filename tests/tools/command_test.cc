@@ -96,7 +96,10 @@ TEST_CASE("a bad variable gives one warning, however many ranks read it") {
 }
 
 TEST_CASE("bad options are refused with their cause") {
-  for (const auto& [options, words] : {std::pair("--ranks 7", "cannot share evenly"),
+  for (const auto& [options, words] : {std::pair("--replicas 24000", "spare_slots is 24000"),
+                                       {"--sum invariant", "needs --layout expert-major"},
+                                       {"--algorithm ll --layout expert-major --sum by-rank", "always invariant"},
+                                       {"--routing a.csv --fit b.csv", "--fit requires --replicas"},
                                        {"--hidden 7", "multiple of 16"},
                                        {"--preset unknown", "--preset"},
                                        {"--tokens 0", "--tokens"},

@@ -29,7 +29,8 @@ void checkAgainstEmulator(const std::string& options, bool lean) {
   const nlohmann::json plan = resultOf("plan " + options);
   const nlohmann::json run = resultOf("bench --emulate --link 370 " + options);
   CHECK(plan["buffer_bytes"] == run["buffer_bytes"]);
-  CHECK(plan["team_size"] == run["team_size"]);
+  for (const char* key : {"team_size", "imbalance", "rank_rows", "rank_rows_before"})
+    CHECK(plan.at(key) == run.at(key));
   double network = 0;
   double rows = 0;
   for (const char* operation : {"route", "dispatch", "combine"}) {
@@ -65,6 +66,15 @@ TEST_CASE("the plan has the emulator's bytes and buffers, and the network carrie
   }
 }
 
+TEST_CASE("the plan has the emulator's bytes and loads with replicas, on ranks that do not divide the experts") {
+  const std::string shape = "--ranks 4 --team-size 2 --tokens 16 --sms 3 --experts 10 --topk 4 --skew 1 --replicas 1 ";
+  checkAgainstEmulator(shape + "--layout expert-major", /*lean=*/false);
+  if (std::getenv("LANEWAY_FULL_TESTS") == nullptr) return;
+  for (const char* mode : {"", "--layout expert-major --sum by-rank", "--algorithm ll",
+                           "--algorithm ll --layout expert-major --send-only"})
+    checkAgainstEmulator(shape + mode, /*lean=*/false);
+}
+
 TEST_CASE("the plan answers for 1024 ranks, and says that it is a model") {
   const Finished plan = laneway("plan --ranks 1024 --experts 16384 --sms 24 --network 100");
   CHECK(plan.status == 0);
@@ -88,7 +98,7 @@ TEST_CASE("the plan keeps a link busy in teams of any size") {
 }
 
 TEST_CASE("the plan refuses what the library would") {
-  for (const auto& [options, words] : {std::pair("--ranks 1024", "cannot share evenly"),
+  for (const auto& [options, words] : {std::pair("--ranks 1024 --replicas 24", "leaves room for 23"),
                                        {"--ranks 1025", "--ranks"},
                                        {"--ranks 64 --team-size 7", "does not divide"},
                                        {"--network 0", "--network"},

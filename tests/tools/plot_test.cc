@@ -1,6 +1,7 @@
 #include <fstream>
 
 #include "emulator/scratch_folder.h"
+#include "runtime/format.h"
 #include "tests/catch.h"
 #include "tests/tools/command.h"
 
@@ -73,6 +74,20 @@ TEST_CASE("a plot of the scale model runs along the latency, and says that it is
   results.push_back({{"format_version", 1}, {"failure", "a report may end like this"}});
   CHECK_THAT(plot(asLines(results)).output, contains(">added round trip, us<") && contains("at 370 GB/s") &&
                                                 contains("the link's floor") && contains("These times are modelled"));
+}
+
+TEST_CASE("a plot shows each rank's load before and after a table, with times or without") {
+  if (!canPlot()) return skip("there is no plot script or no matplotlib");
+  const auto planned = resultsOf(laneway("plan --json --tokens 64 --skew 1,2 --replicas 1"));
+  const std::string picture = plot(asLines(planned)).output;
+  for (const Json& result : planned) {
+    CHECK_THAT(picture, contains(formatted("in order: {:.2f}<", result["imbalance_before"].get<double>())) &&
+                            contains(formatted("placed: {:.2f}<", result["imbalance"].get<double>())));
+  }
+  CHECK_THAT(picture, !contains("microseconds"));
+  auto timed = sweep();
+  for (const char* key : {"replicas", "rank_rows", "rank_rows_before"}) timed[0][key] = planned[0][key];
+  CHECK_THAT(plot(asLines(timed)).output, contains("microseconds") && contains("replicas=1") && contains("placed: "));
 }
 
 TEST_CASE("results that cannot be drawn are refused with the reason") {

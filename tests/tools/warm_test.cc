@@ -7,7 +7,8 @@
 namespace laneway {
 namespace {
 
-constexpr const char* kShape = "--ranks 2 --tokens 20 --hidden 64 --experts 2 --topk 2 --algorithm ll --masks --sms 3";
+constexpr const char* kShape =
+    "--ranks 2 --tokens 20 --hidden 64 --experts 2 --topk 2 --algorithm ll --masks --sms 3 --replicas 1";
 
 // `command` warms, and `where` says where the benchmark then runs.
 void checkWarming(const std::string& command, const char* where) {
@@ -43,7 +44,7 @@ TEST_CASE("warming refuses what it cannot do") {
   for (const auto& [options, variable, words] : {std::tuple("", "NCCL_EP_JIT_CACHE_DIR=/dev/null", "cannot be opened"),
                                                  {"--arch 80", "A=", "needs sm_90"},
                                                  {"--arch 999", "A=", "does not know sm_999"},
-                                                 {"--ranks 7", "A=", "cannot share evenly"}}) {
+                                                 {"--replicas 24000", "A=", "spare_slots is 24000"}}) {
     const Finished warm = laneway(formatted("warm {}", options), {variable});
     CHECK(warm.status == 1);
     CHECK_THAT(warm.output, contains(words));

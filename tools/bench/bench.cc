@@ -15,7 +15,9 @@ namespace {
 class OwnContender : public Contender {
  public:
   OwnContender(Rank& rank, Layer& layer, const ncclEpGroupConfig_t& config)
-      : layer_(layer), group_(createGroup(rank, config, groupOptionsFor(layer.workload().shape()))), handle_(initHandle(group_, layer.workload().shape())) {
+      : layer_(layer),
+        group_(createGroup(rank, config, groupOptionsFor(layer.workload().shape()))),
+        handle_(initHandle(group_, layer.workload().shape())) {
     rank.teams.resize(rank.ranks());
     for (int peer = 0; peer < rank.ranks(); ++peer)
       expectSuccess(lanewayGetTeam(group_.get(), peer, &rank.teams[peer]));

@@ -41,7 +41,8 @@ struct Machine {
   int smsPerRank = 0;  // that each can use while the others do too
 };
 
-// In the scale model the SMs and the payload are those of a whole rank, and the memory and the balance are those of the eighth.
+// In the scale model the SMs and the payload are those of a whole rank, and the memory and the balance are those of the
+// eighth.
 struct BenchResult {
   Case chosen;
   int teamSize = 0;

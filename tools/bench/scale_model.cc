@@ -65,7 +65,8 @@ PerStep<size_t> busiestBytes(const Workload& workload) {
   const Workload placed = workload.inSlots();
   const RowSizes dispatched = dispatchedRows(shape);
   return {0, busiestRows(placed, /*eachSlot=*/false) * (dispatched.bytes + dispatched.scaleBytes),
-          busiestRows(placed, shape.sumsAtHome()) * combinedBytes(static_cast<FormatId>(shape.combinedAs), static_cast<uint32_t>(shape.rowBytes()))};
+          busiestRows(placed, shape.sumsAtHome()) *
+              combinedBytes(static_cast<FormatId>(shape.combinedAs), static_cast<uint32_t>(shape.rowBytes()))};
 }
 
 SelfCheck checkLink(const Rank& rank, const Pacing& pacing) {

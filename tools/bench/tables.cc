@@ -158,7 +158,8 @@ std::string sweepLines(const Machine& /*machine*/, const BenchResult& result) {
   const Placed<double> ratio = result.balance.imbalance();
   const std::string imbalance =
       formatted("{}{:.2f}", shape.takesTables() ? formatted("{:.2f} to ", ratio.inOrder) : "", ratio.asRun);
-  text += caseCells(model, shape.skew, result.dispatchSms, chosen.tokens, imbalance) + scoreCells(result.laneway, result);
+  text +=
+      caseCells(model, shape.skew, result.dispatchSms, chosen.tokens, imbalance) + scoreCells(result.laneway, result);
   for (const Score& score : result.baselines) text += caseCells("", "", "", "", "") + scoreCells(score, result);
   return text;
 }
