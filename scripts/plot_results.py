@@ -199,7 +199,7 @@ def draw_times(figure: Figure | SubFigure, results: list[Json]) -> int:
     legend = {line.get_label(): line for panel in figure.axes for line in panel.lines}
     figure.legend(handles=list(legend.values()), loc="outside lower center", ncols=len(legend), frameon=False)
     fixed = [key for key in keys if key != axis and key not in varying]
-    figure.suptitle(f"{words(points[0].place, fixed)}\n{results[0]['device']}{caveat_of(results)}")
+    figure.suptitle(f"{words(points[0].place, fixed)}\n{results[0]['device']}{caveat_of(results)}", wrap=True)
     return len(rows)
 
 

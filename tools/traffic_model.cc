@@ -108,9 +108,10 @@ LinkBytes lowLatencyDispatch(const Case& chosen, const GroupConfig& config, cons
             visits.remote * record + (config.ranks - config.teamSize) * (pickBytes(chosen) + counts),
             visits.remote * row};
   }
-  // A relay's teammates read the picks for each tile, and the counts in each lane.
-  const double fromRelays =
-      (config.teams() - 1) * (config.teamSize - 1) * (plan.tokens.tiles * pickBytes(chosen) + lanes * counts);
+  // A relay's teammates read the picks for each tile, and the counts in each lane. One reads a table's digest.
+  const double digest = config.tables ? sizeof(int32_t) : 0;
+  const double fromRelays = (config.teams() - 1) * (config.teamSize - 1) *
+                            (plan.tokens.tiles * pickBytes(chosen) + lanes * (counts - digest) + digest);
   return {toTeammates + fromRelays + visits.offRail * row,
           visits.teams * record + (config.teams() - 1) * (pickBytes(chosen) + config.teamSize * counts),
           visits.teams * row};
