@@ -242,7 +242,9 @@ def draw(results: list[Json]) -> Figure:
         parts.append((draw_loads, placed))
     figure = Figure(layout="constrained")
     grid = figure.add_gridspec(len(parts), 1)
-    areas: list[Figure | SubFigure] = [figure] if len(parts) == 1 else [figure.add_subfigure(cell) for cell in grid]
+    areas: list[Figure | SubFigure] = [figure]
+    if len(parts) > 1:
+        areas = [figure.add_subfigure(grid[row]) for row in range(len(parts))]
     inches = [1 + ROW_INCHES * fill(area, own) for area, (fill, own) in zip(areas, parts, strict=True)]
     grid.set_height_ratios(inches)
     figure.set_size_inches(9, sum(inches))

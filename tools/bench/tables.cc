@@ -127,8 +127,8 @@ std::string memoryAndStartup(const Machine& machine, const BenchResult& result) 
   return text;
 }
 
-std::string caseCells(const auto& model, const auto& skew, const auto& sms, const auto& tokens, const auto& imbalance) {
-  return formatted("{:<17}{:>5}{:>5}{:>8}{:>14}  ", model, skew, sms, tokens, imbalance);
+std::string caseCells(const auto& model, const auto& skew, const auto& sms, const auto& tokens) {
+  return formatted("{:<17}{:>5}{:>5}{:>8}  ", model, skew, sms, tokens);
 }
 
 }  // namespace
@@ -145,7 +145,7 @@ std::string asTable(const Machine& machine, const BenchResult& result, const Rou
 std::string sweepHeading(const Machine& machine, const BenchResult& first, const Rounds& rounds) {
   return formatted("{}, {}, {}{}\nEvery row is checked. {}\n{}{}", ranksOn(machine, first.teamSize),
                    dtypeName(first.chosen.shape.dtype), first.chosen.mode(), graphWords(rounds),
-                   caveat(machine, first.chosen.scaleModel), caseCells("model", "skew", "SMs", "tokens", "imbalance"),
+                   caveat(machine, first.chosen.scaleModel), caseCells("model", "skew", "SMs", "tokens"),
                    scoreHeading(machine, first.chosen));
 }
 
@@ -155,13 +155,12 @@ std::string sweepLines(const Machine& /*machine*/, const BenchResult& result) {
   const std::string model =
       chosen.preset.empty() ? formatted("{}, {} of {}", shape.hidden, shape.topk, shape.experts) : chosen.preset;
   std::string text = chosen.linkWords().empty() ? "" : chosen.linkWords() + ":\n";
+  text += caseCells(model, shape.skew, result.dispatchSms, chosen.tokens) + scoreCells(result.laneway, result);
+  for (const Score& score : result.baselines) text += caseCells("", "", "", "") + scoreCells(score, result);
+  if (!shape.takesTables() && !chosen.trace && shape.skew == 0) return text;
   const Placed<double> ratio = result.balance.imbalance();
-  const std::string imbalance =
-      formatted("{}{:.2f}", shape.takesTables() ? formatted("{:.2f} to ", ratio.inOrder) : "", ratio.asRun);
-  text +=
-      caseCells(model, shape.skew, result.dispatchSms, chosen.tokens, imbalance) + scoreCells(result.laneway, result);
-  for (const Score& score : result.baselines) text += caseCells("", "", "", "", "") + scoreCells(score, result);
-  return text;
+  return text + formatted("{}imbalance {:.2f}{}\n", caseCells("", "", "", ""), ratio.asRun,
+                          shape.takesTables() ? formatted(", and {:.2f} in order", ratio.inOrder) : "");
 }
 
 std::string sweepHeading(const Machine& machine, const SizeResult& /*first*/, const Rounds& rounds) {
