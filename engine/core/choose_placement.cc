@@ -26,10 +26,14 @@ Weights weightsOf(std::span<const int64_t> tokens) {
 }
 
 // The lower id wins a tie.
+void sortHeaviestFirst(std::span<int> experts, const Weights& weights) {
+  std::ranges::sort(experts, {}, [&](int expert) { return std::pair(-weights[expert], expert); });
+}
+
 std::vector<int> heaviestFirst(const Weights& weights) {
   std::vector<int> order(weights.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](int expert) { return weights[expert]; });
+  sortHeaviestFirst(order, weights);
   return order;
 }
 
@@ -82,8 +86,7 @@ class FirstReplicas {
     loads_[busiest] -= moved;
     loads_[rank] += moved;
     std::swap(own[given], shelves_[rank][taken]);
-    for (std::vector<int>* shelf : {&own, &shelves_[rank]})
-      std::stable_sort(shelf->begin() + 1, shelf->end(), [&](int a, int b) { return weights_[a] > weights_[b]; });
+    for (std::vector<int>* shelf : {&own, &shelves_[rank]}) sortHeaviestFirst(std::span(*shelf).subspan(1), weights_);
     return true;
   }
 

@@ -62,8 +62,8 @@ bool keepsItsPromises(const Counts& tokens, int ranks, int spareSlots) {
 }  // namespace
 
 TEST_CASE("a chosen table has every expert, none twice on a rank, and each on two ranks if there is room") {
-  std::mt19937_64 random(1);
   for (int round = 0; round < 3000; ++round) {
+    std::mt19937_64 random(round);
     Counts tokens(1 + random() % 24);
     for (int64_t& count : tokens) count = round % 10 == 0 ? 0 : static_cast<int64_t>(random() >> (40 + random() % 24));
     const auto ranks = static_cast<int>(1 + random() % 9);

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import runpy
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -224,15 +225,17 @@ def test_a_model_that_cannot_be_split_says_why(tiny, tmp_path):
     assert "must be one of granitemoe" in run(sys.executable, SERVER, "--model", tmp_path, succeeds=False)
 
 
-def test_a_recorded_trace_and_the_shipped_one_run_in_the_benchmark(tiny, tmp_path):
+def test_a_recorded_trace_and_the_shipped_one_run_in_the_benchmark(tiny, tmp_path, monkeypatch):
     record = f'"$0" "$1" "$2" "$3" --layer 1 --tokens 64 --context 16 >{tmp_path}/trace.csv'
     run("sh", "-c", record, sys.executable, SERVER.with_name("record_routing.py"), tiny, ROOT / "LICENSE")
     for trace, shape in ((tmp_path / "trace.csv", (3, 8)), (ROOT / "traces/granite3-1b.csv", (8, 32))):
         options = ["--emulate", "--json", "--ranks", "2", "--tokens", "32", "--hidden", "64"]
         result = json.loads(run(*LANEWAY, "bench", "--routing", trace, *options).splitlines()[-1])
         assert (result["topk"], result["experts"], result["verified"]) == (*shape, True)
-    every_layer = ["--folder", tmp_path / "all", "--tokens", "64", "--context", "16"]
-    run(sys.executable, SERVER.with_name("record_routing.py"), tiny, ROOT / "LICENSE", *every_layer)
+    # This process has imported PyTorch already, which takes most of the time.
+    words = ["record", tiny, ROOT / "LICENSE", "--folder", tmp_path / "all", "--tokens", 64, "--context", 16]
+    monkeypatch.setattr(sys, "argv", list(map(str, words)))
+    runpy.run_path(str(SERVER.with_name("record_routing.py")), run_name="__main__")
     first, second = ((tmp_path / f"all/LICENSE-layer0{layer}.csv").read_text() for layer in range(2))
     assert second == (tmp_path / "trace.csv").read_text()
     assert first.splitlines()[2:] != second.splitlines()[2:]
