@@ -16,20 +16,20 @@ struct Visits {
   double offRail = 0;    // (token, rank) that is neither the home nor its relay
   double teammates = 0;  // (token, rank) in the home's team, without the home
   double remote = 0;     // (token, rank) in other teams
-  // The same for (token, slot), and all of those.
+  // The same for (token, column), and all of those.
   double offRailRows = 0;
   double teammateRows = 0;
   double remoteRows = 0;
   double rows = 0;
 };
 
-// Low latency gives an expert a row for each column that names it, and high throughput one.
+// A sum at home takes a row for each column, also for one that repeats an expert.
 void addToken(Visits& visits, const Shape& shape, int teamSize, int home, std::span<const int64_t> slots) {
   std::set<int> ranks{home};
   std::set<int> teams{home / teamSize};
-  for (auto slot = slots.begin(); slot != slots.end(); ++slot) {
-    const int rank = shape.rankOf(*slot);
-    if (rank < 0 || (!shape.lowLatency && std::find(slots.begin(), slot, *slot) != slot)) continue;
+  for (const int64_t slot : slots) {
+    const int rank = shape.rankOf(slot);
+    if (rank < 0) continue;
     const bool near = rank / teamSize == home / teamSize;
     const bool offRail = rank % teamSize != home % teamSize;
     ++visits.rows;
