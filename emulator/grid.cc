@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <atomic>
 #include <chrono>
 #include <cstring>
 #include <thread>
@@ -64,6 +65,7 @@ Grid::Grid(const Launch& launch, uint64_t seed)
       blockMeetings_(launch.blocks),
       warpMeetings_(static_cast<size_t>(launch.blocks) * launch.warps),
       heldStores_(launch.blocks),
+      driftingStores_(launch.blocks),
       finishedInBlock_(launch.blocks) {
   thread_local Stacks stacks;
   const size_t count = warpMeetings_.size() * warpWidth();
@@ -140,6 +142,7 @@ void Grid::schedule() {
       running_->fiber.resume();
       if (refusal_[0] != '\0') return;
     }
+    landSome();
     if (progressed_) {
       progressedAt = now;
     } else {
@@ -187,6 +190,28 @@ const uint64_t* Grid::exchangeInWarp(uint64_t value) {
 void Grid::release(int block) {
   for (const HeldStore& store : heldStores_[block]) std::memcpy(store.to, store.value.data(), store.bytes);
   heldStores_[block].clear();
+  for (const HeldStore& store : driftingStores_[block]) store.landWhole();
+  driftingStores_[block].clear();
+}
+
+void HeldStore::landWhole() const {
+  for (size_t at = 0; at < bytes; at += sizeof(uint32_t)) {
+    uint32_t word = 0;
+    std::memcpy(&word, &value[at], sizeof(word));
+    std::atomic_ref(static_cast<uint32_t*>(to)[at / sizeof(word)]).store(word, std::memory_order_release);
+  }
+}
+
+// About half of them, so that a reader sees the rest late.
+void Grid::landSome() {
+  for (std::vector<HeldStore>& stores : driftingStores_) {
+    progressed_ = progressed_ || !stores.empty();
+    std::erase_if(stores, [&](const HeldStore& store) {
+      if (oneIn(2)) return false;
+      store.landWhole();
+      return true;
+    });
+  }
 }
 
 void Grid::pause() {

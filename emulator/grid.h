@@ -47,6 +47,9 @@ struct HeldStore {
   void* to;
   size_t bytes;
   std::array<char, kVectorBytes> value;
+
+  // For a reader that polls it: by words of 32 bits, in order.
+  void landWhole() const;
 };
 
 struct Thread {
@@ -80,6 +83,7 @@ class Grid {
   void syncBlock();
   const uint64_t* exchangeInWarp(uint64_t value);
   void hold(const HeldStore& store) { heldStores_[self().place.block].push_back(store); }
+  void setAdrift(const HeldStore& store) { driftingStores_[self().place.block].push_back(store); }
   void release(int block);
   void pause();
   void progress();
@@ -97,6 +101,7 @@ class Grid {
   static void threadMain();
   void schedule();
   void startNextBlock();
+  void landSome();
   void meet(Meeting& meeting, size_t size);
 
   const Launch& launch_;
@@ -111,6 +116,7 @@ class Grid {
   std::vector<Thread*> paused_;  // run in the next
   Thread* running_ = nullptr;
   std::vector<std::vector<HeldStore>> heldStores_;  // [block]
+  std::vector<std::vector<HeldStore>> driftingStores_;  // [block]
   std::vector<size_t> finishedInBlock_;
   int startedBlocks_ = 0;
   size_t finished_ = 0;

@@ -28,6 +28,8 @@ inline int block() { return emulator::place().block; }
 using emulator::launch;
 // A poll takes up to 10 ms here.
 constexpr uint32_t kPollsPerCheck = 2;
+constexpr int kEagerPolls = 2;
+inline void spin() { pause(); }
 inline void syncWarp() { emulator::exchangeInWarp(0); }
 inline uint32_t ballot(bool vote) {
   const uint64_t* votes = emulator::exchangeInWarp(vote ? 1 : 0);
@@ -167,6 +169,19 @@ inline Vector loadVector(const char* at, Use /*use*/) {
   return *reinterpret_cast<const Vector*>(at);
 }
 inline void storeVector(char* at, const Vector& value, Use /*use*/) { storePeer(reinterpret_cast<Vector*>(at), value); }
+template <class Word>
+void postWhole(Word* at, const Word& value) {
+  emulator::postWhole(at, &value, sizeof(Word));
+}
+// The last 32 bits land last, so the others are at least as new.
+template <class Word>
+Word pollWhole(const Word* at) {
+  emulator::checkAccess(at, sizeof(Word), sizeof(Word), Access::kPoll);
+  uint32_t parts[sizeof(Word) / 4];
+  for (int part = sizeof(Word) / 4 - 1; part >= 0; --part)
+    parts[part] = __atomic_load_n(reinterpret_cast<const uint32_t*>(at) + part, __ATOMIC_ACQUIRE);
+  return __builtin_bit_cast(Word, parts);
+}
 inline void fetchVector(Vector* to, const char* at) { *to = loadVector(at, Use::kOnce); }
 inline void endFetchGroup() {}
 template <int kPending>

@@ -102,6 +102,13 @@ bool holdsStore(void* at, const void* value, size_t bytes) {
   return true;
 }
 
+void postWhole(void* at, const void* value, size_t bytes) {
+  checkAccess(at, bytes, bytes, Access::kStore);
+  HeldStore store{at, bytes, {}};
+  std::memcpy(store.value.data(), value, bytes);
+  underTsan() ? store.landWhole() : Grid::current().setAdrift(store);
+}
+
 void release() { Grid::current().release(place().block); }
 
 void countEntry(const void* at, size_t bytes) {

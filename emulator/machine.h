@@ -41,6 +41,8 @@ void countEntry(const void* at, size_t bytes);
 // `release`, or at the end of the kernel. So a credit that stands where a flag is needed gives wrong rows.
 bool holdsStore(void* at, const void* value, size_t bytes);
 void release();
+// Checks a store that its reader polls. It lands by itself, late and in any order, and at the latest with a `release`.
+void postWhole(void* at, const void* value, size_t bytes);
 // Refuses a flag that is shared with a kernel of the caller's from outside the default memory synchronization domain.
 void checkSignal(const int32_t* flag);
 // Lets the kernel access a window, and returns a teammate's part.

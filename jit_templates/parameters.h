@@ -140,6 +140,9 @@ struct Peers {
   int32_t laneSignals;
 };
 
+// Low latency's calls take turns on this many banks of flags, which lets two be in flight; see ll/inbox.cuh.
+constexpr uint32_t kCallBanks = 4;
+
 // Offsets in the group's window; see OpenBatch.
 struct BatchWords {
   uint64_t sent;    // uint32_t[bank][receiver]

@@ -32,7 +32,7 @@ std::unique_ptr<Algorithm> algorithmFor(const GroupConfig& config) {
 }
 
 HandleShape resolveHandleShape(const GroupConfig& group, const ncclEpLayout_t& layout,
-                               const ncclEpHandleConfig_t* config, int64_t topk) {
+                               const ncclEpHandleConfig_t* config, int64_t topk, bool packed) {
   constexpr int kMostFusedTopk = 32;
   const auto options = readOptionalStruct(config, "config", NCCL_EP_HANDLE_CONFIG_V1_SIZE);
   const bool expertMajor = enumBits(layout) == NCCL_EP_LAYOUT_EXPERT_MAJOR;
@@ -53,13 +53,18 @@ HandleShape resolveHandleShape(const GroupConfig& group, const ncclEpLayout_t& l
                "in eager mode the expert-major layout needs the group's num_topk.");
   requireUsage(group.counterPolicy != NCCL_EP_META_EXCHANGE_REQUIRE_FUSED || (!group.eager && topk <= kMostFusedTopk),
                "NCCL_EP_META_EXCHANGE_REQUIRE_FUSED allows neither eager mode nor a top-k above {}.", kMostFusedTopk);
-  const bool pads = expertMajor && !group.lowLatency;
+  requireUsage(!packed || (expertMajor && group.lowLatency),
+               "options.packed needs the low-latency algorithm and NCCL_EP_LAYOUT_EXPERT_MAJOR.");
+  const int64_t mostRows = int64_t{group.ranks} * group.maxTokens * std::min<int64_t>(topk, group.localExperts());
+  require(!packed || mostRows < kMaxRows, "a packed handle could receive {} rows, but the limit is {}.", mostRows,
+          kMaxRows - 1);
+  const bool pads = expertMajor && (!group.lowLatency || packed);
   const size_t alignment = pads ? std::max<size_t>(options.dispatch_output_per_expert_alignment, 1) : 1;
   const size_t largest = kMaxRows / group.localExperts();
   require(std::has_single_bit(alignment) && alignment <= largest,
           "dispatch_output_per_expert_alignment is {}, but it must be a power of two, at most the limit of {}.",
           alignment, std::bit_floor(largest));
-  return {.expertMajor = expertMajor, .topk = static_cast<int>(topk), .alignment = static_cast<int>(alignment)};
+  return {.expertMajor = expertMajor, .topk = static_cast<int>(topk), .alignment = static_cast<int>(alignment), .packed = packed};
 }
 
 // The row map does not depend on the ids' dtype, so that is only checked.

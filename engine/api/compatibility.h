@@ -9,7 +9,7 @@ namespace laneway {
 std::unique_ptr<Algorithm> algorithmFor(const GroupConfig& config);
 
 HandleShape resolveHandleShape(const GroupConfig& group, const ncclEpLayout_t& layout,
-                               const ncclEpHandleConfig_t* config, int64_t topk);
+                               const ncclEpHandleConfig_t* config, int64_t topk, bool packed = false);
 Routing importedRouting(const ncclEpHandleState_t& state, const GroupConfig& config);
 
 // These complete the arguments from their `quant_recipe`, which allows less than Laneway's own calls do.

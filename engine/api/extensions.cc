@@ -38,10 +38,12 @@ CombineArguments ownCombine(CombineArguments arguments) {
   return arguments;
 }
 
-HandleShape withOptions(HandleShape shape, const lanewayHandleOptions_t* given, const GroupConfig& config) {
-  if (given == nullptr) return shape;
-  const lanewayHandleOptions_t& options = sized(given, "options");
-  requireUsage(!config.lowLatency, "options need the high-throughput algorithm.");
+HandleShape shapeWithOptions(const GroupConfig& config, const ncclEpLayout_t& layout,
+                             const ncclEpHandleConfig_t* handleConfig, const lanewayHandleOptions_t* given, int topk) {
+  const auto options = given == nullptr ? lanewayHandleOptions_t{} : sized(given, "options");
+  HandleShape shape = resolveHandleShape(config, layout, handleConfig, topk, options.packed != 0);
+  requireUsage(!config.lowLatency || (options.max_tokens == 0 && options.source_columns == 0),
+               "options.max_tokens and options.source_columns need the high-throughput algorithm.");
   require(options.max_tokens <= static_cast<unsigned>(config.maxTokens),
           "options.max_tokens is {}, but max_dispatch_tokens_per_rank is {}.", options.max_tokens, config.maxTokens);
   shape.maxTokens = static_cast<int>(options.max_tokens);
@@ -157,8 +159,8 @@ ncclResult_t lanewayHandleMemSize(ncclEpGroup_t ep_group, ncclEpLayout_t layout,
                                   const lanewayHandleOptions_t* options, size_t* size_out, int num_topk) {
   return guarded(__func__, [&] {
     const Group& group = required(ep_group, "ep_group");
-    const HandleShape shape = resolveHandleShape(group.config(), layout, config, num_topk);
-    required(size_out, "size_out") = group.algorithm().handleBytes(withOptions(shape, options, group.config()));
+    const HandleShape shape = shapeWithOptions(group.config(), layout, config, options, num_topk);
+    required(size_out, "size_out") = group.algorithm().handleBytes(shape);
   });
 }
 
@@ -168,8 +170,8 @@ ncclResult_t lanewayInitHandle(ncclEpHandle_t* handle, ncclEpGroup_t ep_group, n
   return guarded(__func__, [&] {
     ncclEpHandle_t& made = required(handle, "handle");
     Group& group = required(ep_group, "ep_group");
-    const HandleShape shape = resolveHandleShape(group.config(), layout, config, num_topk);
-    made = opaque(group.algorithm().makeHandle(group, withOptions(shape, options, group.config()), handle_mem));
+    const HandleShape shape = shapeWithOptions(group.config(), layout, config, options, num_topk);
+    made = opaque(group.algorithm().makeHandle(group, shape, handle_mem));
   });
 }
 

@@ -16,6 +16,7 @@ struct HandleShape {
   bool expertMajor;  // otherwise flat in high throughput, and rank-major in low latency
   int topk;
   int alignment;
+  bool packed = false;  // low latency, expert-major
   // In high throughput.
   int maxTokens = 0;  // 0 takes the group's
   bool sourceColumns = false;

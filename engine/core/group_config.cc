@@ -117,6 +117,13 @@ void resolveCapacity(const ncclEpGroupConfig_t& given, GroupConfig& config) {
           config.maxTokens);
 }
 
+// A push moves while late ranks are still on their way, and saves a round trip. Without a link it is only a second copy.
+void resolvePaths(Settings& settings, GroupConfig& config) {
+  config.pushes = settings.flag("LANEWAY_PUSH", !config.link.sharedGpu);
+  if (const auto tokens = settings.number("LANEWAY_TAGGED_TOKENS", 0, kMaxLowLatencyTokens, "the link model's choice"))
+    config.taggedTokens = static_cast<int>(*tokens);
+}
+
 uint64_t resolveTimeout(uint64_t givenNs, uint64_t defaultNs, Settings& settings) {
   const uint64_t configured = givenNs == 0 ? defaultNs : std::min(givenNs, kLongestTimeoutNs);
   const auto milliseconds = settings.count("NCCL_EP_TIMEOUT_MS", kLongestTimeoutNs / kNsPerMs,
@@ -165,7 +172,8 @@ GroupConfig resolveGroupConfig(const ncclEpGroupConfig_t& given, const Wiring& w
   }
   config.timeoutNs = resolveTimeout(given.timeout_ns, config.masks ? kMaskingTimeoutNs : kDefaultTimeoutNs, settings);
   config.link = resolveLinkModel(wiring, device.architecture, settings);
-  if (!config.lowLatency) config.pacing = resolvePacing(wiring, settings);
+  config.pacing = resolvePacing(wiring, settings);
+  if (config.lowLatency) resolvePaths(settings, config);
   config.clip = settings.flag("LANEWAY_CLIP", LANEWAY_CLIP_BY_DEFAULT);
   config.lineInfo = settings.flag("LANEWAY_LINE_INFO", false);
   return config;
@@ -206,6 +214,8 @@ AgreedValues agreedValues(const GroupConfig& config) {
           entry("the link's MB/s (LANEWAY_LINK_GBPS, or 0 on a shared GPU)",
                 config.link.sharedGpu ? 0 : config.link.bytesIn(1)),
           entry("whether LANEWAY_PACE_GBPS or LANEWAY_PACE_LATENCY_US is set", config.pacing.wanted()),
+          entry("LANEWAY_PUSH", config.pushes),
+          entry("LANEWAY_TAGGED_TOKENS", config.taggedTokens.value_or(kMaxLowLatencyTokens + 1)),
           entry("overflow_policy", config.dropOverflow ? NCCL_EP_OVERFLOW_DROP : NCCL_EP_OVERFLOW_TRAP),
           entry("zero_copy", config.windowsRequired ? NCCL_EP_ZERO_COPY_ON : NCCL_EP_ZERO_COPY_AUTO),
           entry("ht_flow", config.flow),

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 
 #include "engine/core/link_model.h"
 #include "jit_templates/group/placement.h"
@@ -37,6 +38,9 @@ struct GroupConfig {
   Pacing pacing;
   uint64_t timeoutNs = 0;
   uint64_t inboxBytes = 0;  // low latency: 0 lets the handles decide
+  // Low latency. Without the first, the link model says which batches have tags.
+  std::optional<int> taggedTokens;
+  bool pushes = false;  // so does a plain dispatch of a larger batch
   bool lowLatency = false;
   bool eager = false;  // there is no capacity, and each call's outputs must hold its rows
   bool masks = false;
@@ -90,7 +94,7 @@ struct AgreedValue {
   const char* name;
   uint64_t value;
 };
-using AgreedValues = std::array<AgreedValue, 26>;
+using AgreedValues = std::array<AgreedValue, 28>;
 AgreedValues agreedValues(const GroupConfig& config);
 
 }  // namespace laneway

@@ -1,4 +1,4 @@
-// What a group takes the links inside a team to be. It decides how deep the rings are.
+// What a group takes the links inside a team to be. It decides how deep the rings are, and how low latency sends.
 #pragma once
 
 #include <cstdint>

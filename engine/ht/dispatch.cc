@@ -149,6 +149,7 @@ void Handle::dispatch(const DispatchArguments& arguments, CUstream stream) {
   if (pass == kBackward || !shape().expertMajor)
     requireAbsent(arguments.extras.unpadded_counters, "options.unpadded_counters",
                   "but in a forward expert-major call");
+  requireAbsent(arguments.extras.expert_ends, "options.expert_ends", "in high throughput, whose Update gives them");
   DispatchBuilder builder(*this, pass, stream);
   const Tensor output = payload.outputTokens(2);
   builder.addTokens(payload.inputTokens, output, payload.sizes.bytes, /*mayBeDirect=*/true);

@@ -1,5 +1,6 @@
 #include "engine/ll/algorithm.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "engine/core/digest.h"
@@ -12,14 +13,14 @@ Plan::Plan(const GroupConfig& resolved) : GroupPlan(resolved, "jit_templates/ll"
   control = planned.layout;
   windowBytes = controlBytes = planned.bytes;
   addRowKernels(std::vector(static_cast<size_t>(Entry::kDispatchGradients), kWarps),
-                formatted("constexpr bool kTables = {};\n", config.tables));
+                formatted("constexpr bool kTables = {};\n{}", config.tables, config.pacing.lines()));
   if (config.masks) {
     maskUpdate = addKernel("masks.cu", "mask_update", 1, 1);
     maskClean = addKernel("masks.cu", "mask_clean", 1, 1);
   }
   // A pair of ranks uses one context, and a few of them reach every NIC of a GPU. All lanes share a signal for each
   // bank and sender.
-  addNetwork(/*usualContexts=*/4, /*lanes=*/1, 2 * config.ranks);
+  addNetwork(/*usualContexts=*/4, /*lanes=*/1, static_cast<int>(kCallBanks) * config.ranks);
 }
 
 Handle::Handle(Algorithm& algorithm, Group& group, const HandleShape& shape, const ncclEpTensor_t* memory)
@@ -29,17 +30,23 @@ Handle::Handle(Algorithm& algorithm, Group& group, const HandleShape& shape, con
   takeMemory();
 }
 
-void Handle::requireAllowed(const ncclEpPassDir_t& direction, const void* signal, bool quantized) const {
+void Handle::requireAllowed(const void* signal, bool quantized, bool sendOnly) const {
   requireUsage(!quantized || group().config().attentionRanks == 0,
                "a group with num_attn_ranks takes no quant_recipe.");
-  requireUsage(passOf(direction) == kForward, "the low-latency algorithm has no backward pass.");
   require(signal == nullptr, "the low-latency algorithm takes no signal.");
-  requireUsage(!algorithm_.pending, "a call with send_only is still pending. Call ncclEpComplete first.");
+  const std::vector<Pending>& pending = algorithm_.pending;
+  if (pending.empty()) return;
+  requireUsage(sendOnly && pending[0].handle != this && !pending[0].overtaken,
+               "a call with send_only is still pending. Call ncclEpComplete first. Only one more call may overtake it, "
+               "with send_only and another handle.");
+  requireUsage(std::min(inbox_.banks, pending[0].handle->inbox_.banks) == kCallBanks,
+               "a call with send_only is still pending, and the buffers have no room for a second. Call ncclEpComplete "
+               "first, or pass 0 as rdma_buffer_size.");
 }
 
 ExchangeCall Handle::exchange(Operation operation) const {
   const auto batchBits = static_cast<int32_t>(std::bit_width(static_cast<unsigned>(group().config().maxTokens) + 2));
-  return {group().peers(), algorithm_.plan().control, inbox_, operation, 0, batchBits, false, false, false};
+  return {group().peers(), algorithm_.plan().control, inbox_, operation, 0, batchBits, -1, false, false, false, false};
 }
 
 RowMap Handle::rowMap(const Launch& launch) const {
@@ -56,19 +63,21 @@ void Handle::update(const Tensor& ids, const ncclEpLayoutInfo_t& info, CUstream 
   routing_ = routing;
 }
 
-bool Handle::hasPendingCall() const { return algorithm_.pending && algorithm_.pending->handle == this; }
+bool Handle::hasPendingCall() const { return std::ranges::count(algorithm_.pending, this, &Pending::handle) != 0; }
 
 // Clients differ on which stream they expect the work on, so it is ordered on both.
 void Handle::complete(CUstream stream) {
   requireUsage(
       !std::exchange(lostPending_, false),
       "ncclEpMaskClean has dropped the call with send_only, so its outputs were never written. Make the call again.");
-  if (const auto pending = hasPendingCall() ? std::exchange(algorithm_.pending, std::nullopt) : std::nullopt) {
-    Launch launch(*this, pending->stream, Launch::Half::kSecond);
-    const bool second = stream != pending->stream && inSameCapture(stream, pending->stream);
-    if (second) group().bridge().order(stream, pending->stream);
-    pending->finish(launch);
-    if (second) group().bridge().order(pending->stream, stream);
+  if (const auto own = std::ranges::find(algorithm_.pending, this, &Pending::handle); own != algorithm_.pending.end()) {
+    const Pending pending = std::move(*own);
+    algorithm_.pending.erase(own);
+    Launch launch(*this, pending.stream, Launch::Half::kSecond);
+    const bool second = stream != pending.stream && inSameCapture(stream, pending.stream);
+    if (second) group().bridge().order(stream, pending.stream);
+    pending.finish(launch, pending.overtaken);
+    if (second) group().bridge().order(pending.stream, stream);
   }
   group().watcher().requireHealthy();
 }

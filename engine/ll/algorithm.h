@@ -35,9 +35,8 @@ class Handle final : public laneway::Handle {
   void losePendingCall() { lostPending_ = true; }
 
  private:
-  // Fails for what no call allows: a backward pass, a signal, a recipe with attention ranks, or an earlier call that is
-  // still pending.
-  void requireAllowed(const ncclEpPassDir_t& direction, const void* signal, bool quantized) const;
+  // Fails for what no call allows: a signal, a recipe with attention ranks, or pending calls that are in its way.
+  void requireAllowed(const void* signal, bool quantized, bool sendOnly) const;
 
   // Launches the call, or with `sendOnly` its first half, and leaves the second for `complete`.
   template <class Call>
@@ -53,7 +52,8 @@ class Handle final : public laneway::Handle {
 struct Pending {
   Handle* handle;
   CUstream stream;
-  std::function<void(Launch&)> finish;
+  std::function<void(Launch&, bool overtaken)> finish;
+  bool overtaken = false;  // a later call has been sent
 };
 
 class Algorithm final : public laneway::Algorithm {
@@ -73,7 +73,7 @@ class Algorithm final : public laneway::Algorithm {
 
   InboxLayout inboxFor(const HandleShape& shape) { return inboxes_->fitting(shape); }
 
-  std::optional<Pending> pending;
+  std::vector<Pending> pending;  // at most two, in the order in which they were sent
 
  private:
   Plan plan_;

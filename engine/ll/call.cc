@@ -11,6 +11,7 @@ void requireReceivedShape(const Tensor& tensor, const Handle& handle, size_t wid
   const GroupConfig& config = handle.group().config();
   const size_t ranks = config.ranks;
   const size_t tokens = config.maxTokens;
+  if (handle.shape().packed) return tensor.requireColumns(width, "the width of a row");
   if (!handle.shape().expertMajor) return tensor.requireShape({ranks, tokens, width});
   tensor.requireShape({slotsIn(tensor, handle.group()), ranks * tokens, width});
 }

@@ -22,12 +22,13 @@ class Inboxes {
 
  private:
   struct Inbox {
-    Inbox(size_t bytes, uint64_t region) : window(bytes), regionBytes(region) {}
+    Inbox(size_t bytes, uint64_t region, uint32_t banksHeld) : window(bytes), regionBytes(region), banks(banksHeld) {}
     Window window;
     uint64_t regionBytes;
+    uint32_t banks;
   };
 
-  void add(uint64_t regionBytes);
+  void add(uint64_t regionBytes, uint32_t banks);
 
   const GroupConfig& config_;
   Communicator comm_;

@@ -29,7 +29,7 @@ void cleanMask(const Group& group, CUstream stream) {
   const ContextScope context(group.device().context());
   requireUsage(!captureOf(stream), "this call waits for its stream, so it cannot be captured.");
   group.watcher().requireHealthy();
-  if (const auto pending = std::exchange(algorithmOf(group).pending, std::nullopt)) pending->handle->losePendingCall();
+  for (const Pending& pending : std::exchange(algorithmOf(group).pending, {})) pending.handle->losePendingCall();
   MaskCall call = maskCallFor(group);
   group.kernel(algorithmOf(group).plan().maskClean).launch(&call, sizeof(call), 0, stream);
   synchronize(stream);

@@ -49,6 +49,8 @@ typedef struct {
   /* HT, expert-major, forward: [L] in the other counters' dtype, for each expert's rows without their padding */
   const ncclEpTensor_t* unpadded_counters;
   lanewayUnusedRows_t unused_rows;
+  /* LL, packed: [L] int32, for the row after each expert's last */
+  const ncclEpTensor_t* expert_ends;
 } lanewayDispatchOptions_t;
 
 /* ncclEpDispatch with more forms of rows, in both algorithms, every layout and both passes. `quant_recipe` is 0.
@@ -98,18 +100,27 @@ ncclResult_t lanewayCombineWeightedBackward(ncclEpHandle_t handle, const ncclEpC
                                             const ncclEpTensor_t* output_gradient,
                                             const ncclEpDispatchOutputs_t* gradients, cudaStream_t stream);
 
-/* Options of an HT handle. Fields that are 0 change nothing. */
+/* Options of a handle. Fields that are 0 change nothing. */
 typedef struct {
   unsigned int size; /* its sizeof */
-  /* The longest batch of any rank that the handle can route, at most M. Its memory follows this number in place of M.
+  /* HT: the longest batch of any rank that the handle can route, at most M. Its memory follows this number in place of M.
    */
   unsigned int max_tokens;
   /* Flat: a received row has each id and weight in the source's column, and -1 and 0 in the other columns. A backward
    * combine takes the weights' gradients there too. */
   unsigned int source_columns;
+  /* LL, expert-major: the experts' rows follow each other as in HT, each zone starting at a multiple of the config's
+   * alignment A, and a token has one row for each expert. All ranks must agree on it.
+   *
+   * Rows and scales are [N, H]. N = R M min(K, L) + L (A - 1) holds any routing, and a dispatch that brings more than N
+   * rows fails the group. Padding is untouched. A dispatch may take [B, K] weights and give [N]. Its `layout_info` may
+   * have, all as int32, `expert_counters` (without padding), `expert_offsets`, `recv_total_counter` (with padding) and
+   * `src_rank_counters` (tokens). A combine weighs only if it has `outputs->topk_weights`. With NCCL_EP_BWD_PASS it
+   * instead gives each column there the FP32 number of its row in `inputs->topk_weights`, as HT does. */
+  unsigned int packed;
 } lanewayHandleOptions_t;
 
-/* ncclEpHandleMemSize and ncclEpInitHandle with `options`, which may be NULL. A handle with the same options on the
+/* ncclEpHandleMemSize and ncclEpInitHandle with `options`, which may be NULL. An HT handle with the same options on the
  * same `handle_mem` takes over its routing, in any group of the same ranks and experts. */
 ncclResult_t lanewayHandleMemSize(ncclEpGroup_t ep_group, ncclEpLayout_t layout, const ncclEpHandleConfig_t* config,
                                   const lanewayHandleOptions_t* options, size_t* size_out, int num_topk);

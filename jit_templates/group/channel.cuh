@@ -66,7 +66,7 @@ class Channel {
 
 // The puts of one call to one peer, which all lanes make and count. Signalling lane by lane would take more messages
 // than the rows do. So the last lane sends two words: how many puts this rank has ever sent to the signal, and a flag.
-// Both name the call, so they may overtake the puts and each other. Calls alternate between two signals.
+// Both name the call, so they may overtake the puts and each other. Calls take turns on kCallBanks signals.
 class OpenBatch {
  public:
   OpenBatch(const Peers& peers, const BatchWords& words, uint32_t call, int seat)
@@ -93,7 +93,7 @@ class OpenBatch {
   }
 
  private:
-  int bank() const { return static_cast<int>(call_ % 2); }
+  int bank() const { return static_cast<int>(call_ % kCallBanks); }
   int indexOf(int seat) const { return bank() * spec::kRanks + seat; }
   int32_t* sent() const { return ownWords<int32_t>(peers_, words_.sent) + indexOf(seat_); }
   uint64_t wordFrom(uint64_t words) const { return hw::loadFlag(ownWords(peers_, words) + indexOf(seat_)); }

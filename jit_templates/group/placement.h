@@ -68,8 +68,8 @@ struct Placement {
   }
 };
 
-// The numbers are those of lanewaySplit_t.
-enum class Split : uint8_t { kFirst = 1, kEven, kByBatch };
+// The numbers are those of lanewaySplit_t. The host resolves kAuto.
+enum class Split : uint8_t { kAuto, kFirst, kEven, kByBatch };
 
 // A placement table of the caller's.
 struct Table {

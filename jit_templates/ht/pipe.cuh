@@ -62,10 +62,7 @@ inline Copy warpsCopy() { return Copy(&pipe().loaded[Lane::warp()]); }
 
 // From this rank to the memory of a teammate.
 inline Hop hopTo(const Peers& peers, int place) {
-  const auto clocksIn = [](char* window) {
-    return reinterpret_cast<LinkClocks*>(window + WindowHead{spec::kRanks}.clocks());
-  };
-  return {clocksIn(pipe().windows[ownPlace(peers)]), clocksIn(pipe().windows[place])};
+  return hopBetween(pipe().windows[ownPlace(peers)], pipe().windows[place]);
 }
 
 inline uint64_t* flagIn(char* window, const PipeLayout& layout, Side side, int laneIndex, int seat) {

@@ -73,6 +73,9 @@ inline uint64_t nanoseconds() {
 }
 // Called between two polls, to leave the issue slots to warps that have work.
 inline void pause() { __nanosleep(100); }
+// A wait that is expected to be short polls this often with a `spin` between, before it takes pauses.
+constexpr int kEagerPolls = 256;
+inline void spin() {}
 // The polls between two looks at the clock.
 constexpr uint32_t kPollsPerCheck = 64;
 // Once every block has called this, the stream's next kernel may take SMs, even if it then waits for this one's end. So
@@ -248,7 +251,34 @@ inline void storeVector(char* at, const Vector& value, Use use) {
                "r"(value.words[1]), "r"(value.words[2]), "r"(value.words[3]), "l"(cachePolicy(use))
                : "memory");
 }
-// The same with kOnce into shared memory, which takes no registers. A thread's fetches form groups, and it may read
+// A word that a peer writes while its owner polls it. Each of these is one access without order, which PTX makes atomic
+// for scalars up to .b128. It would not for a vector of four .u32.
+inline void postWhole(Vector* at, const Vector& value) {
+  asm volatile(
+      "{ .reg .b64 low, high; .reg .b128 all; mov.b64 low, {%1, %2}; mov.b64 high, {%3, %4}; mov.b128 all, {low, high};"
+      "st.relaxed.sys.global.b128 [%0], all; }" ::"l"(at),
+      "r"(value.words[0]), "r"(value.words[1]), "r"(value.words[2]), "r"(value.words[3])
+      : "memory");
+}
+inline Vector pollWhole(const Vector* at) {
+  Vector value;
+  asm volatile(
+      "{ .reg .b64 low, high; .reg .b128 all; ld.relaxed.sys.global.b128 all, [%4]; mov.b128 {low, high}, all;"
+      "mov.b64 {%0, %1}, low; mov.b64 {%2, %3}, high; }"
+      : "=r"(value.words[0]), "=r"(value.words[1]), "=r"(value.words[2]), "=r"(value.words[3])
+      : "l"(at)
+      : "memory");
+  return value;
+}
+inline void postWhole(uint32_t* at, uint32_t value) {
+  asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(at), "r"(value) : "memory");
+}
+inline uint32_t pollWhole(const uint32_t* at) {
+  uint32_t value = 0;
+  asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
+  return value;
+}
+// The same as `loadVector` with kOnce into shared memory, which takes no registers. A thread's fetches form groups, and it may read
 // those of all but the latest `kPending`.
 inline void fetchVector(Vector* to, const char* at) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(sharedAddress(to)), "l"(at),

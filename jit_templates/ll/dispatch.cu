@@ -1,10 +1,11 @@
 // Low-latency dispatch. A home writes each token into a record and signals; the receivers copy it to its final rows.
 //
-// The record stays at home and is pulled, unless the call must cross the links at once or survive a lost rank: then it
-// is pushed into the home's region on each receiver. In a direct call the home writes the final row itself.
-// For another team the record is made at home and then put, to the relay or, if it is pushed, to each receiver.
+// The record is pushed into the home's region on each receiver: with tags in a small batch, and otherwise behind a
+// flag. Only ranks that share a GPU leave it at home to be pulled. In a direct call the home writes the final row itself.
+// For another team the record is made at home and then put, to the relay or to each receiver.
+#include "jit_templates/ll/batch_order.cuh"
+#include "jit_templates/ll/layouts.cuh"
 #include "jit_templates/ll/move.cuh"
-#include "jit_templates/ll/picks.cuh"
 #include "jit_templates/rows/quantized.cuh"
 
 namespace laneway::ll {
@@ -53,9 +54,10 @@ bool comesFirst(const DispatchCall& call, const char* picks, int column, Alike a
   return first;
 }
 
-// Collective over the warp. Lists where the token's row of this part must go.
-int listTargets(const DispatchCall& call, const Part& part, int token, char** targets) {
+// Collective over the warp. Lists where the token's row of the tile's part must go, if it has no tags.
+int listTargets(const DispatchCall& call, const Tile& tile, int token, char** targets) {
   const int self = call.peers.rank;
+  const Part& part = tile.part;
   const bool staysHome = !needsReceivers(call, part);
   return warpCollect(targets, staysHome ? 1 : call.map.topk, [&](int column, char*& target) {
     target = recordIn(call, regionOn(call, self, self), token, part);
@@ -66,33 +68,91 @@ int listTargets(const DispatchCall& call, const Part& part, int token, char** ta
     if (pick.leads == 0 || !isActive(rank)) return false;
     const auto usesHome = [&](int receiver) { return receiver == self || !isNear(call, receiver); };
     if (kAcrossTeams && usesHome(rank)) return comesFirst(call, picks, column, usesHome);
-    const uint64_t row = static_cast<uint64_t>(self) * call.map.maxTokens + pick.earlierOfRank;
+    const uint64_t row = static_cast<uint64_t>(self) * call.map.maxTokens + pick.earlier;
+    bookStores(call, rank, tile.bytes);
     target = part.window != nullptr ? hw::windowOn(part.window, rank) + part.windowOffset + row * part.rowBytes
                                     : recordIn(call, regionOn(call, rank, self), token, part);
     return true;
   });
 }
 
-// Where a tile lies once the flags have come.
-const char* recordFrom(const DispatchCall& call, int home, int token, const Tile& tile) {
-  return recordIn(call, regionOn(call, call.pushes ? call.peers.rank : home, home), token, tile.part) + tile.offset;
+bool isScales(const DispatchCall& call, const Tile& tile) { return &tile.part == &call.scalePart; }
+
+char* taggedRecordOn(const DispatchCall& call, int rank, int home, int token) {
+  return taggedRegionOn(call, rank, home) + call.tagged.records + token * call.tagged.recordBytes;
+}
+
+// Collective over the warp. Lists the token's tagged records, which are to get that many vectors and single bytes.
+int listTaggedRecords(const DispatchCall& call, const BatchOrder& order, int token, uint32_t vectorBytes,
+                      uint32_t singleBytes, char** records) {
+  const int copies = order.listVisits(token, records, [&](int rank) {
+    bookStores(call, rank, vectorBytes / kVectorBytes * (kVectorBytes + 4) + singleBytes * 4);
+    return taggedRecordOn(call, rank, call.peers.rank, token);
+  });
+  paceTagged();
+  return copies;
+}
+
+// Collective over the warp. Takes a tile from its record into the listed rows. The scales of a row that the kernel has
+// quantized are not whole vectors.
+template <bool kTagged>
+void takeTile(const DispatchCall& call, int home, int token, const Tile& tile, const int32_t* rows, int copies,
+              bool byVectors) {
+  const Strided& output = tile.part.output;
+  if constexpr (kTagged) {
+    const char* record = taggedRecordOn(call, call.peers.rank, home, token);
+    return byVectors && !isScales(call, tile)
+               ? takeSpan(call, home, record, output, tile, rows, copies)
+               : takeWords(call, home, record + call.tagged.scales, /*ofVectors=*/false, output, tile, rows, copies);
+  }
+  if (tile.part.window != nullptr) return;
+  const int keeper = call.pushes && (isNear(call, home) || !call.relayed) ? call.peers.rank : home;
+  const char* from = recordIn(call, regionOn(call, keeper, home), token, tile.part) + tile.offset;
+  Pacer pacer;
+  if (spec::kPaced && leadsWarp()) pacer.bookLoad(hopTo(call, keeper), tile.bytes, pacersTime());
+  // All receivers read a record soon after each other. Only the many stores of expert-major could evict it meanwhile.
+  const hw::Use use = call.map.expertMajor && !call.pushes ? hw::Use::kAgain : hw::Use::kOnce;
+  byVectors ? moveIn(from, use, output, tile, rows, copies) : moveInByWords(from, output, tile, rows, copies);
+  pacer.await();
 }
 
 // The two kinds of rows. Each sends a tile, and receives one into the listed rows. Both are collective over the warp.
 
+template <class Send>
+void forOwnTiles(const DispatchCall& call, const Share& share, Send send) {
+  const int tiles = tileCount(call);
+  forEachJob(Queue::kOwnTokens, share.tokens * tiles,
+             [&](int job) { send(share.first + job / tiles, tileAt(call, share, job % tiles)); });
+}
+
 struct Copied {
-  static void send(const DispatchCall& call, int token, const Tile& tile) {
-    char** targets = warpList<char*>(call.map.topk);
-    const int copies = listTargets(call, tile.part, token, targets);
-    moveOut(
-        tile.part.input, token, tile, copies, [&](int copy) { return targets[copy] + tile.offset; }, hw::Use::kAgain);
+  static void sendShare(const DispatchCall& call, const BatchOrder& order, const Share& share) {
+    if (isTagged(call.tokens)) {
+      forOwnTiles(call, share, [&](int token, const Tile& tile) { send<true>(call, order, token, tile); });
+    } else {
+      forOwnTiles(call, share, [&](int token, const Tile& tile) { send<false>(call, order, token, tile); });
+    }
   }
+  template <bool kTagged>
+  static void send(const DispatchCall& call, const BatchOrder& order, int token, const Tile& tile) {
+    char** targets = warpList<char*>(call.map.topk);
+    const Strided& input = tile.part.input;
+    if constexpr (!kTagged) {
+      return moveOut(
+          input, token, tile, listTargets(call, tile, token, targets),
+          [&](int copy) { return targets[copy] + tile.offset; }, hw::Use::kAgain);
+    }
+    const bool scales = isScales(call, tile);
+    const int copies = listTaggedRecords(call, order, token, scales ? 0 : tile.bytes, scales ? tile.bytes : 0, targets);
+    if (!scales) return postSpan(input, token, tile, copies, [&](int copy) { return targets[copy]; });
+    Sharer::alone().deal(copies, [&](int copy) {
+      postWords(input, token, tile, targets[copy] + call.tagged.scales, /*asVectors=*/false);
+    });
+  }
+  template <bool kTagged>
   static void receive(const DispatchCall& call, int home, int token, const Tile& tile, const int32_t* rows,
                       int copies) {
-    // All receivers read a record soon after each other. Only the many stores of expert-major could evict it meanwhile.
-    const hw::Use use = call.map.expertMajor ? hw::Use::kAgain : hw::Use::kOnce;
-    if (tile.part.window == nullptr)
-      moveIn(recordFrom(call, home, token, tile), use, tile.part.output, tile, rows, copies);
+    takeTile<kTagged>(call, home, token, tile, rows, copies, /*byVectors=*/true);
   }
 };
 
@@ -104,22 +164,37 @@ struct Quantized {
     };
     return {{before(values.offset), before(values.offset + values.bytes) - before(values.offset)}, call.scalePart};
   }
-  static void send(const DispatchCall& call, int token, const Tile& tile) {
-    const auto storing = [&](const Tile& part, char** targets) {
-      return storingAt(listTargets(call, part.part, token, targets),
-                       [targets, offset = part.offset](int copy) { return targets[copy] + offset; });
-    };
+  static void sendShare(const DispatchCall& call, const BatchOrder& order, const Share& share) {
+    forOwnTiles(call, share, [&](int token, const Tile& tile) { send(call, order, token, tile); });
+  }
+  // Values have tags only in the formats whose units are whole vectors.
+  static void send(const DispatchCall& call, const BatchOrder& order, int token, const Tile& tile) {
+    const Tile scales = scalesOf(call, tile);
+    const bool tagged = isTagged(call.tokens);
     char** targets = warpList<char*>(call.map.topk);
-    const auto storeValues = storing(tile, targets);
-    const auto storeScale = storing(scalesOf(call, tile), targets + call.map.topk);
+    char** scaleTargets = targets + call.map.topk;
+    const int copies = tagged ? listTaggedRecords(call, order, token, tile.bytes, scales.bytes, targets)
+                              : listTargets(call, tile, token, targets);
+    const int scaleCopies = tagged ? copies : listTargets(call, scales, token, scaleTargets);
+    const auto storeValues = [&]<class Unit>(uint32_t offset, const Unit& unit) {
+      if constexpr (sizeof(Unit) == kVectorBytes) {
+        const auto post = [&](int copy) { postVector(Place::ofByte(targets[copy], tile.offset + offset), hw::bitCast<hw::Vector>(unit)); };
+        if (tagged) return Sharer::alone().deal(copies, post);
+      }
+      storingAt(copies, [&](int copy) { return targets[copy] + tile.offset; })(offset, unit);
+    };
+    const auto storeScale = [&](uint32_t offset, auto scale) {
+      const auto post = [&](int copy) { postBytes(targets[copy] + call.tagged.scales, scales.offset + offset, scale); };
+      if (tagged) return Sharer::alone().deal(copies, post);
+      storingAt(scaleCopies, [&](int copy) { return scaleTargets[copy] + scales.offset; })(offset, scale);
+    };
     quantizeSpan(call.quantization, tile.part.input.denseRow(token), tile, storeValues, storeScale);
   }
+  template <bool kTagged>
   static void receive(const DispatchCall& call, int home, int token, const Tile& tile, const int32_t* rows,
                       int copies) {
-    Copied::receive(call, home, token, tile, rows, copies);
-    const Tile scales = scalesOf(call, tile);
-    if (scales.part.window == nullptr)
-      moveInByWords(recordFrom(call, home, token, scales), scales.part.output, scales, rows, copies);
+    takeTile<kTagged>(call, home, token, tile, rows, copies, /*byVectors=*/true);
+    takeTile<kTagged>(call, home, token, scalesOf(call, tile), rows, copies, /*byVectors=*/false);
   }
 };
 
@@ -129,7 +204,7 @@ void prefetchInputs(const DispatchCall& call, Share share) {
   constexpr int kIdsPerSector = 4;
   Lane::deal(divideUp(call.tokens * call.map.topk, kIdsPerSector),
              [&](int sector) { hw::prefetchLine(call.ids.address(sector * kIdsPerSector)); });
-  if (column < share.tokens * call.map.topk && !call.map.expertMajor) {
+  if (column < share.tokens * call.map.topk && call.inputWeights.data != nullptr) {
     const int index = share.first * call.map.topk + column;
     hw::prefetchLine(static_cast<const char*>(call.inputWeights.data) + index * (call.inputWeights.narrow ? 2 : 4));
   }
@@ -164,119 +239,60 @@ void putRecords(const DispatchCall& call, const Share& share) {
 // Collective over the lane. Returns false if the group has failed.
 template <class Rows>
 bool send(const DispatchCall& call, const BatchOrder& order) {
+  const bool tagged = isTagged(call.tokens);
+  // The first warps have tiles to send, and the last ones picks.
+  const bool isClerk = Lane::warp() == kWarps / 2;
   if (isDirect(call)) greet(call);
+  // A paced warp would hold up the others at the barrier.
+  if (tagged && isClerk && !spec::kPaced) announceBatch(call, call.tokens);
   order.count();
   if (isSpoiled()) return false;
   order.sendPicks();
-  // The first warps have tiles to send, and the last ones picks.
-  if (Lane::warp() == kWarps / 2) order.sendCounts();
-  if (needsReceivers(call, call.tokenPart) || needsReceivers(call, call.scalePart)) Lane::sync();
+  if (tagged && isClerk && spec::kPaced) {
+    paceTagged();
+    announceBatch(call, call.tokens);
+  }
+  if (isClerk) order.sendCounts();
+  if (!tagged && (needsReceivers(call, call.tokenPart) || needsReceivers(call, call.scalePart))) Lane::sync();
   if (isDirect(call)) {
     awaitGreetings(call);
     if (isSpoiled()) return false;
   }
   const Share share = shareOf(call.tokens);
-  const int tiles = tileCount(call);
-  forEachJob(0, share.tokens * tiles,
-             [&](int job) { Rows::send(call, share.first + job / tiles, tileAt(call, share, job % tiles)); });
+  Rows::sendShare(call, order, share);
   if constexpr (kAcrossTeams) putRecords(call, share);
-  postFlags(call, [&](int /*rank*/) { return call.tokens; }, [&] { order.sendAcross(); });
+  if (!tagged) postFlags(call, [&](int /*rank*/) { return call.tokens; }, [&] { order.sendAcross(); });
   return true;
 }
 
-int32_t countFrom(const DispatchCall& call, int home, int key) {
-  if (exchange().batches[home] <= 0) return 0;
-  return hw::loadPeer(countsIn(call, regionFrom(call, home), isNear(call, home)) + key);
-}
-
-// Collective over the lane. Leaves in the scratch the first expert-major row of each home and expert.
-void placeHomes(const DispatchCall& call) {
-  const int keys = call.placement.localExperts;
-  int32_t* numbers = scratch(call);
-  Lane::deal(keyCount(call), [&](int index) { numbers[index] = countFrom(call, index / keys, index % keys); });
-  Lane::sync();
-  Lane::deal(keys, [&](int expert) {
-    int32_t rows = 0;
-    for (int home = 0; home < spec::kRanks; ++home) {
-      const int32_t count = numbers[home * keys + expert];
-      numbers[home * keys + expert] = expert * spec::kRanks * call.map.maxTokens + rows;
-      rows += count;
-    }
-    if (Lane::isLast() && expert < call.counterEntries) call.counters[expert] = rows;
-  });
-  Lane::sync();
-}
-
-int32_t localExpertOf(const DispatchCall& call, const Pick& pick) {
-  const int expert = call.placement.numberOn(call.peers.rank, pick.slot);
-  return within(expert, call.placement.localExperts) ? expert : -1;
-}
-
-// The row that the pick has to itself here, or -1.
-int32_t rowOf(const DispatchCall& call, int home, const Pick& pick) {
-  const int32_t expert = localExpertOf(call, pick);
-  if (expert < 0) return -1;
-  if (!call.map.expertMajor)
-    return pick.leads != 0 ? home * call.map.maxTokens + static_cast<int32_t>(pick.earlierOfRank) : -1;
-  const auto place = static_cast<int32_t>(pick.value);
-  return place < 0 ? -1 : scratch(call)[home * call.placement.localExperts + expert] + place;
-}
-
-void describeRow(const DispatchCall& call, int32_t row, int column, const Pick& pick) {
-  const int64_t index = int64_t{row} * call.map.topk + column;
-  const int32_t expert = localExpertOf(call, pick);
-  call.outputIds[index] = expert < 0 ? -1 : call.firstExpertId + expert;
-  if (call.outputWeights.narrow) {
-    static_cast<uint16_t*>(call.outputWeights.data)[index] = static_cast<uint16_t>(pick.value >> 16);
-  } else {
-    static_cast<uint32_t*>(call.outputWeights.data)[index] = pick.value;
-  }
-}
-
-// Enters a column in the row map and the statistics.
-void notePick(const DispatchCall& call, int home, int token, const char* picks, int column, const Pick& pick) {
-  const int32_t expert = localExpertOf(call, pick);
-  const int shared = expert >= 0 && call.map.expertMajor ? ~static_cast<int32_t>(pick.value) : -1;
-  const int32_t row = rowOf(call, home, shared >= 0 ? loadPick(picks, shared) : pick);
-  rowsOf(call.map, home, token)[column] = sealed(call.map, exchange().call, row);
-  if (expert >= 0) hw::tally(call.peers.state->expertTokens() + expert, 1);
-}
-
-template <class Rows>
+template <class Rows, bool kTagged>
 void receiveTile(const DispatchCall& call, int home, const Share& share, int token, uint32_t index) {
   const bool describes = index == 0 && share.index() == 0;
-  const char* picks = regionFrom(call, home) + picksOffset(call, share, token);
   int32_t* rows = warpList<int32_t>(call.map.topk);
   Pick* kept = warpList<Pick>(call.map.topk) + call.map.topk;
   const int copies = warpCollect(rows, call.map.topk, [&](int column, int32_t& row) {
-    const Pick pick = kept[column] = loadPick(picks, column);
+    const Pick pick = kept[column] = pickFrom<kTagged>(call, home, share, token, column);
     row = rowOf(call, home, pick);
-    if (describes) notePick(call, home, token, picks, column, pick);
+    if (describes) notePick(call, home, token, column, pick, row);
     return row >= 0;
   });
   if (copies == 0) return;
-  Rows::receive(call, home, token, tileAt(call, share, index), rows, copies);
+  Rows::template receive<kTagged>(call, home, token, tileAt(call, share, index), rows, copies);
   if (!describes || call.map.expertMajor) return;
   warpFor(call.map.topk, [&](int column) { describeRow(call, rows[0], column, kept[column]); });
 }
 
-// Counts the rank-major rows, and gives this lane's share of the unused ones no experts.
-void closeBlocks(const DispatchCall& call) {
-  const int ids = call.map.maxTokens * call.map.topk;
-  LANEWAY_ROLLED
-  for (int home = kWarps - 1 - Lane::warp(); home < spec::kRanks; home += kWarps) {
-    const int32_t rows = hw::shuffle(leadsWarp() ? countFrom(call, home, 0) : 0, 0);
-    if (call.counters != nullptr && Lane::isLast() && leadsWarp()) call.counters[home] = rows;
-    const int first = rows * call.map.topk + Lane::number() * hw::kWarpWidth + hw::thread();
-    LANEWAY_ROLLED
-    for (int at = first; at < ids; at += Lane::kCount * hw::kWarpWidth)
-      call.outputIds[static_cast<int64_t>(home) * ids + at] = -1;
-  }
+template <class Rows, bool kTagged>
+void receiveTiles(const DispatchCall& call) {
+  forEachTile<kTagged>(call.peers.rank, tileCount(call), /*mayShare=*/true,
+                       [&](int home, const Share& share, int token, uint32_t tile) {
+                         receiveTile<Rows, kTagged>(call, home, share, token, tile);
+                       });
 }
 
 // Collective over one lane. The rows of a home with another table are in the wrong slots, but within bounds.
 void compareTables(const DispatchCall& call) {
-  const int word = keysPerRank(call);
+  const int word = countWords(call) - 1;
   Lane::dealFromLast(spec::kRanks, [&](int home) {
     const int32_t own = hw::loadPeer(countsIn(call, regionFrom(call, call.peers.rank)) + word);
     if (exchange().batches[home] > 0 && countFrom(call, home, word) != own)
@@ -294,18 +310,12 @@ void receive(const DispatchCall& call) {
   }
   if (!call.placement.hasExperts(self)) return;
   if (call.map.expertMajor) placeHomes(call);
-  forEachTile(1, self, tileCount(call), /*mayShare=*/true, [&](int home, const Share& share, int token, uint32_t tile) {
-    receiveTile<Rows>(call, home, share, token, tile);
-  });
+  receiveTiles<Rows, true>(call);
+  receiveTiles<Rows, false>(call);
   if (!call.map.expertMajor) closeBlocks(call);
+  if (call.map.packed && Lane::isLast()) countSources(call);
   // It may spoil the call, so it follows the last barrier that warps reach only while that is sound.
   if (spec::kTables && Lane::isLast()) compareTables(call);
-}
-
-// Collective over a warp. A failed call has received no rows.
-LANEWAY_APART void clearOutputs(const DispatchCall& call) {
-  fillWords(call.counters, call.counterEntries, 0);
-  fillWords(call.outputIds, int64_t{spec::kRanks} * call.map.maxTokens * call.map.topk, -1);
 }
 
 // A digest of the windows of a direct call. The host has put the offsets in them into the signature.

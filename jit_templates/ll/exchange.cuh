@@ -6,12 +6,21 @@
 
 namespace laneway::ll {
 
+// Of the jobs of a lane; see jobs.cuh.
+enum class Queue : uint8_t { kOwnTokens, kTaggedHomes, kOtherHomes, kEnd };
+
 struct ExchangeState {
   char* controls[spec::kRanks];  // each rank's part of the group's window, or its relay's
   char* inboxes[spec::kRanks];
   int32_t batches[spec::kRanks];  // what each rank's flag said, or -1 if it is masked
   uint32_t late[spec::kRanks];
-  int32_t nextJobs[2];  // see jobs.cuh
+  int32_t nextJobs[static_cast<int>(Queue::kEnd)];
+  // In the scale model; see pacing.cuh.
+  int64_t startNs;
+  uint32_t dueNs[kWarps];
+  uint32_t idledNs[kWarps];
+  int32_t taggedTokens;
+  uint32_t lost;  // a wait for tags has failed; unlike `spoiled` it may be set between any two barriers
   uint32_t call;
   uint32_t salt;
   uint32_t signature;

@@ -1,10 +1,12 @@
 // The steps of an exchange that are not rows. Each lane tells the same lane of every rank, with one flag, that its part
-// has been sent. Sending waits for a peer only to write into its output.
+// has been sent. Sending waits for a peer only to write into its output. For rows with tags the flag
+// says only which call they are of, and takes no fence.
 #pragma once
 
 #include "jit_templates/group/writers.cuh"
 #include "jit_templates/hw/lsa.cuh"
-#include "jit_templates/ll/members.cuh"
+#include "jit_templates/ll/pacing.cuh"
+#include "jit_templates/ll/tags.cuh"
 
 namespace laneway::ll {
 
@@ -22,7 +24,7 @@ inline bool isOfThisCall(uint64_t flag) { return flag >> 32 == exchange().call; 
 
 inline uint64_t* flagOn(const ExchangeCall& call, int rank, int sender, int lane = Lane::number()) {
   auto* flags = reinterpret_cast<uint64_t*>(exchange().controls[rank] + call.control.flags);
-  return flags + (exchange().call % 2 * spec::kRanks + sender) * call.control.lanes + lane;
+  return flags + (exchange().call % kCallBanks * spec::kRanks + sender) * call.control.lanes + lane;
 }
 inline uint64_t flagFrom(const ExchangeCall& call, int sender, int lane = Lane::number()) {
   if constexpr (kAcrossTeams) {
@@ -35,21 +37,26 @@ inline uint64_t flagFrom(const ExchangeCall& call, int sender, int lane = Lane::
 inline void numberCall(const ExchangeCall& call, uint32_t salt) {
   uint64_t* clocks = ownWords(call.peers, call.control.clocks);
   auto clock = hw::bitCast<Clock>(clocks[Lane::number()]);
+  uint32_t* earlierCalls = ownWords<uint32_t>(call.peers, call.control.earlierCalls);
+  const uint32_t earlier = call.overtaken ? earlierCalls[Lane::number()] : clock.call;
   const bool healthy = leadsWarp() && beginCall(call.peers, call.operation);
   if (spec::kMasks && call.sends) clock = inNewestEra(call, clock);
   hw::syncWarp();
   if (!leadsWarp()) return;
-  clock.call += call.sends ? 1 : 0;
+  ++clock.call;
   LANEWAY_ROLLED
-  for (int lane = Lane::number(); lane < call.control.lanes; lane += Lane::kCount)
+  for (int lane = Lane::number(); call.sends && lane < call.control.lanes; lane += Lane::kCount) {
     clocks[lane] = hw::bitCast<uint64_t>(clock);
-  if (Lane::number() == 0) hw::exchange(&call.peers.state->call, clock.call);
-  exchange().call = clock.call;
+    if (!call.receives) earlierCalls[lane] = earlier;
+  }
+  if (call.sends && Lane::number() == 0) hw::exchange(&call.peers.state->call, clock.call);
+  exchange().call = call.sends ? clock.call : earlier;
+  exchange().taggedTokens = sweeps(clock.call) ? -1 : call.taggedTokens;
   exchange().salt = salt;
   exchange().signature = (call.signature + salt) << call.batchBits;
   exchange().failedAtEntry = !healthy;
-  exchange().spoiled = exchange().pulsedAt = 0;
-  exchange().nextJobs[0] = exchange().nextJobs[1] = kWarps;
+  exchange().spoiled = exchange().lost = exchange().pulsedAt = 0;
+  for (int32_t& job : exchange().nextJobs) job = kWarps;
 }
 
 // A sender's flag may be held up by its relay.
@@ -103,14 +110,17 @@ inline void openExchange(const ExchangeCall& call, uint32_t salt) {
     if (spec::kMasks) exchange().active[rank] = isActiveNow(call.peers, rank);
     exchange().late[rank] = 0;
   });
+  startPacing();
   if (Lane::warp() == kWarps - 1) numberCall(call, salt);
 }
 
 // A rank's output may be written once it has begun the call with the same signature, which covers where the output
 // lies. These two tell each rank so, and wait for the same from it. They serve one team without masks.
 inline void greet(const ExchangeCall& call) {
-  Lane::dealFromLast(spec::kRanks,
-                     [&](int rank) { hw::postCredit(flagOn(call, rank, call.peers.rank), flagOf(call, kGreeting)); });
+  Lane::dealFromLast(spec::kRanks, [&](int rank) {
+    paceFlag();
+    hw::postCredit(flagOn(call, rank, call.peers.rank), flagOf(call, kGreeting));
+  });
 }
 inline void awaitGreetings(const ExchangeCall& call) {
   if (Lane::warp() == kWarps / 2 && !peersPersist(call.peers)) spoil();
@@ -119,14 +129,24 @@ inline void awaitGreetings(const ExchangeCall& call) {
   Lane::sync();
 }
 
+// Collective over one warp, in place of `postFlags` for a dispatch with tags. It may go ahead of all rows.
+inline void announceBatch(const ExchangeCall& call, int32_t batch) {
+  warpFor(spec::kRanks, [&](int rank) { hw::postCredit(flagOn(call, rank, call.peers.rank), flagOf(call, batch)); });
+}
+
 // Says to each active rank that all which the lane has written is there, and passes it `batchFor(rank)`. Across teams
 // the last lane to get here first calls `sendRest`, which is collective.
 template <class BatchFor, class SendRest>
 void postFlags(const ExchangeCall& call, BatchFor batchFor, SendRest sendRest) {
+  sweepTags(call);
   syncAndReport(call);
   Lane::dealFromLast(spec::kRanks, [&](int rank) {
-    if (isActive(rank) && isNear(call, rank) && !isSpoiled())
-      hw::postFlag(flagOn(call, rank, call.peers.rank), flagOf(call, batchFor(rank)));
+    if (!isActive(rank) || !isNear(call, rank) || isSpoiled()) return;
+    uint64_t* flag = flagOn(call, rank, call.peers.rank);
+    const int32_t batch = batchFor(rank);
+    if (!isTagged(batch)) paceFence();
+    paceFlag();
+    isTagged(batch) ? hw::postCredit(flag, flagOf(call, batch)) : hw::postFlag(flag, flagOf(call, batch));
   });
   if constexpr (kAcrossTeams) {
     if (Lane::thread() == 0) {
@@ -144,6 +164,12 @@ void postFlags(const ExchangeCall& call, BatchFor batchFor, SendRest sendRest) {
       if (isActive(rank) && isLinked(call, rank)) batchTo(call, rank).close(flagOf(call, batchFor(rank)));
     });
   }
+}
+
+// In place of `awaitFlags`, for a combine with tags. Only the last threads wait, while the others take the rows.
+inline void checkFlags(const ExchangeCall& call) {
+  hw::letNextKernelLaunch();
+  Lane::dealFromLast(spec::kRanks, [&](int sender) { awaitFlag(call, sender, Lane::number()); });
 }
 
 // Waits for every active rank. Returns false if the group has failed. With masks a late rank is masked instead, and all
@@ -183,7 +209,7 @@ void closeExchange(const ExchangeCall& call, bool writer, Clear clear) {
   syncAndReport(call);
   if (Lane::warp() != 0) return;
   if (writer && leadsWarp()) endWriting(call.peers);
-  endCall(call.peers, !exchange().failedAtEntry && !isSpoiled(), [&] {
+  endCall(call.peers, !exchange().failedAtEntry && !isSpoiled() && exchange().lost == 0, [&] {
     if (call.receives) clear();
   });
 }

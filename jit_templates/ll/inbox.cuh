@@ -1,7 +1,8 @@
 // Where a call's rows lie on their way, and how a rank reaches another's inbox.
 //
-// Calls alternate between two banks. A bank is free again two calls later, because every pair of ranks that are active
-// for each other signals in every call, tokens or not.
+// Calls take turns on the banks. Every pair of ranks that are active for each other signals in every call, tokens or
+// not. A rank sends call n only once it has received call n - 2, so all its peers have sent that one, and have received
+// call n - 4. So four banks are enough. With one call in flight, two are.
 #pragma once
 
 #include "jit_templates/ll/exchange.cuh"
@@ -20,11 +21,12 @@ inline OpenBatch batchTo(const ExchangeCall& call, int rank) {
 }
 
 // Offsets in an inbox.
+inline uint32_t bankOf(const ExchangeCall& call) { return exchange().call & (call.inbox.banks - 1); }
 inline uint64_t regionOffset(const ExchangeCall& call, int sender) {
-  return (exchange().call % 2 * spec::kRanks + sender) * call.inbox.regionBytes;
+  return (bankOf(call) * spec::kRanks + sender) * call.inbox.regionBytes;
 }
 inline uint64_t outboxOffset(const ExchangeCall& call) {
-  return 2 * spec::kRanks * call.inbox.regionBytes + exchange().call % 2 * call.inbox.outboxBytes;
+  return call.inbox.banks * spec::kRanks * call.inbox.regionBytes + bankOf(call) * call.inbox.outboxBytes;
 }
 
 // The region of `sender` in the inbox of `rank`, or of its relay if it is in another team.

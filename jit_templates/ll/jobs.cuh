@@ -14,26 +14,30 @@ Item* warpList(int topk) {
   return reinterpret_cast<Item*>(Lane::room() + Lane::warp() * topk * sizeof(Addend));
 }
 
-// Deals the numbers below `jobs` to whichever warp is free. `queue` is 0 or 1, and each is used once in a call.
-inline int nextJob(int queue) { return claimFrom(&exchange().nextJobs[queue]); }
+// Deals the numbers below `jobs` to whichever warp is free. Each queue is used once in a call.
+inline int nextJob(Queue queue) { return claimFrom(&exchange().nextJobs[static_cast<int>(queue)]); }
 template <class Visit>
-void forEachJob(int queue, int jobs, Visit visit) {
+void forEachJob(Queue queue, int jobs, Visit visit) {
   LANEWAY_ROLLED
-  for (int job = Lane::warp(); job < jobs; job = nextJob(queue)) visit(job);
+  for (int job = Lane::warp(); job < jobs; job = jobs <= kWarps ? jobs : nextJob(queue)) visit(job);
 }
 
-// Deals out the tiles of this lane's tokens of every home, as `visit(home, share, token, tile)`. Each rank starts at
-// the home after its own, so that no link is hot.
-template <class Visit>
-void forEachTile(int queue, int rank, int tiles, bool mayShare, Visit visit) {
+// Deals out the tiles of this lane's tokens of the homes with tags, or of the others, as `visit(home, share, token,
+// tile)`. One loop for both kinds would not fit the registers. Each rank starts at the home after its own, so that no
+// link is hot.
+template <bool kTagged, class Visit>
+void forEachTile(int rank, int tiles, bool mayShare, Visit visit) {
+  if constexpr (kTagged && !kMayTag) return;
+  const auto shareFrom = [&](int home) {
+    return isTagged(exchange().batches[home]) == kTagged ? shareOf(exchange().batches[home], mayShare) : Share{};
+  };
   int longest = 0;
-  warpFor(spec::kRanks,
-          [&](int home) { longest = greater(longest, shareOf(exchange().batches[home], mayShare).tokens); });
+  warpFor(spec::kRanks, [&](int home) { longest = greater(longest, shareFrom(home).tokens); });
   longest = static_cast<int>(warpMax(longest));
-  forEachJob(queue, longest * tiles * spec::kRanks, [&](uint32_t job) {
+  forEachJob(kTagged ? Queue::kTaggedHomes : Queue::kOtherHomes, longest * tiles * spec::kRanks, [&](uint32_t job) {
     const int home = static_cast<int>((job + rank + 1) % spec::kRanks);
     const int index = static_cast<int>(job / spec::kRanks / tiles);
-    const Share share = shareOf(exchange().batches[home], mayShare);
+    const Share share = shareFrom(home);
     if (index < share.tokens) visit(home, share, share.first + index, job / spec::kRanks - index * tiles);
   });
 }

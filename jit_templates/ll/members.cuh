@@ -39,7 +39,7 @@ inline void sendPulses(const ExchangeCall& call) {
 }
 
 // A rank that died in the last call may have signalled this rank but not the sender, which is then late through no
-// fault of its own. So a waiting rank sends pulses, and the deadline moves while they come from the call before.
+// fault of its own. So a waiting rank sends pulses, and the deadline moves while they come from one of the two calls before.
 template <class Ready>
 bool awaitWhileAlive(const ExchangeCall& call, int sender, Ready ready) {
   constexpr int kPulsesPerTimeout = 4;
@@ -50,7 +50,7 @@ bool awaitWhileAlive(const ExchangeCall& call, int sender, Ready ready) {
     if (hasFailed(call.peers)) return false;
     sendPulses(call);
     const uint64_t pulse = hw::loadFlag(ownWords(call.peers, call.control.pulses) + sender);
-    if (pulse != lastPulse && pulse >> 32 == exchange().call - 1) quiet = -1;
+    if (pulse != lastPulse && exchange().call - 1 - static_cast<uint32_t>(pulse >> 32) < 2) quiet = -1;
     lastPulse = pulse;
   }
   return false;

@@ -15,7 +15,7 @@ void move(const char* from, hw::Use fromUse, uint32_t bytes, int copies, To to, 
   constexpr uint32_t kStride = hw::kWarpWidth * kVectorBytes;
   LANEWAY_ROLLED
   for (uint32_t at = hw::thread() * kVectorBytes; at < bytes; at += kVectors * kStride) {
-    hw::Vector held[kVectors];
+    hw::Vector held[kVectors] = {};
     // With a condition on each access in place of these breaks, a short tile costs as many instructions as a long one.
     LANEWAY_UNROLL
     for (int vector = 0; vector < kVectors; ++vector) {

@@ -13,14 +13,24 @@ constexpr uint32_t kLargestTile = 8 << 10;
 // Offsets in the group's window.
 struct ControlLayout {
   uint64_t clocks;    // Clock[lane]
+  uint64_t earlierCalls;  // uint32_t[lane]: the number of the call before the clock's
   uint64_t flags;     // uint64_t[bank][sender][lane]
   uint64_t pulses;    // uint64_t[sender]
   uint64_t verdicts;  // uint64_t[sender]
   uint64_t cleaning;  // uint64_t[sender]
   uint64_t eras;      // uint64_t[sender]
   BatchWords batches;
+  uint64_t tags;          // char[kTagBanks][tagBankBytes]; see tags.cuh
+  uint32_t tagBankBytes;
   int32_t lanes;  // of the larger of dispatch and combine
 };
+
+// Tagged bytes lie in blocks: a head for each of a warp's vectors, and then their tails.
+constexpr uint32_t kTagBanks = 2;
+constexpr uint32_t kHeadsInBlock = kThreadsPerWarp;
+constexpr uint32_t kTagBlockBytes = kHeadsInBlock * (kVectorBytes + sizeof(uint32_t));
+// The room for that many vectors, or numbers that take a head each, or single bytes.
+constexpr uint32_t taggedBytes(uint32_t items) { return divideUp(items, kHeadsInBlock) * kTagBlockBytes; }
 
 // Dispatch and combine count their calls together. Each cleaning of the mask starts an era.
 struct alignas(8) Clock {
@@ -28,11 +38,12 @@ struct alignas(8) Clock {
   uint32_t era;
 };
 
-// A window of two banks, with a region for each sender in each. Across teams an outbox for each bank follows them.
+// A window of banks, with a region for each sender in each. Across teams an outbox for each bank follows them.
 struct InboxLayout {
   void* window;  // NCCL's ncclWindow_t
   uint64_t regionBytes;
   uint64_t outboxBytes;
+  uint32_t banks;  // kCallBanks, or half as many, which allow only one call in flight
 };
 
 // What dispatch and combine have in common. One kernel may do both halves of a call, or each may have its own.
@@ -43,6 +54,8 @@ struct ExchangeCall {
   Operation operation;
   uint32_t signature;  // equal on all ranks if they are in the same call
   int32_t batchBits;   // of a flag, with room for the largest batch and two more values; the signature has the rest
+  int32_t taggedTokens;  // the longest batch whose rows travel with tags, or -1
+  bool overtaken;        // a later call has been sent before this receiving half
   bool sends;
   bool receives;
   bool relayed;  // what is for another team goes to the relay there, and not to each of its ranks
@@ -59,11 +72,12 @@ struct RowMap {
   RowMapHeader* header;
   int32_t* batches;  // [home]: its token count, or -1 if it was masked
   int32_t* rows;     // [home][token][column]: the row on this rank, or -1
-  int32_t* makers;   // [own token][column]: the rank that has a row for it, or -1
+  int32_t* makers;   // [own token][column]: the rank that has a row for it, or -1, or the ranks plus the earlier column whose row it shares
   uint32_t stamp;    // a digest of the group, the rank and the handle's shape
   int32_t maxTokens;
   int32_t topk;
   bool expertMajor;
+  bool packed;  // the experts' rows follow each other, and a token has one row for each expert
 };
 
 // Equal tiles of a row, which a warp moves in whole passes.
@@ -87,9 +101,9 @@ struct Weights {
   bool narrow;  // BF16 in place of FP32
 };
 
-// What a home tells a receiver beside the picks: a count under each of its keys, and the digest of the table if the
-// group takes tables.
-constexpr int countWords(int keys, bool tables) { return keys + (tables ? 1 : 0); }
+// What a home tells a receiver beside the picks: a count under each of its keys, in the packed layout that of the tokens
+// that visit it, and the digest of the table if the group takes tables.
+constexpr int countWords(int keys, bool packed, bool tables) { return keys + (packed ? 1 : 0) + (tables ? 1 : 0); }
 
 // Offsets in a region, which starts with int32_t[lane or, from another team, place][countWords].
 struct RegionLayout {
@@ -98,7 +112,23 @@ struct RegionLayout {
   uint32_t recordBytes;
 };
 
+// The same for a home's part of a bank of tags, which starts with its counts. A record has its scales at `scales`.
+struct TaggedRegion {
+  uint32_t bytes;
+  uint32_t picks;
+  uint32_t records;
+  uint32_t recordBytes;
+  uint32_t scales;
+};
+
+// An int32 output for each slot, which may lack the entries of the empty ones, or be null.
+struct SlotCounter {
+  int32_t* data;
+  int32_t entries;
+};
+
 struct DispatchCall : ExchangeCall, RegionLayout {
+  TaggedRegion tagged;
   RowMap map;
   Part tokenPart;
   Part scalePart;  // it has no tiles if the kernel makes it, since the scales then travel with their values
@@ -109,8 +139,14 @@ struct DispatchCall : ExchangeCall, RegionLayout {
   Weights inputWeights;
   Weights outputWeights;
   int32_t* outputIds;
-  int32_t* counters;  // expert-major: rows of each expert; rank-major: rows from each rank, or null
-  int32_t counterEntries;
+  SlotCounter expertRows;
+  int32_t* sourceTokens;  // [home], or null
+  // The packed layout.
+  SlotCounter expertOffsets;
+  SlotCounter expertEnds;
+  int32_t* totalRows;
+  int32_t alignment;
+  int32_t rows;  // of the outputs
   int32_t tokens;
   int32_t firstExpertId;  // added to local expert numbers in `outputIds`
   Quantization quantization;
@@ -120,6 +156,8 @@ struct DispatchCall : ExchangeCall, RegionLayout {
 
 struct CombinePlan : Cut {
   uint32_t recordBytes;
+  uint32_t taggedRecordBytes;
+  uint32_t numberOffset;  // in a record, of the number that a backward call returns with it
   uint64_t senderBytes;  // the distance between the records of two senders; 0 if they share them
   int32_t recordsPerToken;
   bool recordPerColumn;  // otherwise there is one for each sender
@@ -130,7 +168,11 @@ struct CombineCall : ExchangeCall, CombinePlan {
   Strided input;
   const float* rowScales;  // the caller's scale of each row, or null
   char* output;
-  Weights weights;  // null in the rank-major layout
+  Weights weights;  // null if the sum has none
+  // A backward call takes a number for each row, and gives it to each column that has the row.
+  bool returnsNumbers;
+  const float* rowNumbers;
+  float* columnNumbers;
   int32_t tokens;
   int32_t inputRows;
   FormatId format;

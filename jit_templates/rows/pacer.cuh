@@ -15,6 +15,11 @@ struct Hop {
   LinkClocks* far = nullptr;
 };
 
+inline Hop hopBetween(char* nearWindow, char* farWindow) {
+  constexpr uint64_t kClocks = WindowHead{spec::kRanks}.clocks();
+  return {reinterpret_cast<LinkClocks*>(nearWindow + kClocks), reinterpret_cast<LinkClocks*>(farWindow + kClocks)};
+}
+
 inline int64_t pacersTime() { return spec::kPaced ? static_cast<int64_t>(hw::nanoseconds()) : 0; }
 
 inline void idleUntil(int64_t ns) {
@@ -50,6 +55,9 @@ class Pacer {
     idleUntil(greater(dueNs_, pacersTime()) + spec::kAddedLatencyNs);
     dueNs_ = 0;
   }
+
+  // When the link will have carried and acknowledged all that has been booked, before any added latency, or 0.
+  int64_t dueNs() const { return dueNs_; }
 
  private:
   // Takes one way for the time of that many bytes, and returns the end of that time.

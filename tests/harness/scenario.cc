@@ -66,7 +66,7 @@ const std::vector<Scenario>& scenarios() {
                              handleScenarios(),       modeScenarios(),      scaleScenarios(),     capacityScenarios(),
                              statisticsScenarios(),   trainerScenarios(),   teamScenarios(),      wrapperScenarios(),
                              failureScenarios(),      departureScenarios(), setUpScenarios(),     residencyScenarios(),
-                             handleOptionScenarios(), placementScenarios(), invarianceScenarios()}) {
+                             handleOptionScenarios(), placementScenarios(), invarianceScenarios(), smallBatchScenarios(), decodingScenarios()}) {
       for (Scenario scenario : part) {
         if (!scenario.has(kLowLatency)) all.push_back(scenario);
         if (!scenario.has(kLowLatency) && !scenario.has(kBothAlgorithms)) continue;

@@ -41,6 +41,8 @@ std::vector<Scenario> setUpScenarios();
 std::vector<Scenario> residencyScenarios();
 std::vector<Scenario> placementScenarios();
 std::vector<Scenario> invarianceScenarios();
+std::vector<Scenario> smallBatchScenarios();
+std::vector<Scenario> decodingScenarios();
 
 inline constexpr std::array kDtypes{ncclBfloat16, ncclFloat16, ncclFloat32};
 

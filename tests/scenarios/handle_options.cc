@@ -7,7 +7,7 @@ namespace laneway {
 namespace {
 
 lanewayHandleOptions_t optionsFor(const Shape& shape, int maxTokens) {
-  return {sizeof(lanewayHandleOptions_t), static_cast<unsigned>(maxTokens), shape.sourceColumns ? 1U : 0U};
+  return {sizeof(lanewayHandleOptions_t), static_cast<unsigned>(maxTokens), shape.sourceColumns ? 1U : 0U, 0};
 }
 
 size_t bytesFor(const OwnedGroup& group, const Shape& shape, int maxTokens) {

@@ -46,11 +46,13 @@ Workload drawWorkload(Dice& dice, Shape shape) {
   shape.narrowWeights = shape.lowLatency && dice.oneIn(2);
   shape.expertMajor = dice.oneIn(2);
   shape.alignment = shape.expertMajor ? 1 << dice.upTo(4) : 1;
-  if (!shape.lowLatency) {
+  shape.packed = shape.lowLatency && shape.expertMajor && dice.oneIn(2);
+  if (shape.packed) shape.capacity = 0;
+  if (!shape.hasBlocks()) {
     shape.backward = dice.oneIn(3);
     shape.weighted = dice.oneIn(3) && (shape.expertMajor || !shape.backward);
   }
-  if (shape.dtype == ncclBfloat16 && !(shape.weighted && shape.backward) && dice.oneIn(2)) {
+  if (shape.dtype == ncclBfloat16 && !((shape.weighted || shape.packed) && shape.backward) && dice.oneIn(2)) {
     shape.hidden = 8 * (1 + dice.upTo(kMostRowBytes / 16 - 1));
     shape.combinedAs = dice.among({LANEWAY_QUANT_NONE, LANEWAY_QUANT_MXFP8, LANEWAY_QUANT_NVFP4});
     shape.quantization = dice.among(
@@ -123,7 +125,7 @@ size_t tokensWithRows(const Received& received, int home) {
 
 Workload withPlainRows(const Workload& workload) {
   Shape shape = workload.shape();
-  shape.backward = shape.weighted = shape.columnMajorScales = shape.packedScales = false;
+  shape.backward = shape.weighted = shape.packed = shape.columnMajorScales = shape.packedScales = false;
   shape.quantization = shape.combinedAs = LANEWAY_QUANT_NONE;
   return workload.routedAs(shape);
 }
@@ -179,8 +181,10 @@ void randomCases(const Trial& trial) {
         config.enable_mask = masks ? 1 : 0;
         const OwnedGroup group = createGroup(trial.rank, config);
         runInterleaved(trial, group, workloads, sequence);
-        if (trial.target().emulated && !trial.target().acrossTeams())
-          checkTraffic(trial, group, withPlainRows(workloads[0]), masks);
+        if (!trial.target().emulated || trial.target().acrossTeams()) return;
+        const Variable withoutTags(trial, "LANEWAY_TAGGED_TOKENS", "0");
+        checkTraffic(trial, createGroup(trial.rank, config), withPlainRows(workloads[0]),
+                     masks || (trial.lowLatency && trial.target().ownGpus));
       });
     }
   }

@@ -13,7 +13,7 @@ std::vector<size_t> sizes(int entries) { return {static_cast<size_t>(entries)}; 
 
 // Of a tensor with `width` elements for each received row.
 std::vector<size_t> receivedSizes(const Shape& shape, int width) {
-  if (!shape.lowLatency) return sizes(shape.rowCapacity(), width);
+  if (!shape.hasBlocks()) return sizes(shape.rowCapacity(), width);
   const size_t blocks = shape.expertMajor ? shape.localExperts() : shape.ranks;
   return {blocks, shape.rowCapacity() / blocks, static_cast<size_t>(width)};
 }
@@ -24,11 +24,11 @@ std::vector<size_t> receivedIdSizes(const Shape& shape) {
 
 // Of a tensor with a number for each received row, or for each of its columns.
 std::vector<size_t> rowWeightSizes(const Shape& shape, bool perColumn) {
-  if (shape.lowLatency) return receivedIdSizes(shape);
+  if (shape.hasBlocks()) return receivedIdSizes(shape);
   return perColumn && !shape.expertMajor ? sizes(shape.rowCapacity(), shape.topk) : sizes(shape.rowCapacity());
 }
 
-bool weighsBackward(const Shape& shape) { return shape.weighted && shape.backward; }
+bool weighsBackward(const Shape& shape) { return shape.weighsRows() && shape.backward; }
 
 bool isFp4(const Shape& shape) { return shape.quantization == LANEWAY_QUANT_NVFP4; }
 ncclDataType_t receivedDtype(const Shape& shape) {
@@ -41,7 +41,7 @@ bool needsOptions(const Shape& shape, const CallStyle& style) {
   const bool unusual =
       !shape.quantizes() &&
       (shape.scaleBytes() % 16 != 0 || elementBytesOf(shape.forwardedDtype) != 4 || shape.forwardedDtype == ncclInt32);
-  return unusual || isFp4(shape) || shape.columnMajorScales || shape.packedScales || style.countsUnpadded ||
+  return unusual || isFp4(shape) || shape.columnMajorScales || shape.packedScales || style.countsUnpadded || shape.packed ||
          shape.unusedRows != LANEWAY_UNUSED_ROWS_PADDING || style.signalRows > shape.alignment;
 }
 ncclEpCombQuant_t combineRecipe(const Shape& shape) {
@@ -74,12 +74,15 @@ void writeTokens(const DeviceTensor& tokens, const Workload& workload, int home)
 CounterTensors::CounterTensors(const Stream& stream, const Shape& shape, const CallStyle& style)
     : expertRows(stream, shape.expertMajor && !shape.lowLatency ? style.counterDtype : ncclInt32,
                  sizes(shape.layout() == NCCL_EP_LAYOUT_RANK_MAJOR ? shape.ranks : shape.localExperts())),
-      offsets(stream, style.counterDtype, sizes(shape.localExperts())),
-      total(stream, style.counterDtype, sizes(1)),
-      unpadded(stream, style.counterDtype, sizes(style.countsUnpadded ? shape.localExperts() : 0)) {
+      offsets(stream, shape.packed ? ncclInt32 : style.counterDtype, sizes(shape.localExperts())),
+      total(stream, shape.packed ? ncclInt32 : style.counterDtype, sizes(1)),
+      unpadded(stream, style.counterDtype, sizes(style.countsUnpadded ? shape.localExperts() : 0)),
+      sourceTokens(stream, ncclInt32, sizes(shape.packed ? shape.ranks : 0)),
+      ends(stream, ncclInt32, sizes(shape.packed ? shape.localExperts() : 0)) {
   (shape.layout() == NCCL_EP_LAYOUT_RANK_MAJOR ? info.src_rank_counters : info.expert_counters) = expertRows.get();
   info.recv_topk_idx_kind = style.globalIds ? NCCL_EP_EXPERT_ID_GLOBAL : NCCL_EP_EXPERT_ID_AUTO;
-  if (shape.lowLatency) return;
+  if (shape.hasBlocks()) return;
+  if (shape.packed) info.src_rank_counters = sourceTokens.get();
   info.expert_offsets = offsets.get();
   info.recv_total_counter = total.get();
 }
@@ -113,7 +116,7 @@ Layer::Layer(const Rank& rank, const Shape& shape, const CallStyle& style)
       results(rank.stream(), shape.dtype, receivedSizes(shape, shape.hidden),
               style.resultsInWindow ? rank.comm() : nullptr, style.skippedBytes),
       resultWeights(rank.stream(), ncclFloat32,
-                    shape.weighted || shape.backward ? rowWeightSizes(shape, !shape.weighted) : sizes(0)),
+                    shape.weighsRows() || shape.backward ? rowWeightSizes(shape, !shape.weighted) : sizes(0)),
       combined(rank.stream(), shape.dtype, sizes(shape.tokens, shape.hidden)),
       weightGradients(rank.stream(), ncclFloat32, sizes(shape.tokens, shape.topk)),
       dispatchSignal(rank.stream(), style.signalRows, shape.rowCapacity()),
@@ -129,28 +132,30 @@ Layer::Layer(const Rank& rank, const Shape& shape, const CallStyle& style)
 
 void Layer::fillStructs(const Shape& shape) {
   const bool experts = rank_.index() >= shape.attentionRanks;
-  const bool weighsInCombine = shape.lowLatency && shape.expertMajor;
+  const bool weightsTravel = !shape.hasBlocks() || !shape.expertMajor;
+  const bool backward = shape.dispatchesBackward();
   const auto given = [](bool wanted, DeviceTensor& tensor) { return wanted ? tensor.get() : nullptr; };
   dispatchInputs.tokens = tokens.get();
   dispatchInputs.scales = given(shape.dispatchRecipe == NCCL_EP_DISP_QUANT_FWD, scales);
   dispatchInputs.topk_weights =
-      given(!weighsInCombine && !shape.backward && (shape.attentionRanks == 0 || !experts), weights);
+      given(weightsTravel && !backward && (shape.attentionRanks == 0 || !experts), weights);
   dispatchOutputs.tokens = given(experts || style_.tokensInWindow, receivedTokens);
   dispatchOutputs.scales = given(shape.scalesPerRow() != 0, receivedScales);
   dispatchOutputs.topk_weights =
-      given(experts && !weighsInCombine && (!shape.backward || shape.weighted), receivedWeights);
+      given(experts && weightsTravel && (!backward || shape.weighted), receivedWeights);
   dispatchOutputs.topk_idx = given(experts && !shape.expertMajor && !shape.backward, receivedIds);
   dispatchOutputs.dispatch_signal = dispatchSignal.given();
   combineInputs.combine_signal = combineSignal.given();
   combineInputs.tokens = given(experts, results);
-  combineInputs.topk_weights = given(shape.weighted || shape.backward, resultWeights);
+  combineInputs.topk_weights = given(shape.weighsRows() || shape.backward, resultWeights);
   combineOutputs.tokens = combined.get();
-  combineOutputs.topk_weights = shape.backward ? weightGradients.get() : given(weighsInCombine, weights);
+  combineOutputs.topk_weights = shape.backward ? weightGradients.get() : given(shape.weighsAtHome(), weights);
   dispatchConfig.send_only = combineConfig.send_only = style_.sendOnly ? 1 : 0;
   if (!needsOptions(shape, style_)) dispatchConfig.quant_recipe = shape.dispatchRecipe;
   dispatchConfig.round_scales = shape.roundScales ? 1 : 0;
   combineConfig.quant_recipe = combineRecipe(shape);
-  dispatchConfig.pass_direction = combineConfig.pass_direction = shape.backward ? NCCL_EP_BWD_PASS : NCCL_EP_FWD_PASS;
+  dispatchConfig.pass_direction = backward ? NCCL_EP_BWD_PASS : NCCL_EP_FWD_PASS;
+  combineConfig.pass_direction = shape.backward ? NCCL_EP_BWD_PASS : NCCL_EP_FWD_PASS;
   if (shape.lowLatency) updateCounters.info = NCCL_EP_LAYOUT_INFO_INIT;
 }
 
@@ -209,7 +214,7 @@ void Layer::load(const Workload& workload) {
     output->poison();
   for (const CounterTensors* counters : {&updateCounters, &dispatchCounters}) {
     for (const DeviceTensor* output :
-         {&counters->expertRows, &counters->offsets, &counters->total, &counters->unpadded})
+         {&counters->expertRows, &counters->offsets, &counters->total, &counters->unpadded, &counters->sourceTokens, &counters->ends})
       output->poison();
   }
 }
@@ -228,8 +233,9 @@ lanewayDispatchOptions_t Layer::dispatchOptions(std::vector<size_t>& strides) co
   options.unused_rows = shape.unusedRows;
   if (isFp4(shape)) options.global_scale = globalScale.get();
   if (style_.countsUnpadded) options.unpadded_counters = dispatchCounters.unpadded.get();
+  if (shape.packed) options.expert_ends = dispatchCounters.ends.get();
   const size_t* extents = receivedScales.get()->sizes;
-  strides = shape.lowLatency ? std::vector<size_t>{extents[1] * extents[2], 1, extents[1]}
+  strides = shape.hasBlocks() ? std::vector<size_t>{extents[1] * extents[2], 1, extents[1]}
                              : std::vector<size_t>{1, extents[0]};
   if (shape.columnMajorScales) options.output_scale_strides = strides.data();
   return options;
@@ -263,7 +269,7 @@ void Layer::startCombine(const OwnedHandle& handle) const {
     return expectSuccess(lanewayCombineQuantized(handle.get(), &combineInputs, &combineOutputs, &combineConfig,
                                                  shape.combinedAs, rank_.stream().get()));
   }
-  auto* call = shape.weighted && !shape.backward ? lanewayCombineWeighted : ncclEpCombine;
+  auto* call = shape.weighsRows() && !shape.backward ? lanewayCombineWeighted : ncclEpCombine;
   if (style_.signalColumns * elementBytesOf(shape.dtype) % 2048 != 0) call = lanewayCombine;
   if (shape.attentionRanks != 0) call = hasExperts() ? ncclEpAfReturn : ncclEpAfCombine;
   expectSuccess(call(handle.get(), &combineInputs, &combineOutputs, &combineConfig, rank_.stream().get()));

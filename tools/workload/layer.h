@@ -39,6 +39,9 @@ struct CounterTensors {
   DeviceTensor offsets;
   DeviceTensor total;
   DeviceTensor unpadded;
+  // Packed.
+  DeviceTensor sourceTokens;
+  DeviceTensor ends;
   ncclEpLayoutInfo_t info = NCCL_EP_LAYOUT_INFO_INIT;
 };
 

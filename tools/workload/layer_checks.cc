@@ -39,10 +39,15 @@ void OwnedSignal::expectSet(size_t parts) const {
 void Layer::checkCounters(const CounterTensors& counters, const std::vector<int>& expertRows) const {
   const Shape& shape = workload().shape();
   expectNumbers("the row counters", counters.expertRows, expertRows);
-  if (shape.lowLatency) return;
+  if (shape.hasBlocks()) return;
   expectNumbers("expert_offsets", counters.offsets,
                 shape.expertMajor ? received().offsets : std::vector(shape.localExperts(), -1));
   expectNumbers("recv_total_counter", counters.total, std::vector{received().totalRows});
+  if (!shape.packed) return;
+  std::vector<int> ends = received().offsets;
+  std::ranges::transform(ends, expertRows, ends.begin(), std::plus());
+  expectNumbers("expert_ends", counters.ends, ends);
+  expectNumbers("src_rank_counters", counters.sourceTokens, received().sourceTokens);
 }
 
 void Layer::checkUpdate() const {
@@ -76,7 +81,7 @@ void Layer::checkReceivedScales() const {
   const size_t rows = all.empty() ? 0 : receivedScales.rows();
   const size_t element = elementBytesOf(receivedScales.get()->datatype);
   // Each block of column-major scales is transposed. Row-major ones are blocks of one row.
-  size_t blockRows = shape.lowLatency ? shape.blockRows() : rows;
+  size_t blockRows = shape.hasBlocks() ? shape.blockRows() : rows;
   if (!shape.columnMajorScales) blockRows = 1;
   for (size_t index = 0; index < rows; ++index) {
     std::vector<char> row(all.size() / rows);
@@ -151,11 +156,11 @@ void Layer::checkDispatch() const {
   if (const size_t rows = style_.signalRows; rows != 0)
     dispatchSignal.expectSet(divideUp(received().rows.size(), rows));
   if (!hasExperts()) return;
-  if (workload().shape().backward) {
+  if (workload().shape().dispatchesBackward()) {
     if (workload().shape().weighted) checkRowWeightGradients();
     return expectNumbers("a backward dispatch's recv_total_counter", dispatchCounters.total, std::vector{-1});
   }
-  if (!workload().shape().lowLatency) checkReceivedMetadata();
+  if (!workload().shape().hasBlocks()) checkReceivedMetadata();
   if (workload().shape().layout() == NCCL_EP_LAYOUT_RANK_MAJOR) checkRankMajorMetadata();
   checkCounters(dispatchCounters, received().rowsAfterDispatch);
   if (style_.countsUnpadded) expectNumbers("unpadded_counters", dispatchCounters.unpadded, received().unpaddedRows);

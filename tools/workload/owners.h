@@ -57,7 +57,9 @@ inline ncclEpHandleConfig_t handleConfigFor(const Shape& shape) {
 inline OwnedHandle initHandle(const OwnedGroup& group, const Shape& shape, const ncclEpTensor_t* memory = nullptr) {
   const ncclEpHandleConfig_t config = handleConfigFor(shape);
   ncclEpHandle_t handle = nullptr;
-  expectSuccess(ncclEpInitHandle(&handle, group.get(), shape.layout(), &config, shape.topk, memory));
+  const lanewayHandleOptions_t packed{.size = sizeof(packed), .max_tokens = 0, .source_columns = 0, .packed = 1};
+  expectSuccess(shape.packed ? lanewayInitHandle(&handle, group.get(), shape.layout(), &config, &packed, shape.topk, memory)
+                             : ncclEpInitHandle(&handle, group.get(), shape.layout(), &config, shape.topk, memory));
   return OwnedHandle(handle);
 }
 

@@ -27,7 +27,7 @@ std::vector<Choice> choicesOn(const Workload& workload, int rank, int home, int 
 std::vector<ReceivedRow> arrivalsOn(const Workload& workload, int rank) {
   std::vector<ReceivedRow> rows;
   for (int home = 0; home < workload.shape().ranks; ++home) {
-    for (int token = 0; token < workload.batch(home); ++token) {
+    for (int token = 0; token < workload.batch(home) && !workload.lost(home) && !workload.lost(rank); ++token) {
       if (auto choices = choicesOn(workload, rank, home, token); !choices.empty()) {
         rows.push_back({home, token, std::move(choices), rank});
       }
@@ -69,7 +69,7 @@ Received layOutByExpert(const std::vector<ReceivedRow>& arrivals, const Shape& s
   for (std::vector<ReceivedRow>& zone : zones) {
     const size_t unpadded = zone.size();
     while (zone.size() % shape.alignment != 0)
-      zone.push_back({.written = shape.unusedRows != LANEWAY_UNUSED_ROWS_UNTOUCHED});
+      zone.push_back({.written = shape.unusedRows != LANEWAY_UNUSED_ROWS_UNTOUCHED && !shape.packed});
     received.totalRows += static_cast<int>(zone.size());
     zone.resize(std::min(zone.size(), capacity - received.rows.size()));
     received.unpaddedRows.push_back(static_cast<int>(std::min(unpadded, zone.size())));
@@ -115,10 +115,14 @@ Received layOutInBlocks(const Workload& workload, int rank) {
 
 Received layOut(const Workload& workload, int rank) {
   const Shape& shape = workload.shape();
-  if (shape.lowLatency) return layOutInBlocks(workload, rank);
+  if (shape.hasBlocks()) return layOutInBlocks(workload, rank);
   const std::vector<ReceivedRow> arrivals = arrivalsOn(workload, rank);
   Received received = shape.expertMajor ? layOutByExpert(arrivals, shape) : layOutFlat(arrivals, shape);
   received.expertTokens = rowsPerExpert(arrivals, shape);
+  if (!shape.packed) return received;
+  received.rowsAfterDispatch = received.unpaddedRows;
+  received.sourceTokens.resize(shape.ranks);
+  for (const ReceivedRow& arrival : arrivals) ++received.sourceTokens[arrival.home];
   return received;
 }
 
@@ -152,7 +156,7 @@ Payload Reference::delivered(const ReceivedRow& row) const {
   if (shape.quantizes()) return quantized(token.values, shape.dispatchedAs(), shape.roundScales);
   const std::span scales = workload_.scales(row.home, row.token);
   Payload payload{{token.bytes.begin(), token.bytes.end()}, {scales.begin(), scales.end()}};
-  if (!shape.backward || !shape.weighted) return payload;
+  if (!shape.backward || !shape.weighsRows()) return payload;
   const ElementType type(shape.dtype);
   const float weight = workload_.rowWeight(row.home, row.token, row.maker);
   for (int index = 0; index < shape.hidden; ++index) {
@@ -182,10 +186,10 @@ float Reference::weightGradient(int home, int token, int column) const {
 
 std::vector<float> Reference::combined(int home, int token, std::span<const int> teams) const {
   const Shape& shape = workload_.shape();
-  const auto inHighThroughput = [&] {
+  const auto withoutBlocks = [&] {
     return shape.sumsAtHome() ? sumByExpert(home, token) : sumByRank(home, token, teams);
   };
-  std::vector<float> sum = shape.lowLatency ? sumByColumn(home, token) : inHighThroughput();
+  std::vector<float> sum = shape.hasBlocks() || shape.weighsAtHome() ? sumByColumn(home, token) : withoutBlocks();
   round(sum, shape);
   return sum;
 }
@@ -201,7 +205,7 @@ std::vector<float> Reference::combinedSizes(int home, int token) const {
 }
 
 float Reference::weightInSum(int home, int token, int maker) const {
-  return workload_.shape().lowLatency && workload_.shape().expertMajor ? workload_.weight(home, token, maker) : 1;
+  return workload_.shape().weighsAtHome() ? workload_.weight(home, token, maker) : 1;
 }
 
 std::vector<float> Reference::sumByColumn(int home, int token) const {
@@ -209,7 +213,8 @@ std::vector<float> Reference::sumByColumn(int home, int token) const {
   const std::vector<int>& kept = makers_[home][token];
   std::vector<float> sum(shape.hidden);
   for (int column = 0; column < shape.topk; ++column) {
-    const int maker = shape.expertMajor ? columnWithRow(workload_, home, token, column) : column;
+    int maker = shape.expertMajor ? columnWithRow(workload_, home, token, column) : column;
+    if (shape.packed) maker = static_cast<int>(workload_.ids(home, token)[column]);
     if (std::ranges::find(kept, maker) == kept.end()) continue;
     const std::span row = workload_.result(home, token, maker).values;
     const float weight = weightInSum(home, token, column);

@@ -38,6 +38,7 @@ struct Received {
   std::vector<int> rowsAfterDispatch;  // the same without dropped flat rows; rank-major: `src_rank_counters`
   std::vector<int> offsets;
   std::vector<int> unpaddedRows;
+  std::vector<int> sourceTokens;  // packed
 };
 
 class Reference {

@@ -42,7 +42,7 @@ ncclDataType_t Shape::scaleDtype() const {
 }
 
 int Shape::rowCapacity() const {
-  if (lowLatency)
+  if (hasBlocks())
     return static_cast<int>(
         std::min<int64_t>(int64_t{tokens} * (expertMajor ? slots() : ranks), std::numeric_limits<int>::max()));
   if (capacity != 0) return capacity;

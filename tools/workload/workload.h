@@ -34,6 +34,7 @@ struct Shape {
   // For low latency.
   bool lowLatency = false;
   int attentionRanks = 0;
+  bool packed = false;         // expert-major. It is `weighted` at home, and only its combine can be `backward`.
   bool narrowWeights = false;  // BF16 in place of FP32
   // For both.
   bool tables = false;
@@ -61,6 +62,9 @@ struct Shape {
   int rankOf(int64_t slot) const {
     return slot < 0 || slot >= slots() ? -1 : attentionRanks + static_cast<int>(slot) / localExperts();
   }
+  bool dispatchesBackward() const { return backward && !lowLatency; }
+  bool weighsRows() const { return weighted && !lowLatency; }
+  bool weighsAtHome() const { return lowLatency && expertMajor && (!packed || (weighted && !backward)); }
   bool takesTables() const { return tables || spareSlots != 0; }
   bool splitsByBatch() const;
   // Whether all of a token's expert-major rows go home.
@@ -74,7 +78,8 @@ struct Shape {
   ncclDataType_t scaleDtype() const;
   size_t scaleBytes() const { return scalesPerRow() * elementBytesOf(scaleDtype()); }
   int rowCapacity() const;
-  // Low latency has a block of rows for each expert or each home.
+  // Low latency has a block of rows for each expert or each home, unless it is packed.
+  bool hasBlocks() const { return lowLatency && !packed; }
   int blockRows() const { return expertMajor ? ranks * tokens : tokens; }
 };
 

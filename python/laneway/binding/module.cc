@@ -74,7 +74,7 @@ Object newHandleKind(const Arguments& arguments) {
                  .options = {}});
   kind->config.dispatch_output_per_expert_alignment = arguments.number<"alignment", size_t>();
   if (!group.isLowLatency())
-    kind->options = {sizeof(lanewayHandleOptions_t), arguments.number<"max_tokens">(), /*source_columns=*/1};
+    kind->options = {sizeof(lanewayHandleOptions_t), arguments.number<"max_tokens">(), /*source_columns=*/1, /*packed=*/0};
   size_t bytes = 0;
   succeed(lanewayHandleMemSize(group.get(), kind->layout, &kind->config, kind->givenOptions(), &bytes, kind->topk));
   return owned(Py_BuildValue("(Nn)", capsuleOf(std::move(kind)).release(), static_cast<Py_ssize_t>(bytes)));
