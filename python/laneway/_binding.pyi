@@ -17,6 +17,11 @@ FP8_BLOCK128: int
 FP8_BLOCK128_UE8M0: int
 MXFP8: int
 NVFP4: int
+SPLIT_FIRST: int
+SPLIT_EVEN: int
+SPLIT_BY_BATCH: int
+SUM_BY_RANK: int
+SUM_INVARIANT: int
 
 def emulated() -> bool: ...
 def check_libraries() -> None: ...
@@ -31,6 +36,7 @@ def new_group(
     *,
     low_latency: bool,
     experts: int,
+    slots: int,
     topk: int,
     max_tokens: int,
     row_bytes: int,
@@ -39,8 +45,17 @@ def new_group(
     timeout_ns: int,
     masks: bool,
     stage_whole_batch: bool = False,
+    tables: bool = False,
+    spare_slots: int = 0,
+    sum: int = 0,
 ) -> Group:
-    """Collective. `explain` makes an exception of each of its messages. Rows beyond a capacity are dropped."""
+    """Collective. `explain` makes an exception of each of its messages. Rows beyond a capacity are dropped.
+
+    `slots` are the entries of this rank's tensors that have one for each slot.
+    """
+
+def choose_placement(*, tokens: Tensor, counted: Tensor, experts: int, spare_slots: int, table: Tensor) -> None:
+    """Fill `table` [ranks, slots]. `tokens`, in int64, count for the experts in `counted`. All are on the CPU."""
 
 def close(group: Group, /) -> None: ...
 def new_handle_kind(
@@ -59,6 +74,8 @@ def route(
     *,
     routing: Tensor,
     ids: Tensor,
+    table: Tensor | None = None,
+    split: int = 0,
     counts: Tensor | None = None,
     offsets: Tensor | None = None,
     total: Tensor | None = None,
@@ -76,6 +93,8 @@ def dispatch(
     tokens: Tensor,
     rows: Tensor,
     ids: Tensor | None = None,
+    table: Tensor | None = None,
+    split: int = 0,
     counts: Tensor | None = None,
     weights: Tensor | None = None,
     row_weights: Tensor | None = None,
@@ -91,7 +110,7 @@ def dispatch(
     backward: bool = False,
     send_only: bool = False,
 ) -> None:
-    """`ids` and `counts` are for low latency, whose rows and their scales may be 2D."""
+    """`ids`, `table`, `split` and `counts` are for low latency, whose rows and their scales may be 2D."""
 
 def combine(
     group: Group,

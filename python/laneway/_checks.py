@@ -9,6 +9,7 @@ from laneway._communicator import count
 from laneway._connection import Shape
 from laneway._formats import COMBINED, DISPATCHED
 from laneway._library import Error
+from laneway._placement import Placement, split_number
 from laneway._received import Received
 from laneway._signals import Signal
 
@@ -16,6 +17,10 @@ TOKEN_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 ID_DTYPES = (torch.int64, torch.int32)
 QUANTIZED_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float4_e2m1fn_x2, torch.uint8)
 SCALE_DTYPES = (torch.float32, torch.int32, torch.float8_e8m0fnu, torch.float8_e4m3fn, torch.uint8, *TOKEN_DTYPES[:2])
+
+Placed = tuple[Tensor | None, int]
+"""A table and the number of its split."""
+IN_ORDER: Placed = None, 0
 
 
 def require_tensor(
@@ -49,8 +54,9 @@ class Checks:
         self._shape, self._device = shape, device
 
     def dispatch(
-        self, tokens: Tensor, ids: Tensor, weights: Tensor, quantization: object, scales: Tensor | None
-    ) -> None:
+        self, tokens: Tensor, ids: Tensor, weights: Tensor, quantization: object, scales: Tensor | None,
+        placement: object,
+    ) -> Placed:  # fmt: skip
         batch = self._rows("tokens", tokens, quantization, DISPATCHED, scales)
         columns = require_tensor("ids", ids, self._device, ID_DTYPES).shape
         if columns[0] != batch or require_tensor("weights", weights, self._device, TOKEN_DTYPES).shape != columns:
@@ -58,6 +64,22 @@ class Checks:
             raise Error(f"tokens, ids and weights are {shapes}, but must be [B, hidden], [B, topk] and [B, topk].")
         if columns[1] != self._shape.topk:
             raise Error(f"ids has {columns[1]} columns, but the group's topk is {self._shape.topk}.")
+        return IN_ORDER if placement is None and not self._shape.tables else self.placement(placement)
+
+    def placement(self, placement: object) -> Placed:
+        shape = self._shape
+        if not shape.tables:
+            raise Error("a placement needs a group with spare_slots or tables=True.")
+        # Taking the experts to be in order would give wrong results without a sign, once they have been moved.
+        if not isinstance(placement, Placement):
+            raise Error(f"placement is {type(placement).__name__}, but a group with tables needs a Placement.")
+        table = require_tensor("placement.table", placement.table, self._device, (torch.int32,))
+        if table.shape != (shape.ranks, shape.slots) or not table.is_contiguous():
+            wanted = f"contiguous, with the group's {shape.ranks} ranks and {shape.slots} slots"
+            raise Error(f"placement.table is {list(table.shape)}, but must be {wanted}.")
+        if shape.low_latency and placement.split == "by_batch":
+            raise Error("split='by_batch' needs low_latency=False. Use 'first', 'even' or None.")
+        return table, split_number(placement.split)
 
     def redispatch(self, tokens: Tensor, received: Received, quantization: object, scales: Tensor | None) -> None:
         batch = self._rows("tokens", tokens, quantization, DISPATCHED, scales)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import weakref
 from dataclasses import dataclass
 
 import torch
@@ -17,10 +18,14 @@ from laneway._tensors import allocator_finder
 
 _explain = explainer(
     {
-        "ncclEpCreateGroup: ": "Group: ",
+        "lanewayCreateGroup: ": "Group: ",
+        "lanewaySetPlacement": "dispatch",
         "ncclEpGroupDestroy": "close",
         "ncclEpMaskClean": "readmit_ranks",
         "num_experts": "experts",
+        "options.spare_slots": "spare_slots",
+        "options.sum": "sum",
+        "options.tables": "tables",
         "num_topk": "topk",
         "enable_mask": "masks",
         "max_dispatch_tokens_per_rank": "max_tokens",
@@ -40,6 +45,7 @@ _explain = explainer(
     }
 )
 
+SUMS = {None: 0, "by_rank": _binding.SUM_BY_RANK, "invariant": _binding.SUM_INVARIANT}
 
 # What 16 SMs write in the time that a launch costs the host.
 _BYTES_IN_A_LAUNCH = 8 << 20
@@ -48,7 +54,11 @@ _BYTES_IN_A_LAUNCH = 8 << 20
 @dataclass(frozen=True)
 class Shape:
     ranks: int
+    rank: int
     experts: int
+    tables: bool
+    spare_slots: int
+    sum: str | None
     topk: int
     max_tokens: int
     row_bytes: int
@@ -61,14 +71,21 @@ class Shape:
     masks: bool
     stages_whole_batch: bool
 
+    def experts_of(self, rank: int) -> range:
+        """Return a rank's experts if they are dealt in order, where the first ranks take one more."""
+        fewest, fuller_ranks = divmod(self.experts, self.ranks)
+        start = rank * fewest + min(rank, fuller_ranks)
+        return range(start, start + fewest + (rank < fuller_ranks))
+
     @property
-    def local_experts(self) -> int:
-        return self.experts // self.ranks
+    def slots(self) -> int:
+        """This rank's. Without tables it has no use for an empty one."""
+        return len(self.experts_of(0)) + self.spare_slots if self.tables else len(self.experts_of(self.rank))
 
     @property
     def fixed_rows(self) -> int:
         """The rows of a dispatch that cannot wait for their count: the capacity, or enough for any routing."""
-        local = self.local_experts
+        local = self.slots
         per_token = local if self.low_latency else min(self.topk, 1 if self.flat else local)
         return self.capacity or self.ranks * self.max_tokens * per_token + local * (self.alignment - 1)
 
@@ -83,8 +100,8 @@ class Connection:
     """A group and its own communicator. Making it is collective."""
 
     def __init__(self, members: dist.ProcessGroup, shape: Shape, sms: int, timeout_ns: int) -> None:
-        self.shape = shape
-        self.fixed_rows, self.local_experts = shape.fixed_rows, shape.local_experts
+        self.shape, self.members = shape, weakref.ref(members)
+        self.fixed_rows, self.slots = shape.fixed_rows, shape.slots
         self.dispatch_zeroes = shape.zeroes_unused_rows and shape.has_few_unused_rows
         self.followed_inputs: object = None
         """Those of the latest dispatch with a signal. A kernel that runs beside it must not get their memory."""
@@ -98,6 +115,10 @@ class Connection:
                 _explain,
                 low_latency=shape.low_latency,
                 experts=shape.experts,
+                slots=shape.slots,
+                tables=shape.tables,
+                spare_slots=shape.spare_slots,
+                sum=SUMS[shape.sum],
                 topk=shape.topk,
                 max_tokens=shape.max_tokens,
                 row_bytes=shape.row_bytes,
@@ -125,7 +146,7 @@ _numbers = itertools.count()
 def register(connection: Connection) -> str:
     """Return its name. PyTorch caches compiled graphs on disk, so the name covers all that shapes a result."""
     shape = connection.shape
-    sizes = (shape.fixed_rows, shape.local_experts, shape.topk, connection.routing_bytes)
+    sizes = (shape.fixed_rows, shape.slots, shape.topk, connection.routing_bytes)
     name = "_".join(map(str, (next(_numbers), shape.low_latency, shape.flat, shape.column_major_scales, *sizes)))
     _connections[name] = connection
     return name

@@ -38,13 +38,13 @@ class Schedule:
 
 
 @operator(
-    "(Tensor tokens, Tensor ids, Tensor weights, Tensor gate_up, Tensor down, Tensor? times, bool trains, int sms, "
-    "int block_columns, str group) -> (Tensor sums, Tensor rows, Tensor row_weights, Tensor? kept, Tensor inner, "
-    "Tensor starts, Tensor ends, Tensor routing)"
+    "(Tensor tokens, Tensor ids, Tensor weights, Tensor gate_up, Tensor down, Tensor? times, Tensor? table, int split, "
+    "bool trains, int sms, int block_columns, str group) -> (Tensor sums, Tensor rows, Tensor row_weights, "
+    "Tensor? kept, Tensor inner, Tensor starts, Tensor ends, Tensor routing)"
 )
 def swiglu_experts(
     connection: Connection, new: Allocate, launches: bool, tokens: Tensor, ids: Tensor, weights: Tensor,
-    gate_up: Tensor, down: Tensor, times: Maybe, trains: bool, sms: int, block_columns: int,
+    gate_up: Tensor, down: Tensor, times: Maybe, table: Maybe, split: int, trains: bool, sms: int, block_columns: int,
 ) -> tuple[Maybe, ...]:  # fmt: skip
     count, (experts, hidden, width) = connection.fixed_rows, down.shape
     sums, rows = new_matrix(new, tokens.shape[0], hidden, bfloat16), new_matrix(new, count, hidden, bfloat16)
@@ -62,7 +62,10 @@ def swiglu_experts(
         if times is not None:
             first, second = first._replace(times=times[0]), second._replace(times=times[1])
         call = connection.group, connection.stream(), connection.kind
-        _binding.route(*call, routing=routing, ids=ids.contiguous(), offsets=zones.starts, expert_ends=zones.ends)
+        _binding.route(
+            *call, routing=routing, ids=ids.contiguous(), table=table, split=split, offsets=zones.starts,
+            expert_ends=zones.ends,
+        )  # fmt: skip
         _binding.dispatch(
             *call, routing=routing, tokens=tokens, weights=weights, rows=rows, row_weights=row_weights,
             skip_padding=True, flags=schedule.tile_flags, granularity=TILE_ROWS.value,
@@ -131,7 +134,7 @@ def usual_block(hidden: int) -> int:
 
 
 def _keep(ctx: Context, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> None:
-    _, _, _, gate_up, down, _, _, sms, block_columns, group = inputs
+    _, _, _, gate_up, down, *_, sms, block_columns, group = inputs
     ctx.save_for_backward(gate_up, down, *output[1:])
     ctx.mark_non_differentiable(*output[1:5])
     ctx.set_materialize_grads(False)
@@ -140,7 +143,7 @@ def _keep(ctx: Context, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) 
 
 def _differentiate(ctx: Context, sum_grads: Tensor, *_: Maybe) -> tuple[Maybe, ...]:
     token_grads, weight_grads, *matrix_grads = swiglu_experts_backward(sum_grads, *ctx.saved_tensors, *ctx.call)
-    return token_grads, None, weight_grads, *matrix_grads, *[None] * 5
+    return token_grads, None, weight_grads, *matrix_grads, *[None] * 7
 
 
 swiglu_experts.register_autograd(_differentiate, _keep)

@@ -15,7 +15,7 @@ _CALLS = {
     "lanewayCombineQuantized": "combine",
     "lanewayCombineWeightedBackward": "combine's backward pass",
     "ncclEpComplete: ": "",
-    "ncclEpCreateGroup: ": "",
+    "lanewayCreateGroup: ": "",
     "lanewayHandleMemSize: ": "",
     "lanewayInitHandle: ": "",
     " Abort the communicator with ncclCommAbort.": "",

@@ -49,17 +49,23 @@ def new_rows(
     return rows, new_matrix(new, count, columns, dtype, connection.shape.column_major_scales)
 
 
-@operator("(Tensor ids, str group) -> (Tensor? counts, Tensor? offsets, Tensor total, Tensor routing)")
-def route(connection: Connection, new: Allocate, launches: bool, ids: Tensor) -> tuple[Maybe, ...]:
+@operator(
+    "(Tensor ids, Tensor? table, int split, str group) -> "
+    "(Tensor? counts, Tensor? offsets, Tensor total, Tensor routing)"
+)
+def route(
+    connection: Connection, new: Allocate, launches: bool, ids: Tensor, table: Maybe, split: int
+) -> tuple[Maybe, ...]:
     total, routing = new((1,), (1,), int32), new((connection.routing_bytes,), (1,), uint8)
     counts = offsets = None
     if not connection.shape.flat:
-        counts, offsets = new((connection.local_experts,), (1,), int32), new((connection.local_experts,), (1,), int32)
+        counts, offsets = new((connection.slots,), (1,), int32), new((connection.slots,), (1,), int32)
     if launches:
         require_batch(ids, connection)
         _binding.route(
             connection.group, connection.stream(), connection.kind,
-            routing=routing, ids=ids.contiguous(), counts=counts, offsets=offsets, total=total,
+            routing=routing, ids=ids.contiguous(), table=table, split=split, counts=counts, offsets=offsets,
+            total=total,
         )  # fmt: skip
     return counts, offsets, total, routing
 
@@ -83,7 +89,7 @@ def dispatch(
     if weights is not None and connection.shape.flat:
         row_weights, row_ids = (new_matrix(new, count, connection.shape.topk, dtype) for dtype in (float32, int64))
         # Only a dispatch knows which flat rows it has kept.
-        counts = new((connection.local_experts,), (1,), int32)
+        counts = new((connection.slots,), (1,), int32)
     elif weights is not None:
         row_weights = new((count,), (1,), float32)
     if launches:
@@ -121,20 +127,20 @@ def dispatch_backward(
 
 
 @operator(
-    "(Tensor tokens, Tensor? scales, Tensor ids, str quantization, bool send_only, str group) -> "
-    "(Tensor rows, Tensor? row_scales, Tensor counts, Tensor routing)"
+    "(Tensor tokens, Tensor? scales, Tensor ids, Tensor? table, int split, str quantization, bool send_only, "
+    "str group) -> (Tensor rows, Tensor? row_scales, Tensor counts, Tensor routing)"
 )
 def dispatch_low_latency(
-    connection: Connection, new: Allocate, launches: bool, tokens: Tensor, scales: Maybe, ids: Tensor,
-    quantization: str, send_only: bool,
+    connection: Connection, new: Allocate, launches: bool, tokens: Tensor, scales: Maybe, ids: Tensor, table: Maybe,
+    split: int, quantization: str, send_only: bool,
 ) -> tuple[Maybe, ...]:  # fmt: skip
     rows, row_scales = new_rows(connection, new, connection.fixed_rows, tokens, scales, quantization)
-    counts, routing = new((connection.local_experts,), (1,), int32), new((connection.routing_bytes,), (1,), uint8)
+    counts, routing = new((connection.slots,), (1,), int32), new((connection.routing_bytes,), (1,), uint8)
     if launches:
         require_batch(tokens, connection)
         clear_unused(connection, connection.fixed_rows, rows, row_scales)
         _binding.dispatch(
-            connection.group, connection.stream(), connection.kind, routing=routing,
+            connection.group, connection.stream(), connection.kind, routing=routing, table=table, split=split,
             ids=ids.contiguous(), tokens=dense(tokens), scales=scales, rows=rows, row_scales=row_scales, counts=counts,
             quantization=DISPATCHED[quantization].number if quantization else 0, send_only=send_only,
         )  # fmt: skip

@@ -6,17 +6,18 @@ from torch import Tensor
 
 from laneway._formats import DISPATCHED
 from laneway._library import Error
+from laneway._placement import Placement
 
 
 class Received(NamedTuple):
     """What a dispatch brought to this rank. Rows of `tokens` that belong to no expert are zeros."""
 
     tokens: Tensor
-    """[N, hidden]: local expert e has the `counts[e]` rows from `offsets[e]`. Flat: one row for each token."""
+    """[N, hidden]: slot s has the `counts[s]` rows from `offsets[s]`. Flat: one row for each token."""
     counts: Tensor
-    """[local experts], int32. They include the rows of zeros that `alignment` adds."""
+    """[slots], int32. They include the rows of zeros that `alignment` adds."""
     offsets: Tensor
-    """[local experts], int32. None in the flat layout."""
+    """[slots], int32. None in the flat layout."""
     total: Tensor | None
     """[1], int32: the rows that were sent here, of which those beyond N were dropped. None in low latency."""
     weights: Tensor
@@ -24,7 +25,7 @@ class Received(NamedTuple):
     ids: Tensor
     routing: Tensor
     experts: Tensor | None = None
-    """Flat: [N, topk], int64. A row's local experts, in the columns of its token's ids, and else -1."""
+    """Flat: [N, topk], int64. A row's slots, in the columns of its token's ids, and else -1."""
     scales: Tensor | None = None
     """[N, scales in a row], for quantized rows."""
     quantization: str | None = None
@@ -33,6 +34,8 @@ class Received(NamedTuple):
 
     The rows themselves carry none. The gradient that this tensor gets goes back to the tokens as theirs.
     """
+    placement: Placement | None = None
+    """In low latency, whose `redispatch` reads the table again."""
 
     def dequantize(self) -> Tensor:
         """Return the quantized rows in BF16. Their gradient goes to the tokens as if nothing had been rounded."""
@@ -46,7 +49,7 @@ class Statistics(NamedTuple):
     """One rank's totals since its group was made, in int64 on its device. Subtract two readings for a span."""
 
     expert_tokens: Tensor
-    """[local experts]: the tokens that named each, dropped ones too."""
+    """[slots]: the tokens that were routed to each, dropped ones too."""
     dropped_rows: Tensor
     """[1]: the rows beyond the capacity."""
     wait_ns: Tensor

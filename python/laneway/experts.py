@@ -12,7 +12,7 @@ from laneway._connection import connection_of
 from laneway._gemm import TILE_COLUMNS, TILE_ROWS, Queue, Zones
 from laneway._library import Error
 from laneway._tensors import dense
-from laneway.torch import Group, Received
+from laneway.torch import Group, Placement, Received
 
 __all__ = ["SwiGluExperts"]
 
@@ -49,17 +49,21 @@ class SwiGluExperts(nn.Module):
         self._block_columns = _experts.usual_block(hidden) if connection.is_one_team else 0
 
         def matrices(rows: int, columns: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(shape.local_experts, rows, columns, dtype=group.dtype, device=group.device))
+            return nn.Parameter(torch.empty(shape.slots, rows, columns, dtype=group.dtype, device=group.device))
 
         self.gate_up = matrices(2 * inner, hidden)
-        """[local experts, 2 x inner, hidden]: the rows of gate, and then those of up."""
+        """[slots, 2 x inner, hidden]: the rows of gate, and then those of up."""
         self.down = matrices(hidden, inner)
-        """[local experts, hidden, inner]"""
+        """[slots, hidden, inner]"""
+        self.placement = Placement(group) if shape.tables else None
+        """In a group with tables, the layer's own."""
         self._shapes = self.gate_up.shape, self.down.shape
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Draw each matrix as `nn.Linear` does."""
+        """Draw each matrix as `nn.Linear` does. The experts are then in order, since replicas would differ."""
+        if self.placement is not None:
+            self.placement.reset_parameters()
         for matrices in (self.gate_up, self.down):
             bound = 1 / math.sqrt(matrices.shape[2])
             nn.init.uniform_(matrices, -bound, bound)
@@ -93,11 +97,12 @@ class SwiGluExperts(nn.Module):
 
     def _run(self, tokens: Tensor, ids: Tensor, weights: Tensor, times: Tensor | None) -> Tensor:
         self._check("tokens", tokens)
-        self.group._checks.dispatch(tokens, ids, weights, None, None)
+        placed = self.group._checks.dispatch(tokens, ids, weights, None, None, self.placement)
         inputs = tokens, ids, weights.float(), self.gate_up, self.down
         trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
         block_columns = self._block_columns if self.overlap else 0
-        sums: Tensor = _experts.swiglu_experts(*inputs, times, trains, self.sms, block_columns, self.group._name)[0]
+        options = trains, self.sms, block_columns, self.group._name
+        sums: Tensor = _experts.swiglu_experts(*inputs, times, *placed, *options)[0]
         return sums
 
     def _check(self, name: str, rows: Tensor) -> None:

@@ -1,9 +1,9 @@
 # The Python package. The build's copy works where it lies, and so does an installation's.
 modules = [
-  '__init__.py', '__main__.py', '_binding.pyi', '_checks.py', '_communicator.py', '_connection.py', '_experts.py',
-  '_formats.py', '_gemm.py', '_gradients.py', '_library.py', '_messages.py', '_operator.py', '_operators.py',
-  '_received.py', '_signals.py', '_streams.py', '_swiglu.py', '_tensors.py', 'experts.py', 'host_time.py', 'py.typed',
-  'torch.py', 'triton.py',
+  '__init__.py', '__main__.py', '_binding.pyi', '_checks.py', '_communicator.py', '_connection.py', '_exchange.py',
+  '_experts.py', '_formats.py', '_gemm.py', '_gradients.py', '_library.py', '_messages.py', '_operator.py',
+  '_operators.py', '_placement.py', '_received.py', '_signals.py', '_streams.py', '_swiglu.py', '_tables.py',
+  '_tensors.py', 'experts.py', 'host_time.py', 'py.typed', 'torch.py', 'triton.py',
 ]
 package_files = []
 foreach file : modules

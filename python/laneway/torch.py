@@ -9,15 +9,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from laneway import _binding, _gradients, _operators
-from laneway._checks import TOKEN_DTYPES, Checks
+from laneway._checks import IN_ORDER, TOKEN_DTYPES, Checks, Placed
 from laneway._communicator import LONGEST_TIMEOUT_NS, count, find_device, members_of, on_all_ranks
-from laneway._connection import Connection, Shape, connection_of, register, unregister
+from laneway._connection import SUMS, Connection, Shape, connection_of, register, unregister
 from laneway._library import Error
+from laneway._placement import Placement
 from laneway._received import Received, Statistics
 from laneway._signals import Signal, Watch
 from laneway._streams import Pending, Result, device_module, is_capturing, lend, new_side_stream, start_on
 
-__all__ = ["Group", "Pending", "Received", "Signal", "Statistics", "Watch"]
+__all__ = ["Group", "Pending", "Placement", "Received", "Signal", "Statistics", "Watch"]
 
 Dispatched = Literal["fp8", "fp8_ue8m0", "mxfp8"] | None
 Combined = Literal["mxfp8", "nvfp4"] | None
@@ -52,12 +53,15 @@ class Group:
         column_major_scales: bool = False,
         masks: bool = False,
         stage_whole_batch: bool = False,
+        spare_slots: int = 0,
+        tables: bool = False,
+        sum: Literal["by_rank", "invariant"] | None = None,
     ) -> None:
         """Connect the ranks of `process_group`, or else of the default one, on the current CUDA device.
 
         Args:
             process_group: Of any backend. It only carries the id of the group's own NCCL communicator.
-            experts: Of all ranks together. Each rank holds an equal run of them.
+            experts: Of all ranks together. They are dealt in order, and the first ranks take one more if need be.
             topk: The experts that each token names.
             hidden: With `dtype`, the longest row.
             max_tokens: The largest batch of one rank.
@@ -77,6 +81,11 @@ class Group:
             masks: In low latency, go on without a rank that fails or is late by `timeout`, then 100 s by default.
             stage_whole_batch: Takes memory for one batch, so that a dispatch with a signal flags its first rows at
                 once. Without it, that holds only for a batch that fits the group's buffers.
+            spare_slots: Room on each rank for that many more experts, which a `Placement` fills with replicas.
+            tables: Each dispatch takes a `Placement`, which may put any expert in any slot. Spare slots imply it.
+            sum: "invariant" adds all of a token's rows at home, so that its bits depend on no rank count, placement,
+                batch or algorithm. "by_rank" adds those of each rank first, and sends fewer. By default it is
+                "invariant" with tables that have more slots than experts. Low latency always is, and "flat" never.
         """
         members = members_of(process_group)
         rows = None if isinstance(capacity, str) and capacity == "exact" else capacity
@@ -94,13 +103,26 @@ class Group:
                 raise Error("stage_whole_batch needs low_latency=False.")
             if masks and not low_latency:
                 raise Error("masks need low_latency=True.")
+            if sum not in tuple(SUMS):
+                raise Error(f"sum is {sum!r}, but it must be one of {list(SUMS)}.")
+            if sum == "invariant" and layout == "flat":
+                raise Error("sum='invariant' needs the expert-major layout.")
+            has_tables = count("spare_slots", spare_slots, least=0) != 0 or bool(tables)
+            if count("experts", experts) < members.size() and not has_tables:
+                raise Error(
+                    f"experts is {experts}, which leaves some of {members.size()} ranks none. Pass tables=True."
+                )
             if timeout is not None and not (isinstance(timeout, timedelta) and timeout > timedelta()):
                 raise Error(f"timeout is {timeout!r}, but it must be a positive timedelta.")
             count("sms", sms or 0, least=0)
             find_device()
             return Shape(
                 ranks=members.size(),
-                experts=count("experts", experts),
+                rank=members.rank(),
+                experts=experts,
+                tables=has_tables,
+                spare_slots=spare_slots,
+                sum=sum,
                 topk=count("topk", topk),
                 max_tokens=count("max_tokens", max_tokens),
                 row_bytes=count("the size of a row in bytes", count("hidden", hidden) * dtype.itemsize),
@@ -115,15 +137,17 @@ class Group:
             )
 
         shape = on_all_ranks(members, checked_shape)[members.rank()]
-        local, block = shape.local_experts, shape.ranks * max_tokens
+        local, block = shape.slots, shape.ranks * max_tokens
         self._shape, self._fixed_rows, self._always_exact = shape, shape.fixed_rows, capacity == "exact"
         timeout_ns = 0 if timeout is None else min(timeout // timedelta(microseconds=1) * 1000, LONGEST_TIMEOUT_NS)
         connection = Connection(members, shape, sms or 0, timeout_ns)
         self.device: torch.device = connection.device
         """Where the tensors must be: the GPU, or the CPU on the emulator."""
         self.dtype: torch.dtype = dtype
-        self.local_experts: range = range(members.rank() * local, (members.rank() + 1) * local)
-        """The experts that this rank holds."""
+        self.local_experts: range = shape.experts_of(shape.rank)
+        """The experts that this rank holds, until a `Placement` moves them."""
+        self.slots: int = local
+        """The experts that this rank has room for. Without tables, that is as many as it holds."""
         self.sms: int = connection.sms
         """The SMs that a call takes."""
         self.watch: Watch = connection.watch
@@ -143,18 +167,20 @@ class Group:
         quantization: Dispatched = None,
         scales: Tensor | None = None,
         signal: Signal | None = None,
+        placement: Placement | None = None,
     ) -> Received:
         """Send `tokens` [B, hidden] to the experts that `ids` [B, topk] names. A negative id names none.
 
         `weights` [B, topk] are for the `combine` that follows. B may differ between ranks and calls, and may be 0.
         A `quantization` turns BF16 tokens into E4M3 on their way. Tokens that are quantized already come with `scales`.
         With a `signal`, the rows come expert by expert, and the next kernel on the stream may start beside the call.
+        A group with tables needs the layer's `placement`. Later calls and the backward pass follow this routing.
         """
-        self._checks.dispatch(tokens, ids, weights, quantization, scales)
+        placed = self._checks.dispatch(tokens, ids, weights, quantization, scales, placement)
         flags = _NO_FLAGS if signal is None else self._checks.signal(signal)
         if self._shape.low_latency:
-            return self._dispatch_low_latency(tokens, ids, weights, quantization, scales, send_only=False)
-        routed = _operators.route(ids, self._name)
+            return self._dispatch_low_latency(tokens, ids, weights, quantization, scales, placement, placed, False)
+        routed = _operators.route(ids, *placed, self._name)
         return self._deliver(routed, tokens, ids, weights, quantization, scales, self._row_count(), flags)
 
     def redispatch(
@@ -170,7 +196,9 @@ class Group:
         self._checks.redispatch(tokens, received, quantization, scales)
         flags = _NO_FLAGS if signal is None else self._checks.signal(signal)
         if self._shape.low_latency:
-            return self._dispatch_low_latency(tokens, received.ids, received.weights, quantization, scales, False)
+            ids, weights, placement = received.ids, received.weights, received.placement
+            placed = self._checks.placement(placement) if self._shape.tables else IN_ORDER
+            return self._dispatch_low_latency(tokens, ids, weights, quantization, scales, placement, placed, False)
         anchored = quantization is not None and tokens.requires_grad and torch.is_grad_enabled()
         rows, row_scales, anchor, _, _, _ = _operators.dispatch(
             tokens, scales, None, None, received.routing, *flags, received.tokens.shape[0], quantization or "",
@@ -199,22 +227,26 @@ class Group:
         *,
         quantization: Dispatched = None,
         scales: Tensor | None = None,
+        placement: Placement | None = None,
     ) -> Pending[Received]:
         """Start a `dispatch` and return at once. What is queued before its `wait()` runs beside the transfer.
 
         Leave the inputs unchanged until then. All ranks must wait for their calls, and in one order.
         """
         if torch.compiler.is_compiling():
-            received = self.dispatch(tokens, ids, weights, quantization=quantization, scales=scales)
+            received = self.dispatch(
+                tokens, ids, weights, quantization=quantization, scales=scales, placement=placement
+            )
             return Pending(lambda: received)
-        self._checks.dispatch(tokens, ids, weights, quantization, scales)
+        placed = self._checks.dispatch(tokens, ids, weights, quantization, scales, placement)
         if self._shape.low_latency:
-            return self._sent(self._dispatch_low_latency(tokens, ids, weights, quantization, scales, send_only=True))
+            sent = self._dispatch_low_latency(tokens, ids, weights, quantization, scales, placement, placed, True)
+            return self._sent(sent)
         side, rows, gradients = self._side_stream, self._row_count(), torch.is_grad_enabled()
         side.wait_stream(device_module().current_stream())
-        lend((ids,), side)
+        lend((ids, placed[0]), side)
         with device_module().stream(side):
-            routed = _operators.route(ids, self._name)
+            routed = _operators.route(ids, *placed, self._name)
 
         def deliver() -> Received:
             with torch.set_grad_enabled(gradients):
@@ -240,7 +272,7 @@ class Group:
     def statistics(self) -> Statistics:
         """Return this rank's totals, in the order of the current stream. It is local and does not wait."""
         connection = connection_of(self._name)
-        sizes = (len(self.local_experts), 1, self._shape.ranks)
+        sizes = (self.slots, 1, self._shape.ranks)
         tokens, dropped, waited = torch.empty(sum(sizes), dtype=torch.int64, device=self.device).split_with_sizes(sizes)
         _binding.statistics(
             connection.group, connection.stream(), expert_tokens=tokens, dropped_rows=dropped, wait_ns=waited
@@ -310,14 +342,17 @@ class Group:
         weights: Tensor,
         quantization: Dispatched,
         scales: Tensor | None,
+        placement: Placement | None,
+        placed: Placed,
         send_only: bool,
     ) -> Received:
         rows, row_scales, counts, routing = _operators.dispatch_low_latency(
-            tokens, scales, ids, quantization or "", send_only, self._name
+            tokens, scales, ids, *placed, quantization or "", send_only, self._name
         )
         return Received(
-            rows, counts, self._block_offsets, None, weights.float(), ids, routing, None, row_scales, quantization
-        )
+            rows, counts, self._block_offsets, None, weights.float(), ids, routing, None, row_scales, quantization,
+            None, placement,
+        )  # fmt: skip
 
     def _combine(
         self, results: Tensor, received: Received, quantization: Combined, send_only: bool, flags: Flags = _NO_FLAGS

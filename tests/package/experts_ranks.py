@@ -13,7 +13,7 @@ from laneway.experts import SwiGluExperts
 from laneway.torch import Signal
 from laneway.triton import mark_block, wait_for_tile
 from torch.utils.checkpoint import checkpoint
-from torch_case import Case, make_group
+from torch_case import Case, in_slots, make_group, shuffled_table
 
 # Two tiles of columns in each product, of which the second is short.
 HIDDEN, INNER, TOKENS = 328, 264, 200
@@ -22,10 +22,9 @@ HIDDEN, INNER, TOKENS = 328, 264, 200
 def make_experts(overlap=True, **options):
     group = make_group(**{"hidden": HIDDEN, "max_tokens": TOKENS, "dtype": torch.bfloat16} | options)
     experts = SwiGluExperts(group, INNER, overlap=overlap, sms=8)
-    own = slice(group.local_experts.start, group.local_experts.stop)
     with torch.no_grad():
         for parameter, whole in zip(experts.parameters(), all_matrices(), strict=True):
-            parameter.copy_(whole[own])
+            parameter.copy_(in_slots(whole, group, experts.placement))
     return experts
 
 
@@ -40,7 +39,7 @@ def batch_of(seed, count):
     return plain.Batch(plain.numbers(seed + 1, count, HIDDEN), ids, weights, plain.numbers(seed + 3, count, HIDDEN))
 
 
-def reference(group, counts, seed):
+def reference(experts, counts, seed):
     matrices = [matrix.requires_grad_() for matrix in all_matrices()]
     for rank, count in enumerate(counts):
         tokens, ids, weights, output_grads = batch_of(seed + 10 * rank, count).to("cpu", torch.float64)
@@ -53,7 +52,7 @@ def reference(group, counts, seed):
         output.backward(output_grads)
         if rank == dist.get_rank():
             wanted = [output, tokens.grad, weights.grad]
-    return wanted + [matrix.grad[group.local_experts.start : group.local_experts.stop] for matrix in matrices]
+    return wanted + [in_slots(matrix.grad, experts.group, experts.placement).cpu() for matrix in matrices]
 
 
 def own_batch(experts, counts, seed=0):
@@ -75,7 +74,9 @@ def compare(found, wanted):
 
 def check(experts, counts, layer=None):
     found = step(experts, own_batch(experts, counts), layer)
-    compare(found, reference(experts.group, counts, 0))
+    if experts.placement is not None:
+        experts.placement.sum_gradients(found[3:])
+    compare(found, reference(experts, counts, 0))
     return found
 
 
@@ -119,6 +120,14 @@ def compiled():
     experts = make_experts(capacity=TOKENS)
     with experts.group:
         check(experts, (9, 12), torch.compile(experts, fullgraph=True, backend="aot_eager"))
+
+
+def a_move_changes_no_bit_of_a_token():
+    experts = make_experts(capacity=TOKENS, spare_slots=2)
+    with experts.group as group:
+        in_order = step(experts, own_batch(experts, (9, 12)))
+        experts.placement.move(shuffled_table(group, 1), experts.parameters())
+        assert all(map(torch.equal, in_order[:3], check(experts, (9, 12))))
 
 
 def mistakes_are_named():
@@ -194,7 +203,7 @@ def in_a_graph():
             for static, new in zip(captured, own_batch(experts, counts, seed), strict=True):
                 static.detach().copy_(new.detach())
             graph.replay()
-            compare(found, reference(experts.group, counts, seed))
+            compare(found, reference(experts, counts, seed))
 
 
 SCENARIOS = [
@@ -203,6 +212,7 @@ SCENARIOS = [
     frozen_and_recomputed,
     rows_beyond_the_capacity_are_dropped,
     compiled,
+    a_move_changes_no_bit_of_a_token,
     mistakes_are_named,
     a_triton_kernel_follows_and_feeds,
     a_triton_kernel_gives_up,

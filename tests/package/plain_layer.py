@@ -52,8 +52,8 @@ def numbers(seed, *shape):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed)).bfloat16().double()
 
 
-def batch(seed, count):
-    ids = numbers(seed, count, EXPERTS).argsort()[:, :TOPK].contiguous()
+def batch(seed, count, experts=EXPERTS):
+    ids = numbers(seed, count, experts).argsort()[:, :TOPK].contiguous()
     ids[1::5, 1] = -1
     ids[2::11] = -1
     return Batch(
@@ -61,8 +61,8 @@ def batch(seed, count):
     )
 
 
-def matrices():
-    return numbers(7, EXPERTS, HIDDEN, HIDDEN) / 8
+def matrices(experts=EXPERTS):
+    return numbers(7, experts, HIDDEN, HIDDEN) / 8
 
 
 def layer(tokens, ids, weights, experts):

@@ -8,11 +8,14 @@ import tempfile
 import time
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[2]
 LANEWAY = [sys.executable, "-m", "laneway"]
 # The folder of an NCCL that is new enough, for a PyTorch whose own is not.
 NCCL = os.environ.get("LANEWAY_TEST_NCCL", "")
 RANKS = 2
+FULL = pytest.mark.skipif("LANEWAY_FULL_TESTS" not in os.environ, reason="it needs ./dev packages --full")
 ONE_MACHINE = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -52,13 +55,13 @@ def laneway_run(target, command=LANEWAY):
     return [*command, "run", *options, "--"]
 
 
-def run_ranks(*command, limit=600, **variables):
+def run_ranks(*command, limit=600, count=RANKS, **variables):
     """Return whether every rank succeeded, and what they printed. The first failure ends them all."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("a+") as log:
-        shared = os.environ | ONE_MACHINE | variables | {"WORLD_SIZE": str(RANKS), "STORE": f"file://{folder}/store"}
+        shared = os.environ | ONE_MACHINE | variables | {"WORLD_SIZE": str(count), "STORE": f"file://{folder}/store"}
         ranks = [
             subprocess.Popen(command, env=shared | {"RANK": str(rank)}, cwd=folder, stdout=log, stderr=log)
-            for rank in range(RANKS)
+            for rank in range(count)
         ]
         deadline = time.monotonic() + limit
         while None in (codes := [rank.poll() for rank in ranks]) and not any(codes) and time.monotonic() < deadline:
@@ -67,4 +70,4 @@ def run_ranks(*command, limit=600, **variables):
             rank.kill()
             rank.wait()
         log.seek(0)
-        return codes == [0] * RANKS, log.read()
+        return codes == [0] * count, log.read()

@@ -13,7 +13,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from programs import LANEWAY, ROOT, laneway_run, run
+from programs import FULL, LANEWAY, ROOT, laneway_run, run
 from servers import Server, wait_until
 
 SERVER = ROOT / "examples/llm_server/server.py"
@@ -29,7 +29,6 @@ PROMPTS = [
     "Übersetze ins Englische: Der frühe Vogel fängt den Wurm.\n",
     "1, 1, 2, 3, 5, 8,",
 ]
-FULL = pytest.mark.skipif("LANEWAY_FULL_TESTS" not in os.environ, reason="it needs ./dev packages --full")
 
 
 def make_model(folder, family="granitemoe", **options):

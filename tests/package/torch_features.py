@@ -14,9 +14,9 @@ from torch_case import Case, check_in_graph, make_group, run_experts, split_laye
 traced = torch.compile(fullgraph=True, backend="aot_eager")
 
 
-def flat_layer(group):
+def flat_layer(group, placement=None):
     def layer(tokens, ids, weights, matrices):
-        received = group.dispatch(tokens, ids, weights)
+        received = group.dispatch(tokens, ids, weights, placement=placement)
         experts = torch.arange(len(matrices), device=matrices.device)[:, None, None]
         factors = (received.weights * (received.experts == experts)).sum(2, keepdim=True)
         return group.combine((factors * torch.tanh(received.tokens @ matrices)).sum(0).to(tokens.dtype), received)

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch_features
+import torch_placement
 from laneway import Error
 from torch.nn.functional import rms_norm
 from torch.utils.checkpoint import checkpoint
@@ -172,7 +173,6 @@ def graphs_on_a_side_stream():
 
 def mistakes_are_named_and_lose_nothing():
     for options, words in (
-        ({"experts": 7}, "cannot share evenly"),
         ({"topk": -1}, "topk is -1"),
         ({"max_tokens": 2**32 + 5}, "max_tokens is"),
         ({"capacity": "all"}, "capacity is 'all'"),
@@ -242,8 +242,14 @@ SCENARIOS = [
     compiled,
     compiled_with_an_idle_rank,
     *torch_features.SCENARIOS,
+    *torch_placement.SCENARIOS,
 ]
-GPU_SCENARIOS = [graphs_on_a_side_stream, compiled_into_graphs, *torch_features.GPU_SCENARIOS]
+GPU_SCENARIOS = [
+    graphs_on_a_side_stream,
+    compiled_into_graphs,
+    *torch_features.GPU_SCENARIOS,
+    *torch_placement.GPU_SCENARIOS,
+]
 
 if __name__ == "__main__":
     plain.run_scenarios(SCENARIOS, GPU_SCENARIOS)

@@ -15,6 +15,11 @@ class Call : public Descriptors {
         arguments_(arguments),
         handle_(group.makeHandle(arguments.capsuleAt<HandleKind>(2), dense<"routing">())) {}
 
+  void bindTable() {
+    if (const ncclEpTensor_t* table = dense<"table">())
+      succeed(lanewaySetPlacement(handle_.get(), table, arguments_.number<"split", lanewaySplit_t>()));
+  }
+
   // Low latency has no routing step, so each of its handles is told the ids.
   void bindIds() {
     if (group.isLowLatency()) succeed(ncclEpUpdateHandle(handle_.get(), dense<"ids">(), nullptr, stream));
@@ -56,6 +61,7 @@ class Call : public Descriptors {
 
 Object route(const Arguments& arguments) {
   Call call(arguments);
+  call.bindTable();
   const ncclEpTensor_t* ids = call.dense<"ids">();
   ncclEpLayoutInfo_t info = NCCL_EP_LAYOUT_INFO_INIT;
   info.expert_counters = call.dense<"counts">();
@@ -71,6 +77,7 @@ Object route(const Arguments& arguments) {
 
 Object dispatch(const Arguments& arguments) {
   Call call(arguments);
+  call.bindTable();
   call.bindIds();
   lanewayDispatchOptions_t options{};
   options.size = sizeof(options);

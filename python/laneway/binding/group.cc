@@ -6,13 +6,14 @@ namespace laneway::python {
 
 bool isEmulated() { return dlsym(RTLD_DEFAULT, "lanewayEmulatorSetSeed") != nullptr; }
 
-OwnGroup::OwnGroup(const OwnCommunicator& comm, const ncclEpGroupConfig_t& config, PyObject* explain)
-    : config_(config), ranks_(comm.ranks()), context_(comm.context()), explain_(shared(explain)) {
+OwnGroup::OwnGroup(const OwnCommunicator& comm, const ncclEpGroupConfig_t& config, const lanewayGroupOptions_t& options,
+                   size_t slots, PyObject* explain)
+    : config_(config), slots_(slots), ranks_(comm.ranks()), context_(comm.context()), explain_(shared(explain)) {
   unlocked([&] {
     const ContextScope scope(context_);
     bridge_.emplace();
     if (isEmulated()) emulatorsStream_.emplace();
-    succeed(ncclEpCreateGroup(&group_, comm.get(), &config));
+    succeed(lanewayCreateGroup(&group_, comm.get(), &config, &options));
   });
 }
 

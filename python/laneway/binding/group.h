@@ -37,7 +37,8 @@ using OwnedHandle = std::unique_ptr<ncclEpHandle, decltype(&ncclEpHandleDestroy)
 class OwnGroup {
  public:
   // Collective. `explain` turns a message of the library into an exception.
-  OwnGroup(const OwnCommunicator& comm, const ncclEpGroupConfig_t& config, PyObject* explain);
+  OwnGroup(const OwnCommunicator& comm, const ncclEpGroupConfig_t& config, const lanewayGroupOptions_t& options,
+           size_t slots, PyObject* explain);
 
   ncclEpGroup_t get() const;
   PyObject* explain() const { return explain_.get(); }
@@ -45,7 +46,7 @@ class OwnGroup {
   bool isLowLatency() const { return config_.algorithm == NCCL_EP_ALGO_LOW_LATENCY; }
   int ranks() const { return ranks_; }
   // Of the received rows, or 0 in high throughput.
-  size_t blocks() const { return isLowLatency() ? config_.num_experts / ranks_ : 0; }
+  size_t blocks() const { return isLowLatency() ? slots_ : 0; }
 
   // On the emulator PyTorch has no streams, and ranks that are threads must not share the default one.
   CUstream streamFor(CUstream given) const { return emulatorsStream_ ? emulatorsStream_->get() : given; }
@@ -86,6 +87,7 @@ class OwnGroup {
   void follow(CUstream stream);
 
   ncclEpGroupConfig_t config_;
+  size_t slots_;
   int ranks_;
   CUcontext context_;
   std::optional<Stream> emulatorsStream_;

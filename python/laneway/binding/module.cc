@@ -57,7 +57,25 @@ Object newGroup(const Arguments& arguments) {
   config.timeout_ns = arguments.number<"timeout_ns", uint64_t>();
   if (arguments.number<"stage_whole_batch">() != 0) config.ht_flow = NCCL_EP_HT_FLOW_PULL_PUSH;
   config.enable_mask = arguments.number<"masks">();
-  return capsuleOf(std::make_unique<OwnGroup>(communicatorOf(arguments), config, arguments.at(1)));
+  const lanewayGroupOptions_t options{.size = sizeof(options),
+                                      .tables = arguments.number<"tables">(),
+                                      .spare_slots = arguments.number<"spare_slots">(),
+                                      .sum = arguments.number<"sum", lanewaySum_t>()};
+  return capsuleOf(std::make_unique<OwnGroup>(communicatorOf(arguments), config, options, arguments.number<"slots">(),
+                                              arguments.at(1)));
+}
+
+Object choosePlacement(const Arguments& arguments) {
+  Descriptors tensors(arguments);
+  const ncclEpTensor_t* tokens = tensors.dense<"tokens">();
+  const ncclEpTensor_t* counted = tensors.dense<"counted">();
+  const ncclEpTensor_t* table = tensors.dense<"table">();
+  require(tokens != nullptr && counted != nullptr && table != nullptr, "a tensor is missing.");
+  succeed(lanewayChoosePlacement(static_cast<const int64_t*>(tokens->data), static_cast<const int32_t*>(counted->data),
+                                 tokens->sizes[0], arguments.number<"experts", int>(),
+                                 static_cast<int>(table->sizes[0]), arguments.number<"spare_slots", int>(),
+                                 static_cast<int32_t*>(table->data)));
+  return none();
 }
 
 Object close(const Arguments& arguments) {
@@ -214,6 +232,7 @@ PyMODINIT_FUNC PyInit__binding() {  // NOLINT(bugprone-reserved-identifier,reada
                               function<laneway::python::connect>("connect"),
                               function<disconnect>("disconnect"),
                               function<newGroup>("new_group"),
+                              function<choosePlacement>("choose_placement"),
                               function<laneway::python::close>("close"),
                               function<newHandleKind>("new_handle_kind"),
                               function<allocateBuffers>("allocate_buffers"),
@@ -236,10 +255,15 @@ PyMODINIT_FUNC PyInit__binding() {  // NOLINT(bugprone-reserved-identifier,reada
   static PyModuleDef module{
       PyModuleDef_HEAD_INIT, "laneway._binding", nullptr, -1, functions.data(), nullptr, nullptr, nullptr, nullptr};
   Object made(PyModule_Create(&module));
-  for (const auto& [name, number] : {std::pair("FP8_BLOCK128", LANEWAY_QUANT_FP8_BLOCK128),
+  for (const auto& [name, number] : {std::pair<const char*, int>("FP8_BLOCK128", LANEWAY_QUANT_FP8_BLOCK128),
                                      {"FP8_BLOCK128_UE8M0", LANEWAY_QUANT_FP8_BLOCK128_UE8M0},
                                      {"MXFP8", LANEWAY_QUANT_MXFP8},
-                                     {"NVFP4", LANEWAY_QUANT_NVFP4}}) {
+                                     {"NVFP4", LANEWAY_QUANT_NVFP4},
+                                     {"SPLIT_FIRST", LANEWAY_SPLIT_FIRST},
+                                     {"SPLIT_EVEN", LANEWAY_SPLIT_EVEN},
+                                     {"SPLIT_BY_BATCH", LANEWAY_SPLIT_BY_BATCH},
+                                     {"SUM_BY_RANK", LANEWAY_SUM_BY_RANK},
+                                     {"SUM_INVARIANT", LANEWAY_SUM_INVARIANT}}) {
     if (made == nullptr || PyModule_AddIntConstant(made.get(), name, number) != 0) return nullptr;
   }
   // For annotations.

@@ -16,7 +16,7 @@ from deep_ep._arguments import Rows, refuse_others
 from deep_ep._call import Event, Order
 from deep_ep._high_throughput import EPHandle, Request
 from deep_ep._low_latency import Hook, LowLatency, LowLatencyHandle, Quantization
-from deep_ep._transport import Transport
+from deep_ep._transport import Transport, experts_per_rank
 from deep_ep.utils import EventHandle, EventOverlap
 
 # Laneway sizes its own buffers. A hint that grew would only make Megatron replace the Buffer.
@@ -126,15 +126,14 @@ class Buffer:
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
         """Return the tokens for each rank, host (None on one) and expert, the ranks of each token, and an event."""
         batch = len(require_tensor("topk_idx", topk_idx, self._transport.device, ID_DTYPES))
-        if count("num_experts", num_experts) % self.group_size != 0:
-            raise Error(f"num_experts is {num_experts}, which {self.group_size} ranks cannot share evenly.")
+        local_experts = experts_per_rank(num_experts, self.group_size)
         with Order(previous_event, async_finish, allocate_on_comm_stream=True).call(
             self._transport, (topk_idx,)
         ) as call:
             # The last column takes the ids that name no expert. The dispatch reports those that are too large.
             columns = topk_idx.long().clamp(-1, num_experts).remainder_(num_experts + 1)
             named = columns.new_zeros((batch, num_experts + 1), dtype=torch.bool).scatter_(1, columns, True)[:, :-1]
-            in_rank = named.view(batch, self.group_size, num_experts // self.group_size).any(2)
+            in_rank = named.view(batch, self.group_size, local_experts).any(2)
             per_rank, per_expert, per_host = in_rank.sum(0, dtype=torch.int32), named.sum(0, dtype=torch.int32), None
             if self._ranks_of_hosts is not None:
                 per_host = (in_rank[:, None] & self._ranks_of_hosts).any(2).sum(0, dtype=torch.int32)

@@ -33,6 +33,13 @@ _explain = explainer(
 )
 
 
+def experts_per_rank(num_experts: int, ranks: int) -> int:
+    """The library would deal uneven experts, but DeepEP's callers take every rank to have equally many."""
+    if count("num_experts", num_experts) % ranks != 0:
+        raise Error(f"num_experts is {num_experts}, which {ranks} ranks cannot share evenly.")
+    return num_experts // ranks
+
+
 class Shape(NamedTuple):
     """All ranks pass the same, so they all need a new group in the same call."""
 
@@ -44,12 +51,13 @@ class Shape(NamedTuple):
 class Group:
     def __init__(self, transport: "Transport", shape: Shape, row_bytes: int, max_tokens: int, sms: int) -> None:
         self.shape, self.row_bytes, self.max_tokens = shape, row_bytes, max_tokens
-        self.local_experts = shape.experts // transport.ranks
+        self.local_experts = experts_per_rank(shape.experts, transport.ranks)
         self.made = _binding.new_group(
             transport.connect(),
             _explain,
             low_latency=shape.low_latency_tokens != 0,
             experts=shape.experts,
+            slots=self.local_experts,
             topk=shape.topk,
             max_tokens=max_tokens,
             row_bytes=count("the size of a row in bytes", row_bytes),
