@@ -2,8 +2,9 @@ import sys
 
 import pytest
 import torch
+import torch_placement
 import torch_ranks
-from programs import RANKS, ROOT, laneway_run, run, run_ranks
+from programs import FULL, RANKS, ROOT, laneway_run, run, run_ranks
 
 
 @pytest.fixture(scope="session")
@@ -19,9 +20,27 @@ def test_layer(target, printed, scenario):
     assert printed.count(f"passed {scenario.__name__}\n") == RANKS, printed
 
 
-def test_the_example_learns(target):
+@FULL
+def test_three_ranks(target):
+    names = [scenario.__name__ for scenario in torch_placement.ON_ANY_RANKS]
+    printed = run_ranks(*laneway_run(target), sys.executable, torch_ranks.__file__, target, *names, count=3)[1]
+    assert [printed.count(f"passed {name}\n") for name in names] == [3] * len(names), printed
+
+
+def lines_of_example(target, name):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    lines = run(*laneway_run(target), *torchrun, "--nproc-per-node", "2", ROOT / "examples/layer.py").splitlines()
+    return run(*laneway_run(target), *torchrun, "--nproc-per-node", "2", ROOT / "examples" / name).splitlines()
+
+
+def test_training_through_a_move_matches_training_without(target):
+    (line,) = (line for line in lines_of_example(target, "rebalance.py") if "The runs match" in line)
+    before, after = map(float, line.split()[-3::2])
+    assert before > 1.5
+    assert after < 1.05
+
+
+def test_the_example_learns(target):
+    lines = lines_of_example(target, "layer.py")
     losses = [line.split()[-3::2] for line in lines if "the loss went" in line]
     assert len(losses) == 2
     assert all(float(last) < 0.8 * float(first) for first, last in losses)
