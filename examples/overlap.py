@@ -9,16 +9,29 @@ import argparse
 import functools
 import json
 import os
-import statistics
-from typing import Any
 
 import torch
 import torch.distributed as dist
 import triton
 import triton.language as tl
 from laneway.triton import nanoseconds
-from overlap_layers import Layers, Shape, Step
-from thread_ranks import VARIABLES, Rank, lone_rank, partitioned_streams, run_threads
+from overlap_layers import Layers, Shape
+from scale_model import (
+    MODEL_SMS,
+    RANKS,
+    SCALE,
+    TRANSFER_SMS,
+    Json,
+    Step,
+    device_name,
+    gathered,
+    give_head_start,
+    layer_sms,
+    load_kernels,
+    microseconds,
+    model_streams,
+)
+from thread_ranks import VARIABLES, Rank, run_threads
 from torch import Tensor
 
 PRESETS = {
@@ -27,49 +40,11 @@ PRESETS = {
     "qwen3-30b": Shape(2048, 128, 8, 768),
     "tiny": Shape(320, 16, 2, 64, tokens=24, alignment=1),
 }
-# In the model a rank has its whole batch, but an eighth of a GPU and of a link. Its times are divided by 8.
-RANKS = SCALE = 8
-MODEL_SMS = TRANSFER_SMS = 16
-PACED_LINK = dict.fromkeys(("LANEWAY_PACE_GBPS", "LANEWAY_LINK_GBPS"), str(370 / SCALE)) | {
-    "LANEWAY_PACE_LATENCY_US": "1.5"
-}
-CALLS = 2
-
-Json = dict[str, Any]
 
 
 @triton.jit
 def stamp(time: tl.tensor) -> None:
     tl.store(time, nanoseconds())
-
-
-def give_head_start() -> None:
-    """Hold the stream for about 130 ms, so that the time which the host takes to queue the work does not count."""
-    torch.cuda._sleep(250_000_000)  # type: ignore[no-untyped-call]
-
-
-def gathered(rank: Rank, own: Any) -> list[Any]:  # noqa: ANN401
-    values = [own] * rank.members.size()
-    dist.all_gather_object(values, own, group=rank.members)
-    return values
-
-
-def microseconds(rank: Rank, steps: dict[str, Step], rounds: int) -> dict[str, float]:
-    """The median over the rounds of the slowest rank. The steps take turns, and an untimed call aligns the ranks."""
-    laps: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(rounds):
-        for name, step in steps.items():
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
-            start.record()
-            end.record()
-            rank.meet()
-            give_head_start()
-            for call in range(1 + CALLS):
-                step()
-                (end if call else start).record()
-            end.synchronize()
-            laps[name].append(max(gathered(rank, start.elapsed_time(end))) * 1000 / CALLS)
-    return {name: statistics.median(times) for name, times in laps.items()}
 
 
 def digests(results: tuple[Tensor, ...]) -> Tensor:
@@ -147,7 +122,7 @@ def measure(rank: Rank, layers: Layers, rounds: int, scale: int, with_timeline: 
 
 
 def report(preset: str, result: Json, options: argparse.Namespace) -> None:
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "the emulator"
+    device = device_name()
     if options.json:
         print(json.dumps({"preset": preset, "device": device, "scale_model": options.scale_model} | result), flush=True)
         return
@@ -167,31 +142,17 @@ def run(rank: Rank, options: argparse.Namespace, preset: str, sms: int, scale: i
         report(preset, result, options)
 
 
-def load_kernels(shape: Shape, streams: list[torch.cuda.Stream], with_timeline: bool) -> None:
-    """Run every step on a group of one rank, which waits for nobody and has no link."""
-    for name in PACED_LINK:
-        os.environ.pop(name, None)
-    alone = lone_rank(streams)
-    with torch.cuda.stream(streams[0]):
-        layers = Layers(alone.members, shape._replace(experts=shape.experts // RANKS), MODEL_SMS, TRANSFER_SMS // SCALE)
-        with layers.group:
-            measure(alone, layers, 1, SCALE, with_timeline)
+def run_alone(rank: Rank, shape: Shape, with_timeline: bool) -> None:
+    layers = Layers(rank.members, shape._replace(experts=shape.experts // RANKS), MODEL_SMS, TRANSFER_SMS // SCALE)
+    with layers.group:
+        measure(rank, layers, 1, SCALE, with_timeline)
 
 
 def run_model(options: argparse.Namespace) -> None:
-    on_gpu = torch.cuda.is_available()
-    streams: list[list[torch.cuda.Stream]] = [[] for _ in range(RANKS)]
-    if on_gpu:
-        streams = partitioned_streams(RANKS, MODEL_SMS)
-        torch._C._set_sm_carveout_experimental(torch.cuda.get_device_properties().multi_processor_count - MODEL_SMS)
+    streams = model_streams()
     for preset in options.preset:
-        if on_gpu:
-            load_kernels(PRESETS[preset], streams[0], options.timeline)
-            torch.cuda.empty_cache()
-            os.environ.update(PACED_LINK)
-        run_threads(
-            streams, functools.partial(run, options=options, preset=preset, sms=MODEL_SMS if on_gpu else 3, scale=SCALE)
-        )
+        load_kernels(streams[0], functools.partial(run_alone, shape=PRESETS[preset], with_timeline=options.timeline))
+        run_threads(streams, functools.partial(run, options=options, preset=preset, sms=layer_sms(), scale=SCALE))
 
 
 def run_launched(options: argparse.Namespace) -> None:

@@ -1,16 +1,13 @@
-"""One rank's layer of experts, in each of the ways that overlap.py compares."""
+"""One rank's layer of experts, in each of the ways that overlap.py and balance.py compare."""
 
-from collections.abc import Callable
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from laneway.experts import SwiGluExperts
 from laneway.torch import Group, Received
 from torch import Tensor
-
-Step = Callable[[], object]
 
 
 class Shape(NamedTuple):
@@ -20,19 +17,22 @@ class Shape(NamedTuple):
     inner: int
     tokens: int = 4096
     alignment: int = 128
+    headroom: float = 1.25
+    """The rows that a rank has room for, over their mean."""
 
     @property
     def capacity(self) -> int:
-        return self.tokens * self.topk * 5 // 4
+        return int(self.tokens * self.topk * self.headroom)
 
 
 class Layers:
-    def __init__(self, members: dist.ProcessGroup, shape: Shape, sms: int, transfer_sms: int) -> None:
+    def __init__(self, members: dist.ProcessGroup, shape: Shape, sms: int, transfer_sms: int, **options: Any) -> None:  # noqa: ANN401
+        """The `options` are for its group."""
         self.shape, self.sms = shape, sms
         self.group = group = Group(
             members, experts=shape.experts, topk=shape.topk, hidden=shape.hidden, max_tokens=shape.tokens,
             capacity=shape.capacity, alignment=shape.alignment, sms=transfer_sms, zero_unused_rows=False,
-            stage_whole_batch=True, timeout=timedelta(seconds=20 if torch.cuda.is_available() else 300),
+            stage_whole_batch=True, timeout=timedelta(seconds=20 if torch.cuda.is_available() else 300), **options,
         )  # fmt: skip
         self.experts = SwiGluExperts(group, shape.inner, sms=sms)
         random = torch.Generator(group.device).manual_seed(members.rank())

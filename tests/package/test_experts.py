@@ -3,7 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from programs import RANKS, ROOT, laneway_run, run, run_ranks, scenarios_in
+from programs import FULL, RANKS, ROOT, laneway_run, run, run_ranks, scenarios_in
 
 PROGRAM = Path(__file__).with_name("experts_ranks.py")
 GPU_SCENARIOS = scenarios_in(PROGRAM, "GPU_SCENARIOS")
@@ -25,6 +25,15 @@ def test_ranks_run_as_threads():
     command = [sys.executable, ROOT / "examples/overlap.py", "--scale-model", "--json"]
     result = json.loads(run(*laneway_run("emulator"), *command, CUDA_VISIBLE_DEVICES="").splitlines()[-1])
     assert result == {"preset": "tiny", "device": "the emulator", "scale_model": True, "verified": True}
+
+
+@FULL
+def test_a_fitted_table_evens_out_thread_ranks():
+    trace = ROOT / "traces/granite3-1b.csv"
+    command = [sys.executable, ROOT / "examples/balance.py", trace, trace]
+    result = json.loads(run(*laneway_run("emulator"), *command, CUDA_VISIBLE_DEVICES="").splitlines()[-1])
+    assert result["invariant"] == result["by_rank"]
+    assert result["invariant"]["imbalance"] < 1.2 < result["in_order"]["imbalance"]
 
 
 def test_triton_stays_optional():
