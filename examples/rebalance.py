@@ -78,6 +78,15 @@ def train(group: Group, moves: bool) -> Outcome:
     return Outcome(torch.stack(losses), layer.placement.in_order(layer.matrices), max(loads) * len(loads) / sum(loads))
 
 
+def compare(group: Group) -> tuple[float, float]:
+    """Return the imbalance without moves and with them."""
+    still, moved = train(group, moves=False), train(group, moves=True)
+    # With replicas an expert's gradient is added in another order, so the runs differ in their last bits.
+    torch.testing.assert_close(moved.losses, still.losses)
+    torch.testing.assert_close(moved.matrices, still.matrices)
+    return still.imbalance, moved.imbalance
+
+
 def main() -> None:
     dist.init_process_group("gloo")
     if torch.cuda.is_available():
@@ -85,12 +94,9 @@ def main() -> None:
     with Group(
         experts=EXPERTS, topk=TOPK, hidden=HIDDEN, max_tokens=TOKENS, dtype=torch.float32, spare_slots=1
     ) as group:
-        still, moved = train(group, moves=False), train(group, moves=True)
-    # Replicas add an expert's gradient in other groups, so the runs differ in their last bits.
-    torch.testing.assert_close(moved.losses, still.losses)
-    torch.testing.assert_close(moved.matrices, still.matrices)
+        before, after = compare(group)
     if dist.get_rank() == 0:
-        print(f"The runs match. The imbalance went from {still.imbalance:.2f} to {moved.imbalance:.2f}")
+        print(f"The runs match. The imbalance went from {before:.2f} to {after:.2f}")
     dist.destroy_process_group()
 
 

@@ -32,11 +32,9 @@ def lines_of_example(target, name):
     return run(*laneway_run(target), *torchrun, "--nproc-per-node", "2", ROOT / "examples" / name).splitlines()
 
 
-def test_training_through_a_move_matches_training_without(target):
-    (line,) = (line for line in lines_of_example(target, "rebalance.py") if "The runs match" in line)
-    before, after = map(float, line.split()[-3::2])
-    assert before > 1.5
-    assert after < 1.05
+@FULL
+def test_the_rebalancing_example_runs_by_itself(target):
+    assert any("The runs match" in line for line in lines_of_example(target, "rebalance.py"))
 
 
 def test_the_example_learns(target):

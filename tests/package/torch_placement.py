@@ -1,6 +1,7 @@
 """The scenarios of `laneway.torch` for uneven experts, tables, replicas and the invariant sum, on any ranks."""
 
 import functools
+import runpy
 
 import plain_layer as plain
 import pytest
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 from laneway import Error
 from laneway.torch import Placement
+from programs import ROOT
 from torch.utils.checkpoint import checkpoint
 from torch_case import Case, check_in_graph, in_slots, make_group, run_experts, shuffled_table, split_layer
 from torch_features import flat_layer, traced
@@ -206,6 +208,14 @@ def replicas_get_one_gradient_that_counts_once():
         check_sums(group)
 
 
+def training_through_moves_matches_training_without():
+    example = runpy.run_path(ROOT / "examples/rebalance.py")
+    with make_group(experts=example["EXPERTS"], topk=example["TOPK"], spare_slots=1) as group:
+        before, after = example["compare"](group)
+    assert before > 1.5
+    assert after < 1.05
+
+
 def experts_move_over_nccl():
     members = dist.new_group(backend="nccl")
     with make_placed_group(members) as group:
@@ -272,6 +282,7 @@ SCENARIOS = [
     layers_have_their_own_tables_and_are_recomputed,
     compiled_code_reads_a_changed_table,
     a_chosen_table_evens_out_the_ranks,
+    training_through_moves_matches_training_without,
     mistakes_with_placements_are_named,
 ]
 GPU_SCENARIOS = [graphs_read_a_changed_table, experts_move_over_nccl]
