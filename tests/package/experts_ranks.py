@@ -12,6 +12,7 @@ from laneway import Error
 from laneway.experts import SwiGluExperts
 from laneway.torch import Signal
 from laneway.triton import mark_block, wait_for_tile
+from programs import IS_FULL
 from torch.utils.checkpoint import checkpoint
 from torch_case import Case, in_slots, make_group, shuffled_table
 
@@ -124,6 +125,8 @@ def compiled():
 
 def a_move_changes_no_bit_of_a_token():
     experts = make_experts(capacity=TOKENS, spare_slots=2)
+    # Triton's interpreter takes long over the matrices' gradients.
+    experts.requires_grad_(IS_FULL or not plain.emulated())
     with experts.group as group:
         in_order = step(experts, own_batch(experts, (9, 12)))
         experts.placement.move(shuffled_table(group, 1), experts.parameters())

@@ -15,7 +15,8 @@ LANEWAY = [sys.executable, "-m", "laneway"]
 # The folder of an NCCL that is new enough, for a PyTorch whose own is not.
 NCCL = os.environ.get("LANEWAY_TEST_NCCL", "")
 RANKS = 2
-FULL = pytest.mark.skipif("LANEWAY_FULL_TESTS" not in os.environ, reason="it needs ./dev packages --full")
+IS_FULL = "LANEWAY_FULL_TESTS" in os.environ
+FULL = pytest.mark.skipif(not IS_FULL, reason="it needs ./dev packages --full")
 ONE_MACHINE = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
