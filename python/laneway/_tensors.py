@@ -35,6 +35,11 @@ def new_matrix(new: Allocate, rows: int, columns: int, dtype: torch.dtype, colum
     return new((rows, columns), (1, (rows + unit - 1) // unit * unit), dtype)
 
 
+def in_float32(tensor: Tensor) -> Tensor:
+    """`float()` is slow to find that it has nothing to do."""
+    return tensor if tensor.dtype == torch.float32 else tensor.float()
+
+
 def dense(tensor: Tensor) -> Tensor:
     """The kernels need rows that start at multiples of 16 bytes."""
     ready = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0

@@ -17,6 +17,7 @@ from laneway._placement import Placement
 from laneway._received import Received, Statistics
 from laneway._signals import Signal, Watch
 from laneway._streams import Pending, Result, device_module, is_capturing, lend, new_side_stream, start_on
+from laneway._tensors import in_float32
 
 __all__ = ["Group", "Pending", "Placement", "Received", "Signal", "Statistics", "Watch"]
 
@@ -328,8 +329,9 @@ class Group:
         counts, offsets, total, routing = routed
         anchored = quantization is not None and tokens.requires_grad and torch.is_grad_enabled()
         rows, row_scales, anchor, row_weights, experts, kept = _operators.dispatch(
-            tokens, scales, weights.float(), total, routing, *flags, row_count, quantization or "", anchored, self._name
-        )
+            tokens, scales, in_float32(weights), total, routing, *flags, row_count, quantization or "", anchored,
+            self._name,
+        )  # fmt: skip
         counts = counts if kept is None else kept
         return Received(
             rows, counts, offsets, total, row_weights, ids, routing, experts, row_scales, quantization, anchor
@@ -350,7 +352,7 @@ class Group:
             tokens, scales, ids, *placed, quantization or "", send_only, self._name
         )
         return Received(
-            rows, counts, self._block_offsets, None, weights.float(), ids, routing, None, row_scales, quantization,
+            rows, counts, self._block_offsets, None, in_float32(weights), ids, routing, None, row_scales, quantization,
             None, placement,
         )  # fmt: skip
 
