@@ -14,7 +14,7 @@ namespace laneway {
 namespace {
 
 const char* layoutName(const Shape& shape) {
-  if (shape.expertMajor) return "expert-major";
+  if (shape.expertMajor) return shape.packed ? "packed" : "expert-major";
   return shape.lowLatency ? "rank-major" : "flat";
 }
 
@@ -35,7 +35,7 @@ void place(const Case& chosen, Workload& workload) {
   }
   std::vector<int32_t> table(shape.slots());
   expectSuccess(lanewayChoosePlacement(tokens.data(), nullptr, tokens.size(), shape.experts, shape.ranks,
-                                       shape.spareSlots, table.data()));
+                                       shape.spareSlots, /*min_replicas=*/1, table.data()));
   workload.place(std::move(table));
 }
 
@@ -136,6 +136,7 @@ std::string Case::mode() const {
         {window, shape.lowLatency ? ", window output" : ", windows"}}) {
     if (used) name += words;
   }
+  if (lateUs != 0) name += formatted(", one rank {:g} us late", lateUs);
   if (signalRows != 0) name += formatted(", a flag for {} rows", signalRows);
   if (signalColumns != 0) name += formatted(", a flag for {} columns", signalColumns);
   if (trace) name += ", routed by " + trace->name;
@@ -187,6 +188,7 @@ void Case::addTo(nlohmann::ordered_json& json) const {
   if (trace) json["routing"] = trace->name;
   if (shape.takesTables()) json["replicas"] = shape.spareSlots;
   if (fit) json["fit"] = fit->name;
+  if (lateUs != 0) json["late_us"] = lateUs;
   if (link != 0) json["link_gb_per_s"] = link;
 }
 

@@ -28,10 +28,12 @@ struct Case {
   uint64_t seed = 1;
   double link = 0;  // GB/s that the rings are sized for; 0 leaves it to the library
   bool scaleModel = false;
+  bool whole = false;  // the model runs all of each rank
   Pacing pacing{};
   // For low latency.
   bool sendOnly = false;
   bool masks = false;
+  double lateUs = 0;  // that the first rank idles before each layer
 
   ncclEpGroupConfig_t groupConfig() const;
   // The library's choices for the case. Fails as group creation would.

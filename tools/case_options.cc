@@ -36,8 +36,8 @@ void checkCase(const Case& chosen, int teamSize) {
   require(!shape.weighted || !shape.backward || (shape.expertMajor && !shape.quantizes()),
           "--weighted with --backward needs --layout expert-major, and a dispatch that does not quantize.");
   require(shape.topk <= shape.experts, "--topk is {}, but there are only {} experts.", shape.topk, shape.experts);
-  require((shape.expertMajor && !shape.lowLatency) || shape.alignment == 1,
-          "--alignment needs --algorithm ht and --layout expert-major.");
+  require((shape.expertMajor && !shape.hasBlocks()) || shape.alignment == 1,
+          "--alignment needs --algorithm ht and --layout expert-major, or --layout packed.");
   require((shape.expertMajor && !shape.lowLatency) || chosen.signalRows + chosen.signalColumns == 0,
           "--signal-rows and --signal-columns need --algorithm ht and --layout expert-major.");
   require(shape.expertMajor || shape.sum != LANEWAY_SUM_INVARIANT, "--sum invariant needs --layout expert-major.");
@@ -88,10 +88,11 @@ Case completed(Case chosen, const CaseOptions& options, bool emulated) {
             trace->largestAt, trace->name, trace->experts - 1, shape.experts);
   }
   shape.lowLatency = options.algorithm == "ll";
-  shape.expertMajor = options.layout == "expert-major";
+  shape.expertMajor = options.layout == "expert-major" || options.layout == "packed";
+  shape.packed = options.layout == "packed";
   setPlacement(shape, options);
   shape.packedScales = shape.quantization == LANEWAY_QUANT_FP8_BLOCK128_UE8M0;
-  require(options.layout != (shape.lowLatency ? "flat" : "rank-major"), "--algorithm {} has no {} layout.",
+  require(options.layout != (shape.lowLatency ? "flat" : "rank-major") && (shape.lowLatency || !shape.packed), "--algorithm {} has no {} layout.",
           options.algorithm, options.layout);
   const int usualTokens = shape.lowLatency ? 128 : 4096;
   if (chosen.tokens == 0) chosen.tokens = emulated ? 64 : usualTokens;
@@ -177,7 +178,7 @@ void CaseOptions::declareIn(CLI::App& app) {
       ->check(CLI::IsMember({"ht", "ll"}))
       ->capture_default_str();
   app.add_option("--layout", layout, "How received rows lie: flat for ht and rank-major for ll, unless given")
-      ->check(CLI::IsMember({"flat", "rank-major", "expert-major"}));
+      ->check(CLI::IsMember({"flat", "rank-major", "expert-major", "packed"}));
   app.add_option("--replicas", replicas, "Place the experts by a table, with this many spare slots a rank for replicas")
       ->check(CLI::Range(0, kMaxSlots));
   app.add_option("--sum", sum, "How an expert-major combine adds: invariant with replicas, else by-rank, unless given")

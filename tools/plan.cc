@@ -36,7 +36,7 @@ struct Plan {
         link{given.nvlinkSpeed != 0 ? given.nvlinkSpeed : group.config.link.gbPerS,
              kPeerLoadNs / 1000.0 + given.addedLatencyUs} {
     const GroupConfig& config = group.config;
-    const HandleShape shape{options.shape.expertMajor, options.shape.topk, options.shape.alignment};
+    const HandleShape shape = handleShapeOf(options);
     if (config.lowLatency) inboxBytes = ll::inboxBytesFor(config, ll::newRegionBytesFor(config, shape));
     requireUsage(inboxBytes <= kMaxInboxBytes, "a handle would need buffers of {} bytes, but the limit is {}.",
                  inboxBytes, kMaxInboxBytes);

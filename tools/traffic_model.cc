@@ -93,13 +93,19 @@ PerStep<LinkBytes> highThroughput(const Case& chosen, const ht::Plan& plan, cons
           highThroughputCombine(chosen, plan, visits)};
 }
 
+double withTags(uint32_t bytes) { return 1.0 * divideUp(bytes, kVectorBytes) * ll::kTagBlockBytes / ll::kHeadsInBlock; }
+
 LinkBytes lowLatencyDispatch(const Case& chosen, const GroupConfig& config, const Visits& visits) {
   const RowSizes rows = dispatchedRows(chosen.shape);
-  const ll::DispatchPlan plan = ll::planDispatch(config, {chosen.shape.expertMajor, chosen.shape.topk, 1}, rows);
+  const ll::DispatchPlan plan = ll::planDispatch(config, handleShapeOf(chosen), rows);
   const double row = rows.bytes + rows.scaleBytes;
   const double record = plan.scales.recordOffset + rows.scaleBytes;
-  const double counts =
-      1.0 * sizeof(int32_t) * ll::countWords(chosen.shape.expertMajor ? config.localExperts() : 1, config.tables);
+  const int words = ll::countWords(chosen.shape.expertMajor ? config.localExperts() : 1, chosen.shape.packed, config.tables);
+  if (!chosen.sendOnly && !chosen.window && chosen.tokens <= plan.taggedTokens) {
+    const double numbers = 1.0 * kVectorBytes * (chosen.tokens * chosen.shape.topk + words);
+    return {(config.teamSize - 1) * numbers + visits.teammates * (withTags(rows.bytes) + 4.0 * rows.scaleBytes)};
+  }
+  const double counts = 1.0 * sizeof(int32_t) * words;
   const unsigned lanes = config.sms.dispatch;
   const double shares = config.acrossTeams() ? 1 : 1 << ll::shareBitsFor(chosen.tokens, config.sms.dispatch);
   const double toTeammates = (config.teamSize - 1) * (shares * pickBytes(chosen) + lanes * counts);
@@ -117,8 +123,13 @@ LinkBytes lowLatencyDispatch(const Case& chosen, const GroupConfig& config, cons
           visits.teams * row};
 }
 
-LinkBytes lowLatencyCombine(const Shape& shape, const Visits& visits) {
-  const auto row = static_cast<double>(shape.rowBytes());
+LinkBytes lowLatencyCombine(const Case& chosen, const GroupConfig& config, const Visits& visits) {
+  const Shape& shape = chosen.shape;
+  const auto bytes = static_cast<uint32_t>(shape.rowBytes());
+  const HandleShape handle = handleShapeOf(chosen);
+  const ll::CombinePlan plan = ll::planCombine(config, handle, {}, bytes, FormatId::kPlain);
+  const bool tagged = !chosen.sendOnly && chosen.tokens <= ll::taggedTokensOf(config, handle, plan, FormatId::kPlain);
+  const double row = tagged ? withTags(bytes) : bytes;
   const double network = row * (shape.expertMajor ? visits.remoteRows : visits.remote);
   return {row * (shape.expertMajor ? visits.teammateRows : visits.teammates), network, network};
 }
@@ -128,6 +139,10 @@ LinkBytes lowLatencyCombine(const Shape& shape, const Visits& visits) {
 RowSizes dispatchedRows(const Shape& shape) {
   if (!shape.quantizes()) return {static_cast<uint32_t>(shape.rowBytes())};
   return RowSizes::quantized(static_cast<FormatId>(shape.dispatchedAs()), shape.hidden);
+}
+
+HandleShape handleShapeOf(const Case& chosen) {
+  return {chosen.shape.expertMajor, chosen.shape.topk, chosen.shape.alignment, chosen.shape.packed};
 }
 
 ht::CallShape combinedShape(const Case& chosen) {
@@ -141,7 +156,7 @@ ht::CallShape combinedShape(const Case& chosen) {
 Traffic modelTraffic(const Case& chosen, const GroupConfig& config, const Workload& routed) {
   const Visits visits = countVisits(routed, config.teamSize);
   return {.bytes = chosen.shape.lowLatency ? PerStep<LinkBytes>{LinkBytes{}, lowLatencyDispatch(chosen, config, visits),
-                                                                lowLatencyCombine(chosen.shape, visits)}
+                                                                lowLatencyCombine(chosen, config, visits)}
                                            : highThroughput(chosen, ht::Plan(config), visits),
           .remoteArrivals = visits.teammates + visits.remote,
           .rows = visits.rows,

@@ -24,6 +24,7 @@ struct Traffic {
 RowSizes dispatchedRows(const Shape& shape);
 
 // A plain forward combine of the case's batch.
+HandleShape handleShapeOf(const Case& chosen);
 ht::CallShape combinedShape(const Case& chosen);
 
 // The means are over the ranks that have tokens in `routed`, which is the case's routing.

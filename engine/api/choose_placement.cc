@@ -13,7 +13,7 @@
 namespace laneway {
 namespace {
 
-void checkSizes(int experts, int ranks, int spareSlots) {
+void checkSizes(int experts, int ranks, int spareSlots, int minReplicas) {
   require(experts >= 1 && experts <= kMaxExperts, "num_experts is {}, but it must be from 1 to {}.", experts,
           kMaxExperts);
   require(ranks >= 1 && ranks <= kMaxRanks, "ranks is {}, but it must be from 1 to {}.", ranks, kMaxRanks);
@@ -21,6 +21,10 @@ void checkSizes(int experts, int ranks, int spareSlots) {
   const int mostSpare = kMaxSlots / ranks - divideUp(experts, ranks);
   require(spareSlots <= mostSpare, "spare_slots is {}, but the limit of {} slots on all ranks leaves room for {}.",
           spareSlots, kMaxSlots, mostSpare);
+  require(minReplicas == 1 || minReplicas == 2, "min_replicas is {}, but it must be 1 or 2.", minReplicas);
+  const int slots = ranks * (divideUp(experts, ranks) + spareSlots);
+  require(minReplicas == 1 || (ranks > 1 && slots >= 2 * experts),
+          "min_replicas is 2, which needs 2 ranks and {} slots, but there are {} ranks and {} slots.", 2 * experts, ranks, slots);
 }
 
 std::vector<int64_t> tokensOfEachExpert(const int64_t* tokens, const int32_t* ids, size_t count, int experts) {
@@ -50,10 +54,10 @@ std::vector<int64_t> tokensOfEachExpert(const int64_t* tokens, const int32_t* id
 using namespace laneway;  // NOLINT(google-build-using-namespace): the entry point must be global
 
 ncclResult_t lanewayChoosePlacement(const int64_t* tokens, const int32_t* experts, size_t count, int num_experts,
-                                    int ranks, int spare_slots, int32_t* table) {
+                                    int ranks, int spare_slots, int min_replicas, int32_t* table) {
   return guarded(__func__, [&] {
-    checkSizes(num_experts, ranks, spare_slots);
+    checkSizes(num_experts, ranks, spare_slots, min_replicas);
     required(table, "table");
-    std::ranges::copy(chooseTable(tokensOfEachExpert(tokens, experts, count, num_experts), ranks, spare_slots), table);
+    std::ranges::copy(chooseTable(tokensOfEachExpert(tokens, experts, count, num_experts), ranks, spare_slots, min_replicas == 2), table);
   });
 }

@@ -223,13 +223,12 @@ class FurtherReplicas {
 
 }  // namespace
 
-std::vector<int32_t> chooseTable(std::span<const int64_t> tokens, int ranks, int spareSlots) {
+std::vector<int32_t> chooseTable(std::span<const int64_t> tokens, int ranks, int spareSlots, bool twiceEach) {
   const int experts = static_cast<int>(tokens.size());
   const int slotsPerRank = divideUp(experts, ranks) + spareSlots;
   const int slots = ranks * slotsPerRank;
   const Weights weights = weightsOf(tokens);
   Shelves shelves = FirstReplicas(weights, ranks).shelves();
-  const bool twiceEach = ranks > 1 && slots >= 2 * experts;
   if (spareSlots != 0 || twiceEach) {
     FurtherReplicas further(weights, shelves, slotsPerRank, countReplicas(weights, shelves, twiceEach ? 2 : 1, slots));
     if (twiceEach) further.giveAllASecond();

@@ -129,6 +129,7 @@ class DispatchBuilder {
     call.inputWeights = weightsOf("inputs.topk_weights", inputs_.topk_weights, {tokens_, topk_}, space_);
     call.outputWeights =
         weightsOf("outputs.topk_weights", outputs_.topk_weights, {static_cast<size_t>(call.rows)}, space_);
+    require(!call.outputWeights.narrow, "outputs.topk_weights must be FP32 in the packed layout, where it may hold sums.");
   }
 
   SlotCounter slotCounter(const char* name, const ncclEpTensor_t* given) const {

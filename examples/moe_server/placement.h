@@ -36,8 +36,9 @@ class Placement {
  private:
   // No token has come yet, so the experts count as equally busy.
   std::vector<int32_t> chosen() const {
+    const bool twice = options_.ranks > 1 && options_.ranks * options_.slots() >= 2 * options_.experts;
     return laneway::choosePlacement(std::vector<int64_t>(options_.experts), {}, static_cast<int>(options_.experts),
-                                    options_.ranks, static_cast<int>(options_.spareSlots));
+                                    options_.ranks, static_cast<int>(options_.spareSlots), twice ? 2 : 1);
   }
 
   // Where Laneway expects the experts without a table: the first ranks take one more than the others.

@@ -136,7 +136,7 @@ class Group {
 
 // A table that evens out the ranks' loads. `tokens[i]` counts for `experts[i]`, or without those for expert i.
 inline std::vector<int32_t> choosePlacement(std::span<const int64_t> tokens, std::span<const int32_t> experts,
-                                            int numExperts, int ranks, int spareSlots) {
+                                            int numExperts, int ranks, int spareSlots, int minReplicas = 1) {
   if (!experts.empty() && experts.size() != tokens.size())
     throw Error(ncclInvalidArgument, "choosePlacement: tokens and experts differ in length.");
   // The call refuses sizes that are beyond any limit before it writes.
@@ -144,7 +144,7 @@ inline std::vector<int32_t> choosePlacement(std::span<const int64_t> tokens, std
   const int64_t slots = ranks < 1 ? 0 : ((int64_t{numExperts} + ranks - 1) / ranks + spareSlots) * ranks;
   std::vector<int32_t> table(std::clamp<int64_t>(slots, 1, kBeyondLimit));
   check(lanewayChoosePlacement(tokens.data(), experts.empty() ? nullptr : experts.data(), tokens.size(), numExperts,
-                               ranks, spareSlots, table.data()));
+                               ranks, spareSlots, minReplicas, table.data()));
   return table;
 }
 

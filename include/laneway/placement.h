@@ -21,7 +21,8 @@ typedef enum {
   /* HT adds and rounds the rows that a token has on one rank, so that one row crosses the link. LL ignores it. */
   LANEWAY_SUM_BY_RANK = 1,
   /* All K rows go home, and are added there in column order, as LL always does. The sum then has the same bits for any
-   * ranks, teams, placement, batch and algorithm. A group that asks for it takes only expert-major handles. */
+   * ranks, teams, placement and batch. It has those of LL too, unless the token names an expert twice, whose weights HT
+   * adds first. A group that asks for it takes only expert-major handles. */
   LANEWAY_SUM_INVARIANT = 2
 } lanewaySum_t;
 
@@ -60,9 +61,11 @@ ncclResult_t lanewaySetPlacement(ncclEpHandle_t handle, const ncclEpTensor_t* ta
 /* Fills `table`, [ranks, L], so that the ranks' loads are even. `tokens[i]` counts for expert `experts[i]`, or for none
  * if that is -1. So pass all ranks' `expert_tokens` or counters, and the table under which they were counted. If
  * `experts` is NULL, `tokens[i]` counts for expert i. All three are on the host. It needs no group and no GPU, and the
- * same input gives the same table on every rank. */
+ * same input gives the same table on every rank.
+ *
+ * `min_replicas` is 1, or 2 for a table that outlives any one rank. That takes 2 E slots, and balances less well. */
 ncclResult_t lanewayChoosePlacement(const int64_t* tokens, const int32_t* experts, size_t count, int num_experts,
-                                    int ranks, int spare_slots, int32_t* table);
+                                    int ranks, int spare_slots, int min_replicas, int32_t* table);
 
 #ifdef __cplusplus
 }

@@ -15,10 +15,10 @@ namespace {
 using Counts = std::vector<int64_t>;
 using Table = std::vector<int32_t>;
 
-Table chosen(const Counts& tokens, int ranks, int spareSlots) {
+Table chosen(const Counts& tokens, int ranks, int spareSlots, int minReplicas = 1) {
   const int experts = static_cast<int>(tokens.size());
   Table table(static_cast<size_t>(ranks) * ((experts + ranks - 1) / ranks + spareSlots), -2);
-  REQUIRE(lanewayChoosePlacement(tokens.data(), nullptr, experts, experts, ranks, spareSlots, table.data()) ==
+  REQUIRE(lanewayChoosePlacement(tokens.data(), nullptr, experts, experts, ranks, spareSlots, minReplicas, table.data()) ==
           ncclSuccess);
   return table;
 }
@@ -42,10 +42,10 @@ Counts skewed(int experts) {
   return tokens;
 }
 
-bool keepsItsPromises(const Counts& tokens, int ranks, int spareSlots) {
+bool keepsItsPromises(const Counts& tokens, int ranks, int spareSlots, bool twiceIfRoom = true) {
   const int experts = static_cast<int>(tokens.size());
-  const Table table = chosen(tokens, ranks, spareSlots);
-  const bool twice = ranks > 1 && table.size() >= 2 * tokens.size();
+  const bool twice = twiceIfRoom && ranks > 1 && ranks * ((experts + ranks - 1) / ranks + spareSlots) >= 2 * experts;
+  const Table table = chosen(tokens, ranks, spareSlots, twice ? 2 : 1);
   std::vector<int> firsts(ranks);
   size_t used = 0;
   for (const std::vector<int>& on : replicasIn(table, experts, ranks)) {
@@ -61,7 +61,7 @@ bool keepsItsPromises(const Counts& tokens, int ranks, int spareSlots) {
 
 }  // namespace
 
-TEST_CASE("a chosen table has every expert, none twice on a rank, and each on two ranks if there is room") {
+TEST_CASE("a chosen table has every expert, none twice on a rank, and each on two ranks on request") {
   for (int round = 0; round < 3000; ++round) {
     std::mt19937_64 random(round);
     Counts tokens(1 + random() % 24);
@@ -69,7 +69,7 @@ TEST_CASE("a chosen table has every expert, none twice on a rank, and each on tw
     const auto ranks = static_cast<int>(1 + random() % 9);
     const auto spareSlots = static_cast<int>(random() % 10);
     CAPTURE(round, ranks, spareSlots);
-    REQUIRE(keepsItsPromises(tokens, ranks, spareSlots));
+    REQUIRE(keepsItsPromises(tokens, ranks, spareSlots, round % 3 != 0));
   }
   CHECK(keepsItsPromises(skewed(16384), 1024, 8));
   CHECK(keepsItsPromises({std::numeric_limits<int64_t>::max() - 1, 1, 0}, 2, 1));
@@ -99,7 +99,7 @@ TEST_CASE("counts by slot give the table of their experts' sums") {
   const Counts bySlot{5, 90, -7, 20, 30, 1};
   const Table counted{0, 1, -1, 2, 0, 3};
   Table table(6);
-  REQUIRE(lanewayChoosePlacement(bySlot.data(), counted.data(), counted.size(), 4, 2, 1, table.data()) == ncclSuccess);
+  REQUIRE(lanewayChoosePlacement(bySlot.data(), counted.data(), counted.size(), 4, 2, 1, 1, table.data()) == ncclSuccess);
   CHECK(table == chosen({35, 90, 20, 1}, 2, 1));
   CHECK(table != chosen({5, 20, 90, 1}, 2, 1));
 }
@@ -114,17 +114,19 @@ TEST_CASE("choosing a table refuses bad input with its cause, and writes nothing
     CHECK(result == ncclInvalidArgument);
     CHECK_THAT(lanewayGetLastError(), contains(words));
   };
-  refuses(lanewayChoosePlacement(nullptr, nullptr, 2, 2, 2, 1, table.data()), "tokens is NULL");
-  refuses(lanewayChoosePlacement(tokens.data(), nullptr, 2, 2, 2, 1, nullptr), "table is NULL");
-  refuses(lanewayChoosePlacement(tokens.data(), nullptr, 1, 2, 2, 1, table.data()), "count is 1");
-  refuses(lanewayChoosePlacement(tokens.data(), nullptr, 0, 0, 2, 1, table.data()), "num_experts is 0");
-  refuses(lanewayChoosePlacement(tokens.data(), nullptr, 2, 2, 0, 1, table.data()), "ranks is 0");
-  refuses(lanewayChoosePlacement(tokens.data(), nullptr, 2, 2, 2, -1, table.data()), "spare_slots is -1");
-  refuses(lanewayChoosePlacement(tokens.data(), nullptr, 2, 2, 2, std::numeric_limits<int>::max(), table.data()),
+  refuses(lanewayChoosePlacement(nullptr, nullptr, 2, 2, 2, 1, 1, table.data()), "tokens is NULL");
+  refuses(lanewayChoosePlacement(tokens.data(), nullptr, 2, 2, 2, 1, 1, nullptr), "table is NULL");
+  refuses(lanewayChoosePlacement(tokens.data(), nullptr, 1, 2, 2, 1, 1, table.data()), "count is 1");
+  refuses(lanewayChoosePlacement(tokens.data(), nullptr, 0, 0, 2, 1, 1, table.data()), "num_experts is 0");
+  refuses(lanewayChoosePlacement(tokens.data(), nullptr, 2, 2, 0, 1, 1, table.data()), "ranks is 0");
+  refuses(lanewayChoosePlacement(tokens.data(), nullptr, 2, 2, 2, -1, 1, table.data()), "spare_slots is -1");
+  refuses(lanewayChoosePlacement(tokens.data(), nullptr, 2, 2, 2, std::numeric_limits<int>::max(), 1, table.data()),
           "leaves room for");
-  refuses(lanewayChoosePlacement(negative.data(), nullptr, 2, 2, 2, 1, table.data()), "tokens[1] is -2");
-  refuses(lanewayChoosePlacement(huge.data(), nullptr, 2, 2, 2, 1, table.data()), "more than an int64");
-  refuses(lanewayChoosePlacement(tokens.data(), beyond.data(), 2, 2, 2, 1, table.data()), "experts[1] is 2");
+  refuses(lanewayChoosePlacement(tokens.data(), nullptr, 2, 2, 2, 0, 2, table.data()), "needs 2 ranks and 4 slots");
+  refuses(lanewayChoosePlacement(tokens.data(), nullptr, 2, 2, 2, 1, 3, table.data()), "min_replicas is 3");
+  refuses(lanewayChoosePlacement(negative.data(), nullptr, 2, 2, 2, 1, 1, table.data()), "tokens[1] is -2");
+  refuses(lanewayChoosePlacement(huge.data(), nullptr, 2, 2, 2, 1, 1, table.data()), "more than an int64");
+  refuses(lanewayChoosePlacement(tokens.data(), beyond.data(), 2, 2, 2, 1, 1, table.data()), "experts[1] is 2");
   CHECK(table == Table(4, -2));
 }
 

@@ -48,6 +48,7 @@ Workload drawWorkload(Dice& dice, Shape shape) {
   shape.alignment = shape.expertMajor ? 1 << dice.upTo(4) : 1;
   shape.packed = shape.lowLatency && shape.expertMajor && dice.oneIn(2);
   if (shape.packed) shape.capacity = 0;
+  shape.narrowWeights = shape.narrowWeights && !shape.packed;
   if (!shape.hasBlocks()) {
     shape.backward = dice.oneIn(3);
     shape.weighted = dice.oneIn(3) && (shape.expertMajor || !shape.backward);

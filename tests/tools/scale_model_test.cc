@@ -45,7 +45,7 @@ TEST_CASE("the scale model on a GPU says that its times are modelled", "[gpu]") 
 TEST_CASE("the scale model refuses what has no eighth, or cannot be paced") {
   for (const auto& [options, words] : {std::pair("--scale-model --sms 12", "multiples of 8"),
                                        {"--scale-model --tokens 100", "multiples of 8"},
-                                       {"--scale-model --algorithm ll", "needs --algorithm ht"},
+                                       {"--scale-model --whole", "need --algorithm ll"},
                                        {"--scale-model --ranks 1", "2 or more ranks"},
                                        {"--scale-model --team-size 2", "--team-size"},
                                        {"--scale-model --nvlink 0", "--nvlink"},

@@ -1,5 +1,5 @@
-// The benchmark's own kernels: permuting rows, unpermuting them, putting them, copying them over a paced link, and
-// timing a signal.
+// The benchmark's own kernels: permuting rows, unpermuting them, putting them, copying them over a paced link, timing
+// a signal, and idling.
 #include "jit_templates/group/lane.cuh"
 #include "jit_templates/group/poll.cuh"
 #include "jit_templates/rows/copy.cuh"
@@ -156,6 +156,12 @@ LANEWAY_KERNEL(paced_chain, kCopyWarps, PacedCall) {
     beginLoad(copy, other.source, call.pieceBytes, {own.clocks, other.clocks});
     copy.endLoads();
   }
+}
+
+// With 0 ns it is an empty kernel.
+LANEWAY_KERNEL(idle, 1, IdleCall) {
+  if (call.ns == 0) return;
+  for (const uint64_t end = hw::nanoseconds() + call.ns; hw::nanoseconds() < end;) hw::spin();
 }
 
 LANEWAY_KERNEL(reset_flags, 1, FlagsCall) {

@@ -61,6 +61,10 @@ struct PacedCall {
   bool loads;  // from the others' sources, and otherwise it stores into their targets
 };
 
+struct IdleCall {
+  int64_t ns;
+};
+
 struct FlagsCall {
   int32_t* flags;
   int32_t parts;

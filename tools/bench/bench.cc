@@ -27,6 +27,7 @@ class OwnContender : public Contender {
   }
 
   lanewayGroupInfo_t info() const { return infoOf(group_); }
+  const OwnedHandle& handle() const { return handle_; }
 
   void queue(Step step) override {
     constexpr PerStep<void (Layer::*)(const OwnedHandle&) const> kCalls{&Layer::update, &Layer::dispatch,
@@ -99,11 +100,18 @@ class CaseRun {
     // Other data, so that the checks after the measured rounds cannot pass on what the first calls left behind.
     workload_.reseedData(result_.chosen.seed + 1);
     layer.load(workload_);
-    if (machine_.emulated) rank_.takeTraffic();
+    if (machine_.emulated) {
+      // A low-latency group's third and fourth calls sweep their tags, and so are not like the rest.
+      if (workload_.shape().lowLatency) layer.run(own.value().handle());
+      layer.load(workload_);
+      rank_.takeTraffic();
+    }
     for (const Step step : stepsOf(workload_.shape())) {
       result_.laneway.timings[step] = measureStep(rank_, own.value(), step, options_.rounds);
       if (machine_.emulated) result_.traffic[step] = rank_.gather(rank_.takeTraffic());
     }
+    if (!machine_.emulated && workload_.shape().lowLatency)
+      result_.decoding = timeDecoding(rank_, own.value(), result_.chosen.lateUs, options_.rounds);
     if (machine_.emulated || result_.chosen.signalRows == 0) return;
     result_.firstFlagUs = timeFirstFlag(rank_, layer.dispatchSignal.flags, [&] { own.value().queue(kDispatchStep); });
   }
@@ -146,8 +154,11 @@ class CaseRun {
 
   void runPacedCopies() {
     const Pacing& pacing = result_.chosen.pacing;
-    if (!machine_.emulated) result_.selfCheck = checkLink(rank_, pacing);
-    if (pacing.gbPerS == 0) return;
+    // One GPU cannot fill the links of whole ranks, so their pacing is checked at an eighth of the speed.
+    const bool whole = result_.chosen.whole;
+    if (!machine_.emulated)
+      result_.selfCheck = checkLink(rank_, {pacing.gbPerS / (whole ? kModelScale : 1), pacing.addedLatencyUs});
+    if (pacing.gbPerS == 0 || whole) return;
     addBaseline({"link", "the link's floor"}, {kDispatchStep, kCombineStep},
                 [&](Score&) { return linkFloor(rank_, pacing, busiestBytes(workload_)); });
   }
@@ -187,6 +198,7 @@ BenchResult runCase(Rank& rank, const Machine& machine, const Case& chosen, cons
   BenchResult result = CaseRun(rank, machine, part, options).run();
   if (!chosen.scaleModel) return result;
   result.chosen = chosen;
+  if (chosen.whole) return result;
   result.dispatchSms *= kModelScale;
   result.combineSms *= kModelScale;
   result.payloadBytes *= kModelScale;

@@ -7,6 +7,7 @@
 
 #include "emulator/control.h"
 #include "tools/balance.h"
+#include "tools/bench/decoding.h"
 #include "tools/bench/scale_model.h"
 #include "tools/bench/score.h"
 
@@ -56,6 +57,7 @@ struct BenchResult {
   Balance balance{};
   Score laneway{};
   std::optional<double> firstFlagUs{};  // of a dispatch with a signal, on a GPU
+  std::optional<DecodingTimes> decoding{};  // in low latency, on a GPU
   std::vector<Score> baselines{};
   SelfCheck selfCheck{};  // of a paced link
   // Only from the emulator: [rank][peer].

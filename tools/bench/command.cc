@@ -95,6 +95,9 @@ void BenchCommand::declareLinks(CLI::App& app) {
       app.add_flag("--scale-model", cases_.chosen.scaleModel,
                    "Model a node on one GPU: run an eighth of each rank, and give the time of the whole")
           ->excludes("--team-size", "--bytes", "--all-to-all", "--one-sided", "--baselines");
+  app.add_flag("--whole", cases_.chosen.whole, "ll: the model runs all of each rank, which suits a few tokens")->needs(model);
+  app.add_option("--late", cases_.chosen.lateUs, "ll: the first rank comes this many us late to each timed layer")
+      ->check(between(0, kLongestLatencyUs));
   // Another library cannot be paced.
   app.add_option("--nvlink", cases_.chosen.pacing.gbPerS, "Pace the model's link to this many GB/s each way")
       ->check(speeds)
@@ -209,11 +212,13 @@ void BenchCommand::adjust(Case& chosen) const {
   require(
       !options_.baselines.any() || !(shape.backward || shape.weighted || shape.eager || quantizes),
       "the baselines move plain rows forward, so they take neither --backward, --weighted, --eager nor quantization.");
+  require(!options_.baselines.any() || !shape.packed, "the baselines have no packed layout.");
+  require(shape.lowLatency || (!chosen.whole && chosen.lateUs == 0), "--whole and --late need --algorithm ll.");
   require(!options_.baselines.any() || shape.rowBytes() % kVectorBytes == 0,
           "the baselines need rows of a multiple of {} bytes. Change --hidden.", kVectorBytes);
   // The library's default for low latency is a whole GPU.
   if (shape.lowLatency && chosen.sms == 0 && (roommates() > 1 || onEmulator()))
-    chosen.sms = onEmulator() ? kUsualSms : smsPerRank();
+    chosen.sms = (onEmulator() ? kUsualSms : smsPerRank()) * (chosen.scaleModel && !chosen.whole ? kModelScale : 1);
   Settings settings;
   const Case part = runnable(chosen, Device(0).limits());
   const GroupConfig config = part.resolve({shape.ranks}, Device(0).limits(), settings);

@@ -23,6 +23,7 @@ Json timingAsJson(const Timing& timing, double payloadBytes) {
   Json json{{"median_us", timing.medianUs},
             {"fastest_us", timing.fastestUs},
             {"slowest_us", timing.slowestUs},
+            {"p99_us", timing.p99Us},
             {"host_us", timing.hostUs}};
   if (timing.blocksHost) json["blocks_host"] = true;
   if (payloadBytes != 0) json["gb_per_s"] = timing.gigabytesPerSecond(payloadBytes);
@@ -68,6 +69,7 @@ Json linksAsJson(const std::vector<std::vector<LanewayLinkTraffic>>& links) {
 Json scaleModelAsJson(const BenchResult& result) {
   const Pacing& pacing = result.chosen.pacing;
   Json json{{"added_latency_us", pacing.addedLatencyUs}};
+  if (result.chosen.whole) json["whole"] = true;
   if (pacing.gbPerS != 0) json["nvlink_gb_per_s"] = pacing.gbPerS;
   for (const LinkFigure& figure : result.selfCheck)
     json["self_check"][figure.key] = {{"wanted", figure.wanted}, {"measured", figure.measured}};
@@ -102,6 +104,8 @@ Json asObject(const Machine& machine, const BenchResult& result, const Rounds& r
     }
   }
   if (result.firstFlagUs) json[kStepNames[kDispatchStep]]["first_flag_us"] = *result.firstFlagUs;
+  if (const auto& times = result.decoding)
+    json.update({{"layer", timingAsJson(times->layer, 0)}, {"empty_kernel", timingAsJson(times->emptyKernel, 0)}});
   if (result.chosen.scaleModel) json["scale_model"] = scaleModelAsJson(result);
   for (const Score& score : result.baselines) json["baselines"][score.key] = scoreAsJson(machine, score, result);
   return json;

@@ -41,20 +41,21 @@ size_t busiestRows(const Workload& placed, bool eachSlot) {
 Case runnable(const Case& chosen, const DeviceLimits& device) {
   if (!chosen.scaleModel) return chosen;
   const int sms = smsOf(chosen, device).dispatch;
-  require(!chosen.shape.lowLatency && chosen.shape.ranks > 1,
-          "--scale-model needs --algorithm ht and 2 or more ranks.");
+  require(chosen.shape.ranks > 1, "--scale-model needs 2 or more ranks.");
+  // The rings and the paths are those that a rank with such a link has.
+  const double usual =
+      chosen.pacing.gbPerS != 0 ? chosen.pacing.gbPerS : LinkModel::usualFor(device.architecture).gbPerS;
+  Case part = chosen;
+  part.link = chosen.link != 0 ? chosen.link : usual;
+  if (chosen.whole) return part;
   require(sms % kModelScale == 0 && chosen.tokens % kModelScale == 0,
           "--scale-model runs an eighth of each rank, so --sms and --tokens must be multiples of {}.", kModelScale);
-  Case part = chosen;
   part.sms = sms / kModelScale;
   part.tokens /= kModelScale;
   part.shape.tokens /= kModelScale;
   part.signalRows = divideUp(chosen.signalRows, kModelScale);
   part.pacing.gbPerS /= kModelScale;
-  // The rings are those that a rank with such a link has.
-  const double usual =
-      chosen.pacing.gbPerS != 0 ? chosen.pacing.gbPerS : LinkModel::usualFor(device.architecture).gbPerS;
-  part.link = (chosen.link != 0 ? chosen.link : usual) / kModelScale;
+  part.link /= kModelScale;
   require(smsOf(part, device) == SmBudget{part.sms, part.sms, part.sms, part.sms},
           "--scale-model takes the SM count from --sms. Unset NCCL_EP_COMM_SMS and the other SM variables.");
   return part;

@@ -8,7 +8,7 @@ constexpr const char* kSharedGpu = "The ranks shared one GPU, so no time or rati
 constexpr const char* kNoTimes = "The emulator runs on the CPU, so there are no times.\n";
 
 constexpr const char* kModelled =
-    "These times are modelled: an eighth of each rank ran on one GPU, and no real link was used.\n";
+    "These times are modelled: the ranks, or an eighth of each, ran on one GPU, and no real link was used.\n";
 
 std::string caveat(const Machine& machine, bool scaleModel = false) {
   if (machine.emulated) return kNoTimes;
@@ -24,16 +24,22 @@ std::string ranksOn(const Machine& machine, int teamSize) {
 
 const char* graphWords(const Rounds& rounds) { return rounds.graph ? ", in a graph" : ""; }
 
+// `payloadBytes` is 0 for what moves no rows.
+std::string timeLine(const char* name, const Timing& timing, double payloadBytes) {
+  return formatted("{:<13}{:>10.1f}{:>10.1f}{:>10.1f}{:>10.1f}{:>13}{:>9.1f}\n", name, timing.medianUs, timing.p99Us,
+                   timing.fastestUs, timing.slowestUs,
+                   payloadBytes == 0 ? "-" : formatted("{:.1f}", timing.gigabytesPerSecond(payloadBytes)), timing.hostUs);
+}
+
 std::string timeTable(const BenchResult& result) {
-  std::string text = formatted("{:<10}{:>11}{:>10}{:>10}{:>13}{:>9}\n", "", "median us", "fastest", "slowest",
+  std::string text = formatted("{:<13}{:>10}{:>10}{:>10}{:>10}{:>13}{:>9}\n", "", "median us", "99%", "fastest", "slowest",
                                "GB/s a rank", "host us");
   for (const Step step : timedSteps(result.chosen)) {
-    const Timing timing = result.laneway.timings[step].value_or(Timing());
-    text += formatted("{:<10}{:>11.1f}{:>10.1f}{:>10.1f}{:>13}{:>9.1f}\n", kStepNames[step], timing.medianUs,
-                      timing.fastestUs, timing.slowestUs,
-                      step == kRouteStep ? "-" : formatted("{:.1f}", timing.gigabytesPerSecond(result.payloadBytes)),
-                      timing.hostUs);
+    text += timeLine(kStepNames[step], result.laneway.timings[step].value_or(Timing()),
+                     step == kRouteStep ? 0 : result.payloadBytes);
   }
+  if (const auto& times = result.decoding)
+    text += timeLine("both", times->layer, 0) + timeLine("empty kernel", times->emptyKernel, 0);
   if (result.firstFlagUs) text += formatted("The dispatch's first flag came after {:.1f} us.\n", *result.firstFlagUs);
   return text;
 }

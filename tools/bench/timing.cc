@@ -136,7 +136,7 @@ Timing summarize(const std::vector<std::vector<Lap>>& lapsByRank, int calls) {
     return slowest;
   };
   const std::vector<double> device = slowestOfEachRound(&Lap::deviceUs);
-  return {device[device.size() / 2], device.front(), device.back(),
+  return {device[device.size() / 2], device.front(), device.back(), device[(device.size() * 99 + 99) / 100 - 1],
           slowestOfEachRound(&Lap::hostUs)[device.size() / 2]};
 }
 

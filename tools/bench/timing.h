@@ -18,6 +18,7 @@ struct Timing {
   double medianUs = 0;
   double fastestUs = 0;
   double slowestUs = 0;
+  double p99Us = 0;
   double hostUs = 0;        // the median time that the host takes to queue a call
   bool blocksHost = false;  // the call waits for its stream, so the time includes the host's
 

@@ -73,7 +73,7 @@ Object choosePlacement(const Arguments& arguments) {
   require(tokens != nullptr && counted != nullptr && table != nullptr, "a tensor is missing.");
   succeed(lanewayChoosePlacement(static_cast<const int64_t*>(tokens->data), static_cast<const int32_t*>(counted->data),
                                  tokens->sizes[0], arguments.number<"experts", int>(),
-                                 static_cast<int>(table->sizes[0]), arguments.number<"spare_slots", int>(),
+                                 static_cast<int>(table->sizes[0]), arguments.number<"spare_slots", int>(), /*min_replicas=*/1,
                                  static_cast<int32_t*>(table->data)));
   return none();
 }
