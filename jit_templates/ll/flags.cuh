@@ -166,10 +166,15 @@ void postFlags(const ExchangeCall& call, BatchFor batchFor, SendRest sendRest) {
   }
 }
 
-// In place of `awaitFlags`, for a combine with tags. Only the last threads wait, while the others take the rows.
+// In place of `awaitFlags`, for a combine with tags. Only the last warp waits, while the others take the rows.
 inline void checkFlags(const ExchangeCall& call) {
+  // Other threads then write the batches than `postFlags` read them with.
+  spec::kRanks > hw::kWarpWidth ? Lane::sync() : hw::syncWarp();
+  if (Lane::warp() != kWarps - 1) return;
+  warpFor(spec::kRanks, [&](int sender) { awaitFlag(call, sender, Lane::number()); });
+  hw::syncWarp();
+  // Any sooner, that kernel could take the SMs of a peer that shares the GPU and has not begun.
   hw::letNextKernelLaunch();
-  Lane::dealFromLast(spec::kRanks, [&](int sender) { awaitFlag(call, sender, Lane::number()); });
 }
 
 // Waits for every active rank. Returns false if the group has failed. With masks a late rank is masked instead, and all
