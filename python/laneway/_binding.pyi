@@ -54,12 +54,14 @@ def new_group(
     `slots` are the entries of this rank's tensors that have one for each slot.
     """
 
-def choose_placement(*, tokens: Tensor, counted: Tensor, experts: int, spare_slots: int, table: Tensor) -> None:
+def choose_placement(
+    *, tokens: Tensor, counted: Tensor, experts: int, spare_slots: int, min_replicas: int, table: Tensor
+) -> None:
     """Fill `table` [ranks, slots]. `tokens`, in int64, count for the experts in `counted`. All are on the CPU."""
 
 def close(group: Group, /) -> None: ...
 def new_handle_kind(
-    group: Group, /, *, flat: bool, topk: int, alignment: int, max_tokens: int
+    group: Group, /, *, flat: bool, topk: int, alignment: int, max_tokens: int, packed: bool = False
 ) -> tuple[HandleKind, int]:
     """Return it with the bytes of its routings. Flat rows keep the source's columns."""
 
@@ -96,6 +98,9 @@ def dispatch(
     table: Tensor | None = None,
     split: int = 0,
     counts: Tensor | None = None,
+    offsets: Tensor | None = None,
+    expert_ends: Tensor | None = None,
+    rank_tokens: Tensor | None = None,
     weights: Tensor | None = None,
     row_weights: Tensor | None = None,
     row_ids: Tensor | None = None,
@@ -110,7 +115,10 @@ def dispatch(
     backward: bool = False,
     send_only: bool = False,
 ) -> None:
-    """`ids`, `table`, `split` and `counts` are for low latency, whose rows and their scales may be 2D."""
+    """`ids`, `table`, `split` and `counts` are for low latency, whose rows and their scales may be 2D.
+
+    `offsets`, `expert_ends` and `rank_tokens`, the tokens that came from each rank, are for its packed layout.
+    """
 
 def combine(
     group: Group,
@@ -152,7 +160,10 @@ def sends(group: Group, /) -> int:
     """Return the number of the latest call with `send_only`. The group keeps its tensors until it is completed."""
 
 def complete(group: Group, stream: int, send: int, /) -> None:
-    """Make the stream wait for the whole of that call. Any later call of the group completes it too."""
+    """Make the stream wait for the whole of that call.
+
+    Later calls of the group complete it too, but for the next if that has `send_only` and another routing.
+    """
 
 def wait(group: Group, stream: int, /) -> None: ...
 def check(group: Group, /) -> None:

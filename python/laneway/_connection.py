@@ -64,6 +64,7 @@ class Shape:
     row_bytes: int
     low_latency: bool
     flat: bool
+    packed: bool
     capacity: int | None  # rows beyond it are dropped
     alignment: int
     zeroes_unused_rows: bool
@@ -83,10 +84,15 @@ class Shape:
         return len(self.experts_of(0)) + self.spare_slots if self.tables else len(self.experts_of(self.rank))
 
     @property
+    def has_blocks(self) -> bool:
+        """Whether each slot has rows of its own for every token of every rank."""
+        return self.low_latency and not self.packed
+
+    @property
     def fixed_rows(self) -> int:
         """The rows of a dispatch that cannot wait for their count: the capacity, or enough for any routing."""
         local = self.slots
-        per_token = local if self.low_latency else min(self.topk, 1 if self.flat else local)
+        per_token = local if self.has_blocks else min(self.topk, 1 if self.flat else local)
         return self.capacity or self.ranks * self.max_tokens * per_token + local * (self.alignment - 1)
 
     @property
@@ -132,7 +138,12 @@ class Connection:
             self.sms, self.watch = _binding.sms(self.group), Watch(*_binding.watch(self.group))
             self.is_one_team = _binding.team_size(self.group) == shape.ranks
             self.kind, self.routing_bytes = _binding.new_handle_kind(
-                self.group, flat=shape.flat, topk=shape.topk, alignment=shape.alignment, max_tokens=0
+                self.group,
+                flat=shape.flat,
+                topk=shape.topk,
+                alignment=shape.alignment,
+                max_tokens=0,
+                packed=shape.packed,
             )
             routing = torch.empty(self.routing_bytes, dtype=torch.uint8, device=self.device)
             _binding.allocate_buffers(self.group, self.kind, routing=routing)
@@ -147,7 +158,8 @@ def register(connection: Connection) -> str:
     """Return its name. PyTorch caches compiled graphs on disk, so the name covers all that shapes a result."""
     shape = connection.shape
     sizes = (shape.fixed_rows, shape.slots, shape.topk, connection.routing_bytes)
-    name = "_".join(map(str, (next(_numbers), shape.low_latency, shape.flat, shape.column_major_scales, *sizes)))
+    modes = (shape.low_latency, shape.flat, shape.packed, shape.column_major_scales)
+    name = "_".join(map(str, (next(_numbers), *modes, *sizes)))
     _connections[name] = connection
     return name
 

@@ -128,7 +128,7 @@ def dispatch_backward(
 
 @operator(
     "(Tensor tokens, Tensor? scales, Tensor ids, Tensor? table, int split, str quantization, bool send_only, "
-    "str group) -> (Tensor rows, Tensor? row_scales, Tensor counts, Tensor routing)"
+    "str group) -> (Tensor rows, Tensor? row_scales, Tensor counts, Tensor? offsets, Tensor routing)"
 )
 def dispatch_low_latency(
     connection: Connection, new: Allocate, launches: bool, tokens: Tensor, scales: Maybe, ids: Tensor, table: Maybe,
@@ -136,15 +136,16 @@ def dispatch_low_latency(
 ) -> tuple[Maybe, ...]:  # fmt: skip
     rows, row_scales = new_rows(connection, new, connection.fixed_rows, tokens, scales, quantization)
     counts, routing = new((connection.slots,), (1,), int32), new((connection.routing_bytes,), (1,), uint8)
+    offsets = new((connection.slots,), (1,), int32) if connection.shape.packed else None
     if launches:
         require_batch(tokens, connection)
         clear_unused(connection, connection.fixed_rows, rows, row_scales)
         _binding.dispatch(
             connection.group, connection.stream(), connection.kind, routing=routing, table=table, split=split,
             ids=ids.contiguous(), tokens=dense(tokens), scales=scales, rows=rows, row_scales=row_scales, counts=counts,
-            quantization=DISPATCHED[quantization].number if quantization else 0, send_only=send_only,
+            offsets=offsets, quantization=DISPATCHED[quantization].number if quantization else 0, send_only=send_only,
         )  # fmt: skip
-    return rows, row_scales, counts, routing
+    return rows, row_scales, counts, offsets, routing
 
 
 @operator(

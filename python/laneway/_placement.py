@@ -73,7 +73,7 @@ class Placement(nn.Module):
         """The expert in each of this rank's slots, or -1. It is local."""
         return self._read()[self._shape.rank]
 
-    def choose(self, counts: Tensor, *, per: Literal["slot", "expert"] = "slot") -> Tensor:
+    def choose(self, counts: Tensor, *, per: Literal["slot", "expert"] = "slot", min_replicas: int = 1) -> Tensor:
         """Return a table that evens out the ranks' loads. It is on the CPU, equal on all ranks, and not yet in use.
 
         Args:
@@ -81,10 +81,14 @@ class Placement(nn.Module):
                 the growth of `statistics().expert_tokens` if no other layer uses the group.
             per: With "expert", `counts` has an entry for each expert instead, such as how often this rank's router has
                 picked it. The ranks' counts are added.
+            min_replicas: With 2, every expert is on two ranks, so the table outlives any one rank. That takes twice as
+                many slots as experts, and balances less well.
         """
         shape = self._shape
 
-        def own() -> tuple[list[int], list[int]]:
+        def own() -> tuple[list[int], list[int], int]:
+            if not isinstance(min_replicas, int) or min_replicas not in (1, 2):
+                raise Error(f"min_replicas is {min_replicas!r}, but it must be 1 or 2.")
             if per not in ("slot", "expert"):
                 raise Error(f"per is {per!r}, but it must be 'slot' or 'expert'.")
             experts = self.local_experts if per == "slot" else list(range(shape.experts))
@@ -94,14 +98,16 @@ class Placement(nn.Module):
             values = counts.tolist()
             if bad := [value for value in values if not 0 <= value < 2**53]:
                 raise Error(f"counts has {bad[0]}, but a count must be from 0 to 2**53.")
-            return [round(value) for value in values], experts
+            return [round(value) for value in values], experts, min_replicas
 
-        tokens, experts = zip(*on_all_ranks(self._members(), own), strict=True)
+        tokens, experts, replicas = zip(*on_all_ranks(self._members(), own), strict=True)
+        if len(set(replicas)) != 1:
+            raise Error(f"ranks {replicas.index(1)} and {replicas.index(2)} differ in min_replicas: 1 and 2.")
         table = torch.empty((shape.ranks, shape.slots), dtype=torch.int32, device="cpu")
         _binding.choose_placement(
             tokens=torch.tensor([count for part in tokens for count in part], dtype=torch.int64, device="cpu"),
             counted=torch.tensor([expert for part in experts for expert in part], dtype=torch.int32, device="cpu"),
-            experts=shape.experts, spare_slots=shape.spare_slots, table=table,
+            experts=shape.experts, spare_slots=shape.spare_slots, min_replicas=min_replicas, table=table,
         )  # fmt: skip
         return table
 

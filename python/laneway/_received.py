@@ -15,7 +15,7 @@ class Received(NamedTuple):
     tokens: Tensor
     """[N, hidden]: slot s has the `counts[s]` rows from `offsets[s]`. Flat: one row for each token."""
     counts: Tensor
-    """[slots], int32. They include the rows of zeros that `alignment` adds."""
+    """[slots], int32. In high throughput they include the rows of zeros that `alignment` adds."""
     offsets: Tensor
     """[slots], int32. None in the flat layout."""
     total: Tensor | None

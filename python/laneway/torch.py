@@ -50,7 +50,7 @@ class Group:
         sms: int | None = None,
         timeout: timedelta | None = None,
         zero_unused_rows: bool = True,
-        layout: Literal["expert_major", "flat"] = "expert_major",
+        layout: Literal["expert_major", "flat", "packed"] = "expert_major",
         column_major_scales: bool = False,
         masks: bool = False,
         stage_whole_batch: bool = False,
@@ -67,17 +67,18 @@ class Group:
             hidden: With `dtype`, the longest row.
             max_tokens: The largest batch of one rank.
             dtype: bfloat16, float16 or float32.
-            low_latency: For decoding. It has no backward pass, and takes neither `capacity` nor `alignment`.
+            low_latency: For decoding. It has no backward pass, and takes no `capacity`.
             capacity: N, the rows that a dispatch returns. By default it waits for the GPU and returns those that came;
                 in a CUDA graph or compiled code it returns enough for any routing. A number never waits, and rows
                 beyond it are dropped. "exact" waits in compiled code too, and rules out graphs.
-            alignment: Pads each expert's rows to a multiple of this power of two.
+            alignment: Pads each expert's rows to a multiple of this power of two. Low latency needs "packed" for it.
             sms: The SMs that each call takes. NCCL_EP_COMM_SMS beats it.
             timeout: The limit of each wait for a peer; 30 minutes by default.
             zero_unused_rows: If false, rows that belong to no expert, and their gradients, hold anything. That saves
                 a pass over them.
             layout: "expert_major" has a row for each token and local expert, sorted by expert. "flat" has one for each
-                token, and `combine` then applies no weights. Low latency is expert-major.
+                token, and `combine` then applies no weights. Low latency is expert-major, with a block for each slot
+                that could hold every token. With "packed" it has no blocks, and each slot's rows follow the last's.
             column_major_scales: Stores `received.scales` transposed, as FP8 matrix products want them.
             masks: In low latency, go on without a rank that fails or is late by `timeout`, then 100 s by default.
             stage_whole_batch: Takes memory for one batch, so that a dispatch with a signal flags its first rows at
@@ -94,10 +95,14 @@ class Group:
         def checked_shape() -> Shape:
             if dtype not in TOKEN_DTYPES:
                 raise Error(f"dtype is {dtype}, but it must be bfloat16, float16 or float32.")
-            if layout not in ("expert_major", "flat"):
-                raise Error(f"layout is {layout!r}, but it must be 'expert_major' or 'flat'.")
-            if low_latency and (capacity is not None or alignment != 1):
-                raise Error("a low-latency group takes neither capacity nor alignment.")
+            if layout not in ("expert_major", "flat", "packed"):
+                raise Error(f"layout is {layout!r}, but it must be 'expert_major', 'flat' or 'packed'.")
+            if layout == "packed" and not low_latency:
+                raise Error("layout='packed' needs low_latency=True. High throughput packs its rows by default.")
+            if low_latency and capacity is not None:
+                raise Error("a low-latency group takes no capacity.")
+            if low_latency and alignment != 1 and layout != "packed":
+                raise Error("a low-latency group takes an alignment only with layout='packed'.")
             if layout == "flat" and (low_latency or alignment != 1):
                 raise Error("the flat layout takes neither low_latency nor alignment.")
             if stage_whole_batch and low_latency:
@@ -129,6 +134,7 @@ class Group:
                 row_bytes=count("the size of a row in bytes", count("hidden", hidden) * dtype.itemsize),
                 low_latency=bool(low_latency),
                 flat=layout == "flat",
+                packed=layout == "packed",
                 capacity=None if rows is None else count("capacity", rows),
                 alignment=count("alignment", alignment),
                 zeroes_unused_rows=zero_unused_rows,
@@ -153,7 +159,7 @@ class Group:
         """The SMs that a call takes."""
         self.watch: Watch = connection.watch
         """For a kernel that follows a dispatch. It lasts until the group is closed."""
-        if low_latency:
+        if shape.has_blocks:
             self._block_offsets = torch.tensor(range(0, local * block, block), dtype=torch.int32, device=self.device)
         self._checks = Checks(shape, self.device)
         self._side_stream = new_side_stream()
@@ -232,7 +238,8 @@ class Group:
     ) -> Pending[Received]:
         """Start a `dispatch` and return at once. What is queued before its `wait()` runs beside the transfer.
 
-        Leave the inputs unchanged until then. All ranks must wait for their calls, and in one order.
+        Leave the inputs unchanged until then. All ranks must wait for their calls, and in one order. In low latency two
+        started calls can be in flight. A third, or any other call, first completes those in its way.
         """
         if torch.compiler.is_compiling():
             received = self.dispatch(
@@ -348,12 +355,12 @@ class Group:
         placed: Placed,
         send_only: bool,
     ) -> Received:
-        rows, row_scales, counts, routing = _operators.dispatch_low_latency(
+        rows, row_scales, counts, offsets, routing = _operators.dispatch_low_latency(
             tokens, scales, ids, *placed, quantization or "", send_only, self._name
         )
         return Received(
-            rows, counts, self._block_offsets, None, in_float32(weights), ids, routing, None, row_scales, quantization,
-            None, placement,
+            rows, counts, self._block_offsets if offsets is None else offsets, None, in_float32(weights), ids, routing,
+            None, row_scales, quantization, None, placement,
         )  # fmt: skip
 
     def _combine(

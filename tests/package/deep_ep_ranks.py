@@ -12,7 +12,7 @@ import plain_layer as plain
 import pytest
 import torch
 import torch.distributed as dist
-from deep_ep_case import EXPERTS, HIDDEN, MAX_TOKENS, TOPK, Case, dequantized, device, quantized, same
+from deep_ep_case import EXPERTS, HIDDEN, MAX_TOKENS, TOPK, Case, dequantized, device, gain, quantized, same
 from deep_ep_steps import buffer, dispatch, elastic_buffer, layer, low_latency_layer
 from laneway import Error
 
@@ -158,7 +158,12 @@ def two_hooks_are_pending():
     cases = [Case(), Case((3, 20), seed=50)]
     with buffer(low_latency_mode=True) as made:
         options = {"use_fp8": False, "return_recv_hook": True}
+        low_latency_layer(made, cases[0])
+        if dist.get_rank() == 1:
+            dist.barrier()
         sent = [made.low_latency_dispatch(case.x, case.ids, MAX_TOKENS, EXPERTS, **options) for case in cases]
+        if dist.get_rank() == 0:
+            dist.barrier()
         returned = []
         for case, (rows, _, handle, _, hook) in zip(cases, sent, strict=True):
             hook()
@@ -167,7 +172,16 @@ def two_hooks_are_pending():
         for case, (sums, _, hook) in reversed(list(zip(cases, returned, strict=True))):
             hook()
             case.check_sums(sums)
-        made.low_latency_dispatch(cases[0].x, cases[0].ids, MAX_TOKENS, EXPERTS, **options)
+
+        # A combine needs its own dispatch complete, also if nobody has called that hook.
+        x, ids, weights = cases[0].inputs
+        rows, _, handle, _, _ = made.low_latency_dispatch(x, ids, MAX_TOKENS, EXPERTS, **options)
+        gains = gain(ids.float())
+        sums, _, hook = made.low_latency_combine(rows, ids, weights * gains, handle, return_recv_hook=True)
+        hook()
+        cases[0].check_sums(sums)
+        for case in cases:
+            made.low_latency_dispatch(case.x, case.ids, MAX_TOKENS, EXPERTS, **options)
         dist.barrier()
 
 
@@ -226,6 +240,68 @@ def elastic_modes():
 
             again = made.dispatch(-case.x, handle=handle, num_sms=handle.num_sms, do_cpu_sync=False)[0]
             same(made.combine(again, handle)[0], -made.combine(rows, handle)[0])
+
+
+def decoding_matches_a_dispatch_that_waits():
+    """The one that waits runs in high throughput, which `elastic_modes` checks."""
+
+    def check_rows(found, wanted):
+        found, wanted = (part if isinstance(part, tuple) else (part,) for part in (found, wanted))
+        for own, other in zip(found, wanted, strict=True):
+            for start, end in zip([0, *(end + -end % 4 for end in ends)], ends, strict=False):
+                same(own[start:end], other[start:end])
+
+    options = {"num_experts": EXPERTS, "do_expand": True, "expert_alignment": 4, "use_tma_aligned_col_major_sf": True}
+    with elastic_buffer() as made:
+        for counts, most, fp8 in (((24, 17), None, False), ((1, 0), 1, True), ((5, 8), 8, True)):
+            case = Case(counts)
+            x, ids = quantized(case.x) if fp8 else case.x, case.ids.clone()
+            ids[::3, 2] = ids[::3, 0]
+            wanted, _, wanted_weights, waited, _ = made.dispatch(x, ids, case.weights, **options)
+            rows, _, weights, handle, event = made.dispatch(
+                x, ids, case.weights, num_max_tokens_per_rank=most, do_cpu_sync=False,
+                async_with_compute_stream=most == 8, **options,
+            )  # fmt: skip
+            rank_ends = handle.psum_num_recv_tokens_per_scaleup_rank
+            event.current_stream_wait()
+            ids.fill_(0)
+            same(rank_ends, waited.psum_num_recv_tokens_per_scaleup_rank)
+            same(handle.psum_num_recv_tokens_per_expert, waited.psum_num_recv_tokens_per_expert)
+            ends = waited.psum_num_recv_tokens_per_expert.tolist()
+            check_rows(rows, wanted)
+            check_rows(weights, wanted_weights)
+            assert not fp8 or rows[1].stride() == (1, len(weights))
+
+            # Rows in FP32 are longer than those that the handle was made for.
+            for tokens in (-case.x, case.x.float()):
+                again, _, doubled, _, _ = made.dispatch(tokens, None, 2 * case.weights, handle=handle)
+                wanted = made.dispatch(tokens, handle=waited)[0]
+                check_rows(again, wanted)
+                check_rows(doubled, 2 * wanted_weights)
+                sums, returned, _ = made.combine(again, handle, weights)
+                wanted_sums, wanted_returned, _ = made.combine(wanted, waited, wanted_weights)
+                torch.testing.assert_close(sums, wanted_sums)
+                same(returned, wanted_returned)
+        with pytest.raises(Error, match="num_max_tokens_per_rank is 2"):
+            made.dispatch(*case.inputs, num_max_tokens_per_rank=2, do_cpu_sync=False, **options)
+        with pytest.raises(Error, match="num_max_tokens_per_rank is 25"):
+            made.dispatch(*case.inputs, num_max_tokens_per_rank=25, do_cpu_sync=False, **options)
+
+
+def small_batches_share_one_group_of_low_latency():
+    """Its sums tell which algorithm has run: 256 + 1 + 1 stays 256 in BF16 only if one rank first adds 256 and 1."""
+    made = deep_ep.ElasticBuffer(dist.group.WORLD, num_max_tokens_per_rank=512, hidden=HIDDEN, num_topk=TOPK)
+    x = torch.ones(1, HIDDEN, dtype=torch.bfloat16, device=device())
+    ids, weights = torch.tensor([[0, 1, 4]], device=device()), torch.tensor([[256.0, 1, 1]], device=device())
+    with pytest.MonkeyPatch.context() as patch:
+        for most, total in ((2, 258), (1, 258), (256, 258), (257, 256), (64, 258)):
+            rows, _, row_weights, handle, _ = made.dispatch(
+                x, ids, weights, num_experts=EXPERTS, num_max_tokens_per_rank=most, do_expand=True, do_cpu_sync=False
+            )
+            assert len(rows) == 2 * most * TOPK
+            same(made.combine((rows * row_weights[:, None]).bfloat16(), handle)[0], x * total)
+            patch.delattr("laneway._binding.new_group", raising=False)
+    made.destroy()
 
 
 def one_rank_replaces_its_elastic_buffer():
@@ -339,6 +415,8 @@ SCENARIOS = [
     two_hooks_are_pending,
     masks,
     elastic_modes,
+    decoding_matches_a_dispatch_that_waits,
+    small_batches_share_one_group_of_low_latency,
     one_rank_replaces_its_elastic_buffer,
     hosts_are_counted,
     threads_take_turns,

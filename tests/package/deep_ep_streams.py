@@ -193,6 +193,21 @@ def elastic_decoding_in_graphs():
             )
 
 
+def any_dispatch_prepares_for_graphs_of_decoding():
+    for first in (False, True):
+        with elastic_buffer() as made:
+            case, graph = Case(), torch.cuda.CUDAGraph()
+            decode(made, case, expand=first)
+            with torch.cuda.graph(graph):
+                sums = decode(made, case, expand=not first)
+            # A rank that replays a graph may meet one that makes the same calls itself.
+            if case.rank == 0:
+                graph.replay()
+            else:
+                sums = decode(made, case, expand=not first)
+            case.check_sums(sums)
+
+
 def what_cannot_be_captured_is_refused():
     case = Case()
     with buffer(low_latency_mode=True) as made:
@@ -232,6 +247,7 @@ GPU_SCENARIOS = [
     calls_on_unordered_streams_take_turns,
     low_latency_in_graphs,
     elastic_decoding_in_graphs,
+    any_dispatch_prepares_for_graphs_of_decoding,
     what_cannot_be_captured_is_refused,
     a_transfer_runs_beside_the_callers_work,
 ]

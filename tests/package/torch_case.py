@@ -9,6 +9,7 @@ import torch.distributed as dist
 from laneway.torch import Group
 
 SHAPE = {"experts": plain.EXPERTS, "topk": plain.TOPK, "hidden": plain.HIDDEN, "max_tokens": plain.MAX_TOKENS}
+PACKED = {"low_latency": True, "layout": "packed", "alignment": 8}
 
 
 def make_group(process_group=None, **options):

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from laneway import Error
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
-from torch_case import Case, check_in_graph, make_group, run_experts, split_layer
+from torch_case import PACKED, Case, check_in_graph, make_group, run_experts, split_layer
 
 traced = torch.compile(fullgraph=True, backend="aot_eager")
 
@@ -38,6 +38,26 @@ def flat_layout():
         assert received.counts.sum() == (received.experts >= 0).sum()
 
 
+def packed_layout():
+    with make_group(**PACKED) as group:
+        for counts in ((24, 17), (0, 5), (0, 0)):
+            case = Case(group, counts)
+            case.check(split_layer(group), backward=False)
+            received = group.dispatch(*case.inputs[:3])
+            assert len(received.tokens) == 2 * plain.MAX_TOKENS * plain.TOPK + group.slots * 7
+            assert received.counts.tolist() == [case.picks[expert] for expert in group.local_experts]
+            padded = received.counts + -received.counts % 8
+            assert torch.equal(received.offsets, padded.cumsum(0) - padded)
+            assert torch.equal(group.redispatch(-case.batch.tokens, received).tokens, -received.tokens)
+        case = Case(group)
+        tokens, ids, weights, matrices = case.inputs
+        with torch.no_grad():
+            case.check(traced(split_layer(group)), backward=False)
+            repeats = ids[:, [0, 1, 0]]
+            wanted = plain.layer(tokens, repeats, weights, matrices).cpu().double()
+            plain.assert_close(split_layer(group)(tokens, repeats, weights, matrices), wanted, torch.float32)
+
+
 def quantized_dispatch():
     """With experts that do nothing, the gradients are exact whatever has been rounded."""
 
@@ -50,6 +70,7 @@ def quantized_dispatch():
         {},
         {"capacity": 150, "column_major_scales": True},
         {"low_latency": True, "column_major_scales": True},
+        PACKED | {"column_major_scales": True},
     ):
         with make_group(hidden=hidden, dtype=torch.bfloat16, **options) as group:
             _, ids, weights, _ = Case(group).inputs
@@ -83,8 +104,8 @@ def a_lost_gradient_is_refused():
 
 
 def own_scales_and_quantized_combine():
-    for low in (False, True):
-        with make_group(low_latency=low) as group, torch.no_grad():
+    for options in ({}, {"low_latency": True}, PACKED):
+        with make_group(**options) as group, torch.no_grad():
             with torch.enable_grad():
                 tokens, ids, weights, _ = Case(group, dtype=torch.bfloat16).inputs
             codes, scales = tokens.to(torch.float8_e4m3fn), weights[:, :1].T.repeat(3, 1).T
@@ -163,15 +184,47 @@ def a_low_latency_start_waits_for_no_peer():
     check_that_a_start_waits_for_no_peer(low_latency=True)
 
 
+def two_low_latency_calls_are_in_flight():
+    def ahead_of_rank_1(starts):
+        if dist.get_rank() == 1:
+            dist.barrier()
+        started = [start() for start in starts]
+        if dist.get_rank() == 0:
+            if group.device.type == "cuda":
+                torch.cuda.synchronize()
+            dist.barrier()
+        return started
+
+    for options in ({"low_latency": True}, PACKED):
+        with make_group(timeout=timedelta(seconds=20), **options) as group:
+            cases = [Case(group), Case(group, (0, 9), seed=40), Case(group, (7, 1), seed=80)]
+            dispatches = [functools.partial(group.start_dispatch, *case.inputs[:3]) for case in cases]
+            received = [pending.wait() for pending in ahead_of_rank_1(dispatches[:2])[::-1]][::-1]
+            combines = [
+                functools.partial(group.start_combine, run_experts(rows, case.matrices), rows)
+                for case, rows in zip(cases, received, strict=False)
+            ]
+            for case, pending in zip(cases, ahead_of_rank_1(combines), strict=False):
+                case.compare([pending.wait()])
+
+            # The third call completes the first, though the second is complete, and a plain call completes the third.
+            first = dispatches[0]()
+            dispatches[1]().wait()
+            third = dispatches[2]()
+            cases[1].check(split_layer(group), backward=False)
+            for case, rows in ((cases[2], third.wait()), (cases[0], first.wait())):
+                case.compare([group.combine(run_experts(rows, case.matrices), rows)])
+
+
 def no_start_waits_for_a_peer():
     for options in ({}, {"capacity": 150}):
         check_that_a_start_waits_for_no_peer(**options)
 
 
 def started_calls_in_graphs():
-    for low in (False, True):
-        with make_group(low_latency=low) as group:
-            check_in_graph(group, started_layer(group), backward=not low)
+    for options in ({}, {"low_latency": True}, PACKED):
+        with make_group(**options) as group:
+            check_in_graph(group, started_layer(group), backward=not options)
 
 
 def a_selective_checkpoint_sees_the_calls():
@@ -228,6 +281,8 @@ def mistakes_with_features_are_named():
     for options, words in (
         ({"layout": "rows"}, "layout is 'rows'"),
         ({"layout": "flat", "alignment": 8}, "flat layout takes neither"),
+        ({"layout": "packed"}, "needs low_latency=True"),
+        ({"low_latency": True, "alignment": 8}, "only with layout='packed'"),
         ({"masks": True}, "masks need low_latency"),
     ):
         with pytest.raises(Error, match=words):
@@ -253,12 +308,14 @@ def mistakes_with_features_are_named():
 
 SCENARIOS = [
     flat_layout,
+    packed_layout,
     quantized_dispatch,
     a_lost_gradient_is_refused,
     own_scales_and_quantized_combine,
     a_routing_is_used_again,
     started_calls,
     a_low_latency_start_waits_for_no_peer,
+    two_low_latency_calls_are_in_flight,
     a_selective_checkpoint_sees_the_calls,
     statistics,
     masks,

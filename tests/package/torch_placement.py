@@ -11,7 +11,7 @@ from laneway import Error
 from laneway.torch import Placement
 from programs import ROOT
 from torch.utils.checkpoint import checkpoint
-from torch_case import Case, check_in_graph, in_slots, make_group, run_experts, shuffled_table, split_layer
+from torch_case import PACKED, Case, check_in_graph, in_slots, make_group, run_experts, shuffled_table, split_layer
 from torch_features import flat_layer, traced
 
 make_placed_group = functools.partial(make_group, spare_slots=2)
@@ -38,6 +38,7 @@ def tables_and_splits():
         ({"sum": "by_rank", "alignment": 4, "capacity": 200}, split_layer, ("by_batch",)),
         ({"layout": "flat"}, flat_layer, (None, "even")),
         ({"low_latency": True}, split_layer, (None, "even")),
+        (PACKED, split_layer, ("even",)),
     ):
         with make_placed_group(**options) as group:
             for seed, split in enumerate(splits):
@@ -155,6 +156,13 @@ def a_chosen_table_evens_out_the_ranks():
         assert torch.equal(table, placement.choose(counts))
 
 
+def a_chosen_table_can_outlive_a_rank():
+    with make_placed_group(spare_slots=4, low_latency=True) as group:
+        placement, counts = Placement(group), torch.tensor([900] + [1] * (plain.EXPERTS - 1))
+        table = placement.choose(counts, per="expert", min_replicas=2)
+        assert table.sort().values.tolist() == [list(range(plain.EXPERTS))] * 2
+
+
 def check_moves(group):
     placement = Placement(group)
     wholes = [
@@ -256,6 +264,9 @@ def mistakes_with_placements_are_named():
             "is no gradient": lambda: placement.sum_gradients([parameter]),
             r"gradients\[0\] is NoneType": lambda: placement.sum_gradients([numbers if rank else None]),
             "tensor of 6 entries": lambda: placement.choose(torch.ones(plain.EXPERTS)),
+            "min_replicas is 3": lambda: placement.choose(numbers[:, 0], min_replicas=3),
+            "differ in min_replicas": lambda: placement.choose(numbers[:, 0], min_replicas=1 + rank),
+            "and 16 slots": lambda: placement.choose(numbers[:, 0], min_replicas=2),
             "counts has -1": lambda: placement.choose(-numbers[:, 0]),
         }.items():
             with pytest.raises(Error, match=words):
@@ -282,6 +293,7 @@ SCENARIOS = [
     layers_have_their_own_tables_and_are_recomputed,
     compiled_code_reads_a_changed_table,
     a_chosen_table_evens_out_the_ranks,
+    a_chosen_table_can_outlive_a_rank,
     training_through_moves_matches_training_without,
     mistakes_with_placements_are_named,
 ]

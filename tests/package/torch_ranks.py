@@ -13,7 +13,7 @@ import torch_placement
 from laneway import Error
 from torch.nn.functional import rms_norm
 from torch.utils.checkpoint import checkpoint
-from torch_case import Case, check_in_graph, make_group, run_experts, split_layer
+from torch_case import PACKED, Case, check_in_graph, make_group, run_experts, split_layer
 
 
 def outputs_and_gradients():
@@ -66,9 +66,10 @@ def no_row_or_gradient_holds_garbage():
             check_normed_layer(group)
     with make_group() as group, new_memory_is_nan():
         check_normed_layer(group, torch.compile(fullgraph=True, backend="aot_eager"))
-    with make_group(low_latency=True) as group, new_memory_is_nan():
-        received = group.dispatch(*Case(group).inputs[:3])
-        assert received.tokens.any(1).sum() == received.counts.sum()
+    for options in ({"low_latency": True}, PACKED):
+        with make_group(**options) as group, new_memory_is_nan():
+            received = group.dispatch(*Case(group).inputs[:3])
+            assert received.tokens.any(1).sum() == received.counts.sum()
 
 
 def a_dispatch_takes_what_has_arrived():
@@ -166,9 +167,9 @@ def compiled_into_graphs():
 
 
 def graphs_on_a_side_stream():
-    for low in (False, True):
-        with make_group(low_latency=low) as group:
-            check_in_graph(group, split_layer(group), backward=not low)
+    for options in ({}, {"low_latency": True}, PACKED):
+        with make_group(**options) as group:
+            check_in_graph(group, split_layer(group), backward=not options)
 
 
 def mistakes_are_named_and_lose_nothing():
@@ -178,7 +179,7 @@ def mistakes_are_named_and_lose_nothing():
         ({"capacity": "all"}, "capacity is 'all'"),
         ({"alignment": 3}, "power of two"),
         ({"dtype": torch.int8}, "dtype is"),
-        ({"low_latency": True, "capacity": 99}, "neither capacity"),
+        ({"low_latency": True, "capacity": 99}, "takes no capacity"),
         ({"experts": 8 + 2 * dist.get_rank()}, "Group: experts is 8 on rank 0 but 10 on rank 1"),
         ({"topk": 1 - dist.get_rank()}, "topk is 0"),
         ({"timeout": 5}, "a positive timedelta"),

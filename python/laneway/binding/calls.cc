@@ -12,8 +12,10 @@ class Call : public Descriptors {
       : Descriptors(arguments),
         group(groupOf(arguments)),
         stream(streamOf(arguments)),
+        kind(arguments.capsuleAt<HandleKind>(2)),
         arguments_(arguments),
-        handle_(group.makeHandle(arguments.capsuleAt<HandleKind>(2), dense<"routing">())) {}
+        routing_(dense<"routing">()),
+        handle_(group.makeHandle(kind, routing_)) {}
 
   void bindTable() {
     if (const ncclEpTensor_t* table = dense<"table">())
@@ -43,16 +45,21 @@ class Call : public Descriptors {
 
   template <class Launch>
   Object run(Launch launch) {
-    group.queue(stream, [&] { succeed(launch(handle_.get())); });
-    if (sendsOnly() != 0) group.leavePending(std::move(handle_), arguments_);
+    if (sendsOnly() != 0) {
+      group.send(stream, std::move(handle_), routing_->data, arguments_, std::ref(launch));
+    } else {
+      group.queue(stream, [&] { succeed(launch(handle_.get())); });
+    }
     return none();
   }
 
   OwnGroup& group;
   CUstream stream;
+  const HandleKind& kind;
 
  private:
   const Arguments& arguments_;
+  const ncclEpTensor_t* routing_;
   OwnedHandle handle_;
   ncclEpSignal_t signal_ = NCCL_EP_SIGNAL_INIT;
 };
@@ -90,13 +97,18 @@ Object dispatch(const Arguments& arguments) {
   inputs.topk_weights = call.dense<"weights">();
   inputs.scales = call.strided<"scales">(options.input_scale_strides);
   ncclEpDispatchOutputs_t outputs = NCCL_EP_DISPATCH_OUTPUTS_INIT;
-  outputs.tokens = call.dense<"rows">(call.group.blocks());
+  outputs.tokens = call.dense<"rows">(call.kind.blocks);
   outputs.topk_weights = call.dense<"row_weights">();
-  outputs.scales = call.strided<"row_scales">(options.output_scale_strides, call.group.blocks());
+  outputs.scales = call.strided<"row_scales">(options.output_scale_strides, call.kind.blocks);
   outputs.topk_idx = call.dense<"row_ids">();
   outputs.dispatch_signal = call.signal();
   ncclEpLayoutInfo_t info = NCCL_EP_LAYOUT_INFO_INIT;
   info.expert_counters = call.dense<"counts">();
+  if (call.kind.options.packed != 0) {
+    info.expert_offsets = call.dense<"offsets">();
+    info.src_rank_counters = call.dense<"rank_tokens">();
+    options.expert_ends = call.dense<"expert_ends">();
+  }
   ncclEpDispatchConfig_t config = NCCL_EP_DISPATCH_CONFIG_INIT;
   config.send_only = call.sendsOnly();
   config.round_scales = arguments.number<"round_scales">();
@@ -111,7 +123,7 @@ Object combine(const Arguments& arguments) {
   Call call(arguments);
   call.bindIds();
   ncclEpCombineInputs_t inputs = NCCL_EP_COMBINE_INPUTS_INIT;
-  inputs.tokens = call.dense<"rows">(call.group.blocks());
+  inputs.tokens = call.dense<"rows">(call.kind.blocks);
   inputs.topk_weights = call.dense<"row_weights">();
   inputs.combine_signal = call.signal();
   ncclEpCombineOutputs_t outputs = NCCL_EP_COMBINE_OUTPUTS_INIT;

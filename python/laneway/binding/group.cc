@@ -24,24 +24,47 @@ ncclEpGroup_t OwnGroup::get() const {
 
 OwnedHandle OwnGroup::makeHandle(const HandleKind& kind, const ncclEpTensor_t* memory) const {
   ncclEpHandle_t handle = nullptr;
-  unlocked([&] {
-    succeed(lanewayInitHandle(&handle, get(), kind.layout, &kind.config, kind.givenOptions(), kind.topk, memory));
-  });
+  unlocked(
+      [&] { succeed(lanewayInitHandle(&handle, get(), kind.layout, &kind.config, &kind.options, kind.topk, memory)); });
   return {handle, ncclEpHandleDestroy};
 }
 
-void OwnGroup::leavePending(OwnedHandle handle, const Arguments& arguments) {
+void OwnGroup::send(CUstream stream, OwnedHandle handle, const void* routing, const Arguments& arguments,
+                    const std::function<ncclResult_t(ncclEpHandle_t)>& firstHalf) {
+  const auto mayStay = [&](const Pending& call) {
+    return hasRoomForTwo_ && call.send == sends_ && call.routing != routing;
+  };
+  while (!pending_.empty() && !mayStay(pending_.front())) finish(pending_.begin(), stream);
+  ncclResult_t result = ncclSuccess;
+  launch(stream, [&] { result = firstHalf(handle.get()); });
+  // Only a refusal tells that the largest buffers hold a single call. One for any other cause comes again.
+  if (result == ncclInvalidUsage && !pending_.empty()) {
+    queue(stream, [&] { result = firstHalf(handle.get()); });
+    if (result == ncclSuccess) hasRoomForTwo_ = false;
+  }
+  succeed(result);
   std::vector<Object> kept;
   // The first is this group.
   for (PyObject* argument : arguments.all().subspan(1)) kept.push_back(shared(argument));
-  pending_.emplace(Pending{std::move(handle), std::move(kept)});
-  ++sends_;
+  pending_.push_back({++sends_, std::move(handle), routing, std::move(kept)});
 }
 
-// If a later call is pending, it has completed this one. Its own second half may wait for a peer, so it stays.
+void OwnGroup::finish(std::list<Pending>::iterator call, CUstream stream) {
+  // Its tensors are freed last, under Python's lock.
+  const Pending taken = std::move(*call);
+  pending_.erase(call);
+  unlocked([&] {
+    succeed(ncclEpComplete(taken.handle.get(), nullptr, latest_.value_or(stream)));
+    follow(stream);
+    if (emulatorsStream_) wait(stream);
+  });
+}
+
+// The second half of any other call may wait for a peer, so that call stays pending.
 void OwnGroup::complete(CUstream stream, uint64_t send) {
   get();
-  if (send == sends_) return queue(stream, [] {});
+  if (const auto call = std::ranges::find(pending_, send, &Pending::send); call != pending_.end())
+    return finish(call, stream);
   const CUstream latest = latest_.value_or(stream);
   follow(stream);
   latest_ = latest;
@@ -61,11 +84,11 @@ void OwnGroup::wait(CUstream stream) const {
 }
 
 void OwnGroup::close() {
-  std::optional<Pending> earlier = std::exchange(pending_, std::nullopt);
-  if (earlier) {
+  std::list<Pending> earlier = std::exchange(pending_, {});
+  for (Pending& call : earlier) {
     // Its only error is that the group has failed, which is no reason to keep it.
-    ncclEpComplete(earlier->handle.get(), nullptr, latest_.value_or(nullptr));
-    earlier->handle.reset();
+    ncclEpComplete(call.handle.get(), nullptr, latest_.value_or(nullptr));
+    call.handle.reset();
   }
   unlocked([&] { succeed(ncclEpGroupDestroy(std::exchange(group_, nullptr))); });
 }

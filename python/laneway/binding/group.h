@@ -4,6 +4,8 @@
 #include <laneway/extensions.h>
 #include <laneway/inspect.h>
 
+#include <functional>
+#include <list>
 #include <optional>
 #include <vector>
 
@@ -26,9 +28,8 @@ struct HandleKind {
   ncclEpLayout_t layout;
   int topk;
   ncclEpHandleConfig_t config;
-  std::optional<lanewayHandleOptions_t> options;
-
-  const lanewayHandleOptions_t* givenOptions() const { return options ? &*options : nullptr; }
+  lanewayHandleOptions_t options;
+  size_t blocks;  // of the received rows, or 0 if they follow each other
 };
 
 using OwnedHandle = std::unique_ptr<ncclEpHandle, decltype(&ncclEpHandleDestroy)>;
@@ -45,8 +46,7 @@ class OwnGroup {
   bool isEager() const { return !isLowLatency() && config_.max_recv_tokens_per_rank == 0; }
   bool isLowLatency() const { return config_.algorithm == NCCL_EP_ALGO_LOW_LATENCY; }
   int ranks() const { return ranks_; }
-  // Of the received rows, or 0 in high throughput.
-  size_t blocks() const { return isLowLatency() ? slots_ : 0; }
+  size_t slots() const { return slots_; }
 
   // On the emulator PyTorch has no streams, and ranks that are threads must not share the default one.
   CUstream streamFor(CUstream given) const { return emulatorsStream_ ? emulatorsStream_->get() : given; }
@@ -54,22 +54,17 @@ class OwnGroup {
   // It lets go of Python's lock, since the first handle of low latency is collective.
   OwnedHandle makeHandle(const HandleKind& kind, const ncclEpTensor_t* memory) const;
 
-  // Queues `work` behind the group's earlier calls, after completing one that is pending.
+  // Queues `work` behind the group's earlier calls, after completing those that are pending.
   template <class Work>
   void queue(CUstream stream, Work work) {
-    // Its tensors are freed last, under Python's lock.
-    const std::optional<Pending> earlier = std::exchange(pending_, std::nullopt);
-    unlocked([&] {
-      if (earlier) succeed(ncclEpComplete(earlier->handle.get(), nullptr, latest_.value_or(stream)));
-      follow(stream);
-      work();
-      // PyTorch reads CPU tensors at once.
-      if (emulatorsStream_) wait(stream);
-    });
+    while (!pending_.empty()) finish(pending_.begin(), stream);
+    launch(stream, work);
   }
 
-  // Keeps the handle and the arguments of a call with `send_only` until it is completed.
-  void leavePending(OwnedHandle handle, const Arguments& arguments);
+  // Queues a call with `send_only`, and keeps its handle and arguments until it is completed. The call before it may
+  // stay pending, unless that has the same `routing`.
+  void send(CUstream stream, OwnedHandle handle, const void* routing, const Arguments& arguments,
+            const std::function<ncclResult_t(ncclEpHandle_t)>& firstHalf);
   // The number of the latest such call.
   uint64_t sends() const { return sends_; }
   // Makes `stream` wait for the whole of the call with that number.
@@ -80,10 +75,24 @@ class OwnGroup {
 
  private:
   struct Pending {
+    uint64_t send;
     OwnedHandle handle;
+    const void* routing;
     std::vector<Object> arguments;
   };
 
+  template <class Work>
+  void launch(CUstream stream, Work work) {
+    unlocked([&] {
+      follow(stream);
+      work();
+      // PyTorch reads CPU tensors at once.
+      if (emulatorsStream_) wait(stream);
+    });
+  }
+
+  // Queues the second half of a call, and makes `stream` wait for it.
+  void finish(std::list<Pending>::iterator call, CUstream stream);
   void follow(CUstream stream);
 
   ncclEpGroupConfig_t config_;
@@ -95,7 +104,8 @@ class OwnGroup {
   std::optional<Bridge> bridge_;
   ncclEpGroup_t group_ = nullptr;
   std::optional<CUstream> latest_;  // the stream of the latest call
-  std::optional<Pending> pending_;
+  std::list<Pending> pending_;      // at most two, the earlier first
+  bool hasRoomForTwo_ = true;
   uint64_t sends_ = 0;
 };
 

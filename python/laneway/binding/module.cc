@@ -73,8 +73,8 @@ Object choosePlacement(const Arguments& arguments) {
   require(tokens != nullptr && counted != nullptr && table != nullptr, "a tensor is missing.");
   succeed(lanewayChoosePlacement(static_cast<const int64_t*>(tokens->data), static_cast<const int32_t*>(counted->data),
                                  tokens->sizes[0], arguments.number<"experts", int>(),
-                                 static_cast<int>(table->sizes[0]), arguments.number<"spare_slots", int>(), /*min_replicas=*/1,
-                                 static_cast<int32_t*>(table->data)));
+                                 static_cast<int>(table->sizes[0]), arguments.number<"spare_slots", int>(),
+                                 arguments.number<"min_replicas", int>(), static_cast<int32_t*>(table->data)));
   return none();
 }
 
@@ -85,16 +85,19 @@ Object close(const Arguments& arguments) {
 
 Object newHandleKind(const Arguments& arguments) {
   const OwnGroup& group = groupOf(arguments);
+  const unsigned packed = arguments.number<"packed">();
   auto kind = std::make_unique<HandleKind>(
       HandleKind{.layout = arguments.number<"flat">() != 0 ? NCCL_EP_LAYOUT_FLAT : NCCL_EP_LAYOUT_EXPERT_MAJOR,
                  .topk = arguments.number<"topk", int>(),
                  .config = NCCL_EP_HANDLE_CONFIG_INIT,
-                 .options = {}});
+                 .options = {.size = sizeof(lanewayHandleOptions_t),
+                             .max_tokens = arguments.number<"max_tokens">(),
+                             .source_columns = group.isLowLatency() ? 0U : 1U,
+                             .packed = packed},
+                 .blocks = group.isLowLatency() && packed == 0 ? group.slots() : 0});
   kind->config.dispatch_output_per_expert_alignment = arguments.number<"alignment", size_t>();
-  if (!group.isLowLatency())
-    kind->options = {sizeof(lanewayHandleOptions_t), arguments.number<"max_tokens">(), /*source_columns=*/1, /*packed=*/0};
   size_t bytes = 0;
-  succeed(lanewayHandleMemSize(group.get(), kind->layout, &kind->config, kind->givenOptions(), &bytes, kind->topk));
+  succeed(lanewayHandleMemSize(group.get(), kind->layout, &kind->config, &kind->options, &bytes, kind->topk));
   return owned(Py_BuildValue("(Nn)", capsuleOf(std::move(kind)).release(), static_cast<Py_ssize_t>(bytes)));
 }
 

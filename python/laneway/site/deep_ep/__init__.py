@@ -7,7 +7,7 @@ from deep_ep import _parent  # noqa: F401 - the other modules import what it loa
 # isort: split
 from deep_ep._buffer import Buffer, Config
 from deep_ep._elastic import ElasticBuffer
-from deep_ep._high_throughput import EPHandle
+from deep_ep._handle import EPHandle
 from deep_ep.utils import EventHandle, EventOverlap
 
 __all__ = ["Buffer", "Config", "EPHandle", "ElasticBuffer", "EventHandle", "EventOverlap", "topk_idx_t"]

@@ -1,4 +1,4 @@
-"""The keywords that Laneway has no use for, and the rows of a call."""
+"""The keywords that Laneway has no use for, and the tensors of a call."""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -13,7 +13,10 @@ from laneway._checks import (
     require_whole_vectors,
     scale_bytes,
 )
+from laneway._communicator import count
 from torch import Tensor
+
+from deep_ep._transport import Shape
 
 Rows = Tensor | tuple[Tensor, Tensor]
 
@@ -66,3 +69,18 @@ def require_weights(topk_weights: object, shape: tuple[int, ...], device: torch.
     weights = require_tensor("topk_weights", topk_weights, device, (torch.float32,), len(shape))
     if weights.shape != shape:
         raise Error(f"topk_weights is {list(weights.shape)}, but must be {list(shape)}.")
+
+
+Batch = tuple[Payload, Tensor, Tensor | None, Shape]
+"""The rows, ids and weights of a new routing, and its shape."""
+
+
+def checked_batch(
+    x: Rows, topk_idx: object, topk_weights: Tensor | None, num_experts: object, device: torch.device
+) -> Batch:
+    payload = Payload.of(x, device)
+    ids = require_ids(topk_idx, payload.tokens)
+    if topk_weights is not None:
+        require_weights(topk_weights, ids.shape, device)
+    shape = Shape(count("num_experts", num_experts), count("the number of columns of topk_idx", ids.shape[1]))
+    return payload, ids, topk_weights, shape

@@ -11,10 +11,11 @@ from laneway._communicator import count, find_device, members_of, on_all_ranks
 from laneway._streams import Stream
 from torch import Tensor
 
-from deep_ep import _high_throughput
-from deep_ep._arguments import Rows, refuse_others
+from deep_ep import _handle, _high_throughput
+from deep_ep._arguments import Rows, checked_batch, refuse_others
 from deep_ep._call import Event, Order
-from deep_ep._high_throughput import EPHandle, Request
+from deep_ep._handle import EPHandle
+from deep_ep._high_throughput import Request
 from deep_ep._low_latency import Hook, LowLatency, LowLatencyHandle, Quantization
 from deep_ep._transport import Transport, experts_per_rank
 from deep_ep.utils import EventHandle, EventOverlap
@@ -168,16 +169,15 @@ class Buffer:
         if handle is not None:
             if topk_idx is not None or topk_weights is not None:
                 raise Error("a dispatch with a handle takes neither topk_idx nor topk_weights.")
-            again = _high_throughput.redispatch(x, handle, None, order)
+            again = _handle.redispatch(x, handle, None, order)
             return again.rows, None, None, None, None, again.event
         if topk_idx is None or not isinstance(num_tokens_per_expert, Tensor):
             raise Error(
                 "a dispatch without a handle needs topk_idx, and num_tokens_per_expert from get_dispatch_layout."
             )
-        request = Request(num_tokens_per_expert.numel(), expert_alignment, (config or self).num_sms)
-        rows, ids, weights, made, event = _high_throughput.dispatch(
-            self._transport, x, topk_idx, topk_weights, request, order
-        )
+        batch = checked_batch(x, topk_idx, topk_weights, num_tokens_per_expert.numel(), self._transport.device)
+        request = Request(count("expert_alignment", expert_alignment), (config or self).num_sms)
+        rows, ids, weights, made, event = _high_throughput.dispatch(self._transport, batch, request, order)
         return rows, ids, weights, list(made.num_recv_tokens_per_expert_list), made, event
 
     def combine(
@@ -194,9 +194,7 @@ class Buffer:
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         """Return each token's unweighted sum, each column's weight from the rank of its expert, and an event."""
         refuse_others("combine", others)
-        return _high_throughput.combine(
-            x, handle, topk_weights, Order(previous_event, async_finish, allocate_on_comm_stream)
-        )
+        return _handle.combine(x, handle, topk_weights, Order(previous_event, async_finish, allocate_on_comm_stream))
 
     def low_latency_dispatch(
         self,
@@ -214,7 +212,8 @@ class Buffer:
     ) -> tuple[Rows, Tensor, LowLatencyHandle, EventOverlap, Hook]:
         """Return a block of rows for each local expert, their counts, a handle, an event and a hook.
 
-        With a hook the call only sends, and the results are there once the hook has been called.
+        With a hook the call only sends, and the results are there once the hook has been called. Two such calls
+        can be in flight.
         """
         refuse_others("low_latency_dispatch", others)
         return self._low_latency.dispatch(

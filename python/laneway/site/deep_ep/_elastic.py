@@ -8,11 +8,12 @@ from laneway._communicator import LONGEST_TIMEOUT_NS, count, members_of
 from laneway._streams import Stream
 from torch import Tensor
 
-from deep_ep import _high_throughput
-from deep_ep._arguments import Rows, refuse_others
+from deep_ep import _decoding, _handle, _high_throughput
+from deep_ep._arguments import Rows, checked_batch, refuse_others
 from deep_ep._buffer import USUAL_SMS
 from deep_ep._call import Event, Order
-from deep_ep._high_throughput import EPHandle, Request
+from deep_ep._handle import EPHandle
+from deep_ep._high_throughput import Request
 from deep_ep._transport import Transport
 from deep_ep.utils import EventHandle, EventOverlap
 
@@ -111,12 +112,13 @@ class ElasticBuffer:
         """Return the rows, their local ids (None if expanded) and weights, a handle and an event.
 
         By default the host waits for the count. Without `do_cpu_sync`, the outputs have room for any routing of
-        `num_max_tokens_per_rank` tokens from each rank. With `handle`, the rows take that routing again.
+        `num_max_tokens_per_rank` tokens from each rank. If they are expanded and that number is small, the call uses
+        low latency, so all ranks must pass the same. With `handle`, the rows take that routing again.
         """
         refuse_others("dispatch", others, ("num_qps",))
         transport, order = self._living(), Order(previous_event, async_with_compute_stream, allocate_on_comm_stream)
         if handle is not None:
-            _high_throughput.require_handle(handle)
+            _handle.require_handle(handle)
             if topk_idx is not None:
                 raise Error("a dispatch with a handle takes no topk_idx.")
             for name, given in (
@@ -126,17 +128,20 @@ class ElasticBuffer:
             ):
                 if given not in (None, getattr(handle, name)):
                     raise Error(f"{name} is {given}, but the handle's is {getattr(handle, name)}.")
-            return _high_throughput.redispatch(x, handle, topk_weights, order, use_tma_aligned_col_major_sf)
+            return _handle.redispatch(x, handle, topk_weights, order, use_tma_aligned_col_major_sf)
         max_tokens = None
         if do_cpu_sync is not None and not do_cpu_sync:
             max_tokens = count("num_max_tokens_per_rank", num_max_tokens_per_rank or self.num_max_tokens_per_rank)
-        alignment = 1 if expert_alignment is None else expert_alignment
-        request = Request(
-            count("num_experts", num_experts), alignment, num_sms or USUAL_SMS, bool(do_expand), max_tokens
-        )
-        return _high_throughput.dispatch(
-            transport, x, topk_idx, topk_weights, request, order, use_tma_aligned_col_major_sf
-        )
+        alignment = 1 if expert_alignment is None else count("expert_alignment", expert_alignment)
+        request = Request(alignment, num_sms or USUAL_SMS, bool(do_expand), max_tokens)
+        batch = payload, _, _, shape = checked_batch(x, topk_idx, topk_weights, num_experts, transport.device)
+        if (
+            do_expand
+            and max_tokens
+            and (group := _decoding.group_for(transport, shape, payload.row_bytes, max_tokens, num_sms or 0))
+        ):
+            return _decoding.dispatch(transport, group, batch, request, order, use_tma_aligned_col_major_sf)
+        return _high_throughput.dispatch(transport, batch, request, order, use_tma_aligned_col_major_sf)
 
     def combine(
         self,
@@ -154,7 +159,7 @@ class ElasticBuffer:
         refuse_others("combine", others, ("num_qps",))
         self._living()
         order = Order(previous_event, async_with_compute_stream, allocate_on_comm_stream)
-        return _high_throughput.combine(x, handle, topk_weights, order)
+        return _handle.combine(x, handle, topk_weights, order)
 
     def _living(self) -> Transport:
         if self._transport is None:

@@ -71,6 +71,15 @@ class Group:
         self.counters = torch.empty(
             2 + self.local_experts, dtype=torch.int32, device="cpu", pin_memory=transport.device.type == "cuda"
         )
+        self._packed_kinds: dict[int, tuple[_binding.HandleKind, int]] = {}
+
+    def packed_kind(self, alignment: int) -> tuple[_binding.HandleKind, int]:
+        """In low latency: return that kind of handle, with the bytes of its routings."""
+        if alignment not in self._packed_kinds:
+            self._packed_kinds[alignment] = _binding.new_handle_kind(
+                self.made, flat=False, topk=self.shape.topk, alignment=alignment, max_tokens=0, packed=True
+            )
+        return self._packed_kinds[alignment]
 
 
 class Transport:
@@ -86,6 +95,8 @@ class Transport:
         self.current_stream, self.allocator = stream_finder(self.device), allocator_finder(self.device)
         self.side_stream = new_side_stream()
         self.groups: dict[Shape, list[Group]] = {}
+        self.decoding_groups: dict[tuple[Shape, int], Group | None] = {}
+        """By shape and bytes of a row. With None, V2 decodes them in high throughput."""
         self.routing_tokens = FEWEST_ROUTING_TOKENS
         """The longest batch that the next handle has room for, if it can be routed again. All ranks have the same."""
         self._communicator: _binding.Communicator | None = None
@@ -106,8 +117,7 @@ class Transport:
 
     def group_for(self, shape: Shape, row_bytes: int, tokens: int, sms: int) -> Group:
         """Collective if it is new. Older groups stay, since graphs may use them."""
-        if not self.close.alive:
-            raise Error("the buffer has been destroyed.")
+        self.require_open()
         known = self.groups.get(shape, [])
         for group in known:
             if group.row_bytes >= row_bytes and (group.max_tokens >= tokens or self.max_tokens):
@@ -121,6 +131,10 @@ class Transport:
         self._to_close.callback(_binding.close, group.made)
         self.groups[shape] = [*known, group]
         return group
+
+    def require_open(self) -> None:
+        if not self.close.alive:
+            raise Error("the buffer has been destroyed.")
 
     def is_usable(self) -> bool:
         try:
