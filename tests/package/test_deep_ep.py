@@ -27,6 +27,7 @@ def test_calls(target, printed, scenario):
 
 def test_calls_across_teams():
     chosen = ["normal_mode", "any_batch_on_one_rank", "elastic_modes", "two_hooks_are_pending"]
+    chosen += ["decoding_matches_a_dispatch_that_waits"]
     command = [*laneway_run("emulator"), sys.executable, PROGRAM, "emulator", *chosen]
     succeeded, printed = run_ranks(*command, NCCL_EP_COMM_SMS="3", NCCL_LSA_TEAM_SIZE="1", NCCL_EP_DEBUG="1")
     assert succeeded, printed

@@ -54,7 +54,7 @@ def packed_layout():
         with torch.no_grad():
             case.check(traced(split_layer(group)), backward=False)
             repeats = ids[:, [0, 1, 0]]
-            wanted = plain.layer(tokens, repeats, weights, matrices).cpu().double()
+            wanted = plain.layer(tokens.cpu().double(), repeats.cpu(), weights.cpu(), plain.matrices())
             plain.assert_close(split_layer(group)(tokens, repeats, weights, matrices), wanted, torch.float32)
 
 
