@@ -57,6 +57,7 @@ void Handle::combine(const CombineArguments& arguments, CUstream stream) {
   static_cast<ExchangeCall&>(call) = exchange(Operation::kCombine);
   static_cast<CombinePlan&>(call) = planCombine(group().config(), shape(), inbox_, rowBytes, format, backward);
   if (!sendOnly) call.taggedTokens = taggedTokensOf(group().config(), shape(), call, format);
+  call.allTiles = Tiles::of(call.tiles);
   call.returnsNumbers = backward;
   call.map = rowMap(launch);
   call.tokens = static_cast<int32_t>(tokens);

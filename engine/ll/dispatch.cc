@@ -34,6 +34,7 @@ class DispatchBuilder {
     const uint32_t alignment = sizes.scaleBytes != 0 ? kVectorBytes : 1;
     static_cast<RegionLayout&>(call) = plan.region;
     call.tagged = plan.tagged;
+    call.tiles = Tiles::of(plan.tokens.tiles + plan.scales.tiles);
     static_cast<Cut&>(call.tokenPart) = plan.tokens;
     static_cast<Cut&>(call.scalePart) = plan.scales;
     call.quantization = payload.quantization(space_);

@@ -13,9 +13,18 @@ namespace laneway::ll {
 
 inline bool hasTable(const DispatchCall& call) { return spec::kTables && call.table.experts != nullptr; }
 
+// Collective over the lane.
+inline LANEWAY_APART void reportBadIds(const DispatchCall& call) {
+  Lane::deal(call.tokens * call.map.topk, [&](int index) {
+    if (const int64_t id = call.ids[index]; id >= call.placement.experts)
+      failCall(call, IncidentKind::kBadExpert, -1, id, call.placement.experts);
+  });
+  Lane::sync();
+}
+
 class BatchOrder {
  public:
-  // Collective over the lane, which must synchronize before `count`.
+  // Collective over the lane, which must synchronize before the next step.
   explicit BatchOrder(const DispatchCall& call)
       : call_(call),
         share_(shareOf(call.tokens)),
@@ -25,16 +34,20 @@ class BatchOrder {
     Lane::deal(2 * keyCount(call) + spec::kRanks + 1, [&](int index) { totals_[index] = 0; });
   }
 
-  // Collective over the lane. An id beyond the experts fails the call, and so does a bad table.
-  void count() const {
-    if (hasTable(call_)) {
-      replicas_.read(isActive, [&](int64_t found) {
-        failCall(call_, IncidentKind::kBadTable, -1, found, call_.placement.experts);
-      });
-    }
+  const Share& share() const { return share_; }
+
+  // Collective over the lane. A bad table fails the call.
+  void readTable() const {
+    if (!hasTable(call_)) return;
+    replicas_.read(isActive,
+                   [&](int64_t found) { failCall(call_, IncidentKind::kBadTable, -1, found, call_.placement.experts); });
+  }
+
+  // Collective over the lane, which must synchronize before `settle`. It does not need the call's number.
+  void count() {
     const int end = call_.tokens * call_.map.topk;
     LANEWAY_ROLLED
-    for (int first = Lane::warp() * stride(); first < end; first += kWarps * stride()) {
+    for (int first = turnFrom(kWarps - 3) * stride(); first < end; first += kWarps * stride()) {
       const Pick pick = pickAt(first, lesser(first + stride(), end), !call_.map.expertMajor || call_.map.packed);
       const int key = keyOf(pick);
       const bool repeats = call_.map.packed && !isFirstOfToken(first, key, [](int slot) { return slot; });
@@ -45,31 +58,42 @@ class BatchOrder {
       hw::setBits(reinterpret_cast<uint32_t*>(&totals_[key]), kCrowded);
       hw::add(crowdedExperts(), 1);
     }
-    Lane::sync();
-    if (*crowdedExperts() != 0) uncountSharers();
+    nextPick_ = weighedPickAt(share_.first * call_.map.topk + turnFrom(kWarps - 2) * stride());
   }
 
-  // Collective over the lane. The warps load and store side by side, and take turns only to number their picks. The
-  // last warp goes first, since the first ones have tiles to send.
+  // Collective over the lane. Returns false if the call has failed, which an id beyond the experts makes it.
+  bool settle() const {
+    if (isSpoiled()) {
+      reportBadIds(call_);
+      return false;
+    }
+    if (*crowdedExperts() != 0) uncountSharers();
+    return true;
+  }
+
+  // Collective over the lane. The warps load and store side by side, and take turns only to number their picks.
   void sendPicks() const {
     if (isTagged(call_.tokens) && share_.index() != 0) return;
     const int begin = share_.first * call_.map.topk;
-    const int end = begin + share_.tokens * call_.map.topk;
+    const int end = shareEnd();
     LANEWAY_ROLLED
     for (int round = begin; round < end; round += kWarps * stride()) {
-      const int first = round + (kWarps - 1 - Lane::warp()) * stride();
+      const int first = round + turnFrom(kWarps - 2) * stride();
       const int index = first + hw::thread();
-      const int stop = lesser(first + stride(), end);
-      Pick pick = first < end ? pickAt(first, stop, /*findLead=*/true) : Pick{};
-      const int shared = *crowdedExperts() != 0 && index < stop ? sharedColumn(index) : -1;
-      if (index < stop) pick.weight = shared < 0 ? weightOf(index) : kSharesRow;
+      const bool real = index < lesser(first + stride(), end);
+      Pick pick = round == begin ? nextPick_ : weighedPickAt(first);
+      int shared = -1;
+      if (real && *crowdedExperts() != 0) {
+        shared = sharedColumn(index);
+        pick.weight = shared < 0 ? mergedWeightOf(index) : kSharesRow;
+      }
       LANEWAY_ROLLED
       for (int turn = round; turn < lesser(round + kWarps * stride(), end); turn += stride()) {
         if (turn != begin) Lane::sync();
         if (turn == first) pick.earlier = countEarlier(shared < 0 ? keyOf(pick) : -1);
       }
       if (first < end && isTagged(call_.tokens)) paceTagged();
-      if (index < stop) sendPick(index, pick, shared);
+      if (real) sendPick(index, pick, shared);
     }
   }
 
@@ -87,6 +111,7 @@ class BatchOrder {
           hw::storePeer(countsIn(call_, regionOn(call_, rank, self)) + index % words, countFor(rank, index % words));
       });
     }
+    paceTagged();
     LANEWAY_ROLLED
     for (int rank = Lane::number(); call_.tokens != 0 && rank < spec::kRanks; rank += Lane::kCount) {
       warpFor(call_.placement.hasExperts(rank) ? words : 0, [&](int word) {
@@ -120,17 +145,19 @@ class BatchOrder {
     });
   }
 
-  // Collective over the warp. Lists `targetOn(rank)` for each rank that a token visits, and returns their number. It
+  // Collective over the warp. Lists `targetOn(rank)` for each active rank that a token visits, and returns their number. It
   // needs no picks, and so no wait for the warp that makes them.
-  template <class TargetOn>
-  int listVisits(int token, char** targets, TargetOn targetOn) const {
+  template <class Target, class TargetOn>
+  int listVisits(int token, Target* targets, TargetOn targetOn) const {
     const int end = (token + 1) * call_.map.topk;
     int listed = 0;
     LANEWAY_ROLLED
     for (int first = end - call_.map.topk; first < end; first += hw::kWarpWidth) {
       const Pick pick = pickAt(first, end, /*findLead=*/true);
-      const uint32_t leaders = hw::ballot(pick.leads != 0);
-      if (pick.leads != 0) targets[listed + countBefore(leaders)] = targetOn(call_.placement.rankOf(pick.slot));
+      const int rank = call_.placement.rankOf(pick.slot);
+      const bool visits = pick.leads != 0 && isActive(rank);
+      const uint32_t leaders = hw::ballot(visits);
+      if (visits) targets[listed + countBefore(leaders)] = targetOn(rank);
       listed += hw::countBits(leaders);
     }
     hw::syncWarp();
@@ -180,18 +207,31 @@ class BatchOrder {
     Lane::sync();
   }
 
-  // The bits of a column's weight. A packed row's has those of the columns that share it added, and may be any NaN but
-  // kSharesRow.
-  uint32_t weightOf(int index) const {
+  int shareEnd() const { return (share_.first + share_.tokens) * call_.map.topk; }
+
+  // A packed row's weight may be any NaN but kSharesRow.
+  uint32_t bitsOf(float weight) const {
+    return lesser(hw::bitCast<uint32_t>(weight), call_.map.packed ? kSharesRow - 1 : kSharesRow);
+  }
+  // Collective over the warp. This thread's pick of those of the share from `first`, with its own weight.
+  Pick weighedPickAt(int first) const {
+    const int end = lesser(first + stride(), shareEnd());
+    if (first >= end) return kNoPick;
+    const bool weighs = first + hw::thread() < end && call_.inputWeights.data != nullptr;
+    const float weight = weighs ? weightAt(call_.inputWeights, first + hw::thread()) : 0;
+    Pick pick = pickAt(first, end, /*findLead=*/true);
+    pick.weight = bitsOf(weight);
+    return pick;
+  }
+  // With those of the columns that share its row.
+  uint32_t mergedWeightOf(int index) const {
     if (call_.inputWeights.data == nullptr) return 0;
     float weight = weightAt(call_.inputWeights, index);
-    if (!call_.map.packed) return hw::bitCast<uint32_t>(weight);
-    const int end = *crowdedExperts() == 0 ? 0 : (call_.byTopk.divide(index) + 1) * call_.map.topk;
     LANEWAY_ROLLED
-    for (int later = index + 1; later < end; ++later) {
+    for (int later = index + 1; later < (call_.byTopk.divide(index) + 1) * call_.map.topk; ++later) {
       if (call_.ids[later] == call_.ids[index]) weight += weightAt(call_.inputWeights, later);
     }
-    return lesser(hw::bitCast<uint32_t>(weight), kSharesRow - 1);
+    return bitsOf(weight);
   }
 
   // The picks that a warp takes at a time: whole tokens if they fit, so that one vote finds the leads.
@@ -220,7 +260,7 @@ class BatchOrder {
     const int index = first + hw::thread();
     const int64_t id = index < end ? call_.ids[index] : -1;
     const int slot = slotOf(id, index);
-    if (id >= call_.placement.experts) failCall(call_, IncidentKind::kBadExpert, -1, id, call_.placement.experts);
+    if (id >= call_.placement.experts) spoil();
     const bool leads = !findLead || isFirstOfToken(first, slot, [&](int any) { return call_.placement.rankOf(any); });
     return slot < 0 ? kNoPick : Pick{static_cast<uint64_t>(slot), leads ? 1U : 0U, 0, 0};
   }
@@ -244,8 +284,12 @@ class BatchOrder {
     const int self = call_.peers.rank;
     const auto bits = hw::bitCast<uint64_t>(pick);
     if (isTagged(call_.tokens)) {
-      for (int rank = call_.placement.firstRank; rank < spec::kRanks; ++rank)
-        postNumber(taggedRegionOn(call_, rank, self) + call_.tagged.picks, index, bits);
+      const hw::Vector head = headWith(bits);
+      const uint64_t offset = taggedRegionAt(call_, self) + call_.tagged.picks + Place::headAt(index);
+      for (int rank = 0; rank < spec::kRanks; ++rank) {
+        if (call_.placement.hasExperts(rank))
+          hw::postWhole(reinterpret_cast<hw::Vector*>(exchange().controls[rank] + offset), head);
+      }
     } else {
       const uint64_t offset = regionOffset(call_, self) + picksOffset(call_, share_, share_.first) +
                               sizeof(Pick) * (index - share_.first * call_.map.topk);
@@ -265,6 +309,7 @@ class BatchOrder {
   int32_t* totals_;   // [key]
   int32_t* earlier_;  // [key]: picks before the next one of this share
   Replicas replicas_;
+  Pick nextPick_ = kNoPick;  // this thread's first of the share
 };
 
 }  // namespace laneway::ll

@@ -122,7 +122,7 @@ void postTile(const CombineCall& call, int home, int token, Span span, const Ret
   for (int index = 0; index < count; ++index) {
     const auto [row, column] = returns[index];
     char* record = taggedRecordOn(call, home, call.peers.rank, token, column);
-    postSpan(call.input, row, span, 1, [&](int /*copy*/) { return record; });
+    postSpan(call.input, row, span, record);
     if (carriesNumber(call, span) && leadsWarp())
       postNumber(record, call.numberOffset / kVectorBytes, hw::bitCast<uint32_t>(call.rowNumbers[row]));
   }
@@ -160,8 +160,8 @@ void sendTile(const CombineCall& call, int home, int token, Span span) {
 }
 
 template <class Records, bool kTagged>
-void sendTiles(const CombineCall& call) {
-  forEachTile<kTagged>(call.peers.rank, static_cast<int>(call.tiles), /*mayShare=*/!Records::kWhole,
+void sendTiles(const CombineCall& call, const Longest& longest) {
+  forEachTile<kTagged>(call.peers.rank, longest, call.allTiles, /*mayShare=*/!Records::kWhole,
                        [&](int home, const Share& share, int token, uint32_t tile) {
                          sendTile<Records, kTagged>(call, home, token, share.partOf(tile, call.tileBytes, call.rowBytes));
                        });
@@ -319,6 +319,7 @@ void receiveTagged(const CombineCall& call) {
   checkFlags(call);
   const Slices<kThreadsPerWarp * kVectorBytes> slices(call, /*mayShare=*/true);
   auto* terms = warpList<TaggedTerm>(call.map.topk);
+  hw::syncWarp();
   forEachJob(Queue::kOwnTokens, slices.count(), [&](int slice) {
     const int token = slices.token(slice);
     const Span span = slices.span(slice);
@@ -336,9 +337,11 @@ void receiveTagged(const CombineCall& call) {
 
 // Most homes have as many tokens as this one, so this is probably the part of the map that the first jobs read.
 void prefetchRows(const CombineCall& call) {
+  if (Lane::warp() != 1) return;
   const Share share = shareOf(call.tokens);
-  if (share.tokens != 0)
-    Lane::deal(spec::kRanks, [&](int home) { hw::prefetchLine(rowsOf(call.map, home, share.first)); });
+  if (share.tokens == 0) return;
+  warpFor(spec::kRanks, [&](int home) { hw::prefetchLine(rowsOf(call.map, home, share.first)); });
+  hw::prefetchLine(call.map.makers + share.first * call.map.topk);
 }
 
 // Collective over the lane. Opens the row map's batches, and returns false if the call cannot begin.
@@ -357,18 +360,28 @@ bool openRowMap(const CombineCall& call, const RowMapHeader& header) {
   return false;
 }
 
+// Collective over the lane.
+template <class Records>
+void send(const CombineCall& call) {
+  const Longest longest;
+  const auto batchFor = [](int home) { return exchange().batches[home]; };
+  const bool allTagged = kMayTag && longest.other < 0;
+  if (allTagged && Lane::warp() == kWarps - 1) announce(call, batchFor);
+  if constexpr (!Records::kWhole) sendTiles<Records, true>(call, longest);
+  if (allTagged) return;
+  sendTiles<Records, false>(call, longest);
+  postFlags(call, batchFor, [] {});
+}
+
 template <class Records>
 void combine(const CombineCall& call) {
-  prefetchRows(call);
   // All ranks must return the rows of the same dispatch.
   const RowMapHeader header = *call.map.header;
+  clearExchange();
+  prefetchRows(call);
   openExchange(call, header.dispatch);
   const bool begins = openRowMap(call, header);
-  if (begins && call.sends) {
-    if constexpr (!Records::kWhole) sendTiles<Records, true>(call);
-    sendTiles<Records, false>(call);
-    postFlags(call, [](int home) { return exchange().batches[home]; }, [] {});
-  }
+  if (begins && call.sends) send<Records>(call);
   if (begins && call.receives)
     !Records::kWhole && isTagged(call.tokens) ? receiveTagged<typename Records::Element>(call) : receive<Records>(call);
   // Nobody is to use a failed call unawares.

@@ -3,9 +3,9 @@
 // The record is pushed into the home's region on each receiver: with tags in a small batch, and otherwise behind a
 // flag. Only ranks that share a GPU leave it at home to be pulled. In a direct call the home writes the final row itself.
 // For another team the record is made at home and then put, to the relay or to each receiver.
-#include "jit_templates/ll/batch_order.cuh"
 #include "jit_templates/ll/layouts.cuh"
 #include "jit_templates/ll/move.cuh"
+#include "jit_templates/ll/tagged_rows.cuh"
 #include "jit_templates/rows/quantized.cuh"
 
 namespace laneway::ll {
@@ -16,14 +16,11 @@ struct Tile : Span {
   const Part& part;
 };
 
-// The tiles of the tokens come first, then those of the scales.
 Tile tileAt(const DispatchCall& call, const Share& share, uint32_t index) {
   const bool scales = index >= call.tokenPart.tiles;
   const Part& part = scales ? call.scalePart : call.tokenPart;
   return {share.partOf(index - (scales ? call.tokenPart.tiles : 0), part.tileBytes, part.rowBytes), part};
 }
-
-int tileCount(const DispatchCall& call) { return static_cast<int>(call.tokenPart.tiles + call.scalePart.tiles); }
 
 char* recordIn(const DispatchCall& call, char* region, int token, const Part& part) {
   return region + call.records + static_cast<uint64_t>(token) * call.recordBytes + part.recordOffset;
@@ -33,7 +30,8 @@ bool isDirect(const DispatchCall& call) {
   return !kAcrossTeams && !spec::kMasks && (call.tokenPart.window != nullptr || call.scalePart.window != nullptr);
 }
 
-bool needsReceivers(const DispatchCall& call, const Part& part) { return call.pushes || part.window != nullptr; }
+// Whether a row's targets follow from this rank's own picks, which the lane must then wait for.
+bool needsPicks(const DispatchCall& call) { return isDirect(call) || (kAcrossTeams && call.pushes); }
 
 // The picks of one of this rank's own tokens.
 const char* ownPicks(const DispatchCall& call, int token) {
@@ -55,10 +53,16 @@ bool comesFirst(const DispatchCall& call, const char* picks, int column, Alike a
 }
 
 // Collective over the warp. Lists where the token's row of the tile's part must go, if it has no tags.
-int listTargets(const DispatchCall& call, const Tile& tile, int token, char** targets) {
+int listTargets(const DispatchCall& call, const BatchOrder& order, const Tile& tile, int token, char** targets) {
   const int self = call.peers.rank;
   const Part& part = tile.part;
-  const bool staysHome = !needsReceivers(call, part);
+  if (call.pushes && !needsPicks(call)) {
+    return order.listVisits(token, targets, [&](int rank) {
+      bookStores(call, rank, tile.bytes);
+      return recordIn(call, regionOn(call, rank, self), token, part);
+    });
+  }
+  const bool staysHome = !call.pushes && part.window == nullptr;
   return warpCollect(targets, staysHome ? 1 : call.map.topk, [&](int column, char*& target) {
     target = recordIn(call, regionOn(call, self, self), token, part);
     if (staysHome) return true;
@@ -78,21 +82,6 @@ int listTargets(const DispatchCall& call, const Tile& tile, int token, char** ta
 
 bool isScales(const DispatchCall& call, const Tile& tile) { return &tile.part == &call.scalePart; }
 
-char* taggedRecordOn(const DispatchCall& call, int rank, int home, int token) {
-  return taggedRegionOn(call, rank, home) + call.tagged.records + token * call.tagged.recordBytes;
-}
-
-// Collective over the warp. Lists the token's tagged records, which are to get that many vectors and single bytes.
-int listTaggedRecords(const DispatchCall& call, const BatchOrder& order, int token, uint32_t vectorBytes,
-                      uint32_t singleBytes, char** records) {
-  const int copies = order.listVisits(token, records, [&](int rank) {
-    bookStores(call, rank, vectorBytes / kVectorBytes * (kVectorBytes + 4) + singleBytes * 4);
-    return taggedRecordOn(call, rank, call.peers.rank, token);
-  });
-  paceTagged();
-  return copies;
-}
-
 // Collective over the warp. Takes a tile from its record into the listed rows. The scales of a row that the kernel has
 // quantized are not whole vectors.
 template <bool kTagged>
@@ -100,7 +89,7 @@ void takeTile(const DispatchCall& call, int home, int token, const Tile& tile, c
               bool byVectors) {
   const Strided& output = tile.part.output;
   if constexpr (kTagged) {
-    const char* record = taggedRecordOn(call, call.peers.rank, home, token);
+    const char* record = exchange().controls[call.peers.rank] + taggedRecordAt(call, home, token);
     return byVectors && !isScales(call, tile)
                ? takeSpan(call, home, record, output, tile, rows, copies)
                : takeWords(call, home, record + call.tagged.scales, /*ofVectors=*/false, output, tile, rows, copies);
@@ -116,37 +105,29 @@ void takeTile(const DispatchCall& call, int home, int token, const Tile& tile, c
   pacer.await();
 }
 
-// The two kinds of rows. Each sends a tile, and receives one into the listed rows. Both are collective over the warp.
-
 template <class Send>
 void forOwnTiles(const DispatchCall& call, const Share& share, Send send) {
-  const int tiles = tileCount(call);
-  forEachJob(Queue::kOwnTokens, share.tokens * tiles,
-             [&](int job) { send(share.first + job / tiles, tileAt(call, share, job % tiles)); });
+  forEachJob(Queue::kOwnTokens, share.tokens * static_cast<int>(call.tiles.count), [&](uint32_t job) {
+    const uint32_t index = call.tiles.byCount.divide(job);
+    send(share.first + static_cast<int>(index), tileAt(call, share, job - index * call.tiles.count));
+  });
 }
 
+// The two kinds of rows. Each is made before the call's number is known, sends the lane's share, and receives a tile
+// into the listed rows. All of that is collective over the warp.
+
 struct Copied {
-  static void sendShare(const DispatchCall& call, const BatchOrder& order, const Share& share) {
-    if (isTagged(call.tokens)) {
-      forOwnTiles(call, share, [&](int token, const Tile& tile) { send<true>(call, order, token, tile); });
-    } else {
-      forOwnTiles(call, share, [&](int token, const Tile& tile) { send<false>(call, order, token, tile); });
-    }
-  }
-  template <bool kTagged>
-  static void send(const DispatchCall& call, const BatchOrder& order, int token, const Tile& tile) {
+  Copied(const DispatchCall& call, const BatchOrder& order) : tagged(call, order) {}
+  TaggedRows tagged;
+
+  void send(const DispatchCall& call, const BatchOrder& order) {
+    if (isTagged(call.tokens)) return tagged.send();
     char** targets = warpList<char*>(call.map.topk);
-    const Strided& input = tile.part.input;
-    if constexpr (!kTagged) {
-      return moveOut(
-          input, token, tile, listTargets(call, tile, token, targets),
+    forOwnTiles(call, order.share(), [&](int token, const Tile& tile) {
+      hw::syncWarp();
+      moveOut(
+          tile.part.input, token, tile, listTargets(call, order, tile, token, targets),
           [&](int copy) { return targets[copy] + tile.offset; }, hw::Use::kAgain);
-    }
-    const bool scales = isScales(call, tile);
-    const int copies = listTaggedRecords(call, order, token, scales ? 0 : tile.bytes, scales ? tile.bytes : 0, targets);
-    if (!scales) return postSpan(input, token, tile, copies, [&](int copy) { return targets[copy]; });
-    Sharer::alone().deal(copies, [&](int copy) {
-      postWords(input, token, tile, targets[copy] + call.tagged.scales, /*asVectors=*/false);
     });
   }
   template <bool kTagged>
@@ -158,24 +139,32 @@ struct Copied {
 
 // A tile's scales travel with it, since only its lane knows when they are there.
 struct Quantized {
+  Quantized(const DispatchCall& /*call*/, const BatchOrder& /*order*/) {}
+
   static Tile scalesOf(const DispatchCall& call, Span values) {
     const auto before = [&](uint32_t byte) {
       return byte == call.tokenPart.rowBytes ? call.scalePart.rowBytes : call.byValuesPerScale.divide(byte);
     };
     return {{before(values.offset), before(values.offset + values.bytes) - before(values.offset)}, call.scalePart};
   }
-  static void sendShare(const DispatchCall& call, const BatchOrder& order, const Share& share) {
-    forOwnTiles(call, share, [&](int token, const Tile& tile) { send(call, order, token, tile); });
+  static void send(const DispatchCall& call, const BatchOrder& order) {
+    forOwnTiles(call, order.share(), [&](int token, const Tile& tile) { sendTile(call, order, token, tile); });
   }
   // Values have tags only in the formats whose units are whole vectors.
-  static void send(const DispatchCall& call, const BatchOrder& order, int token, const Tile& tile) {
+  static void sendTile(const DispatchCall& call, const BatchOrder& order, int token, const Tile& tile) {
     const Tile scales = scalesOf(call, tile);
     const bool tagged = isTagged(call.tokens);
     char** targets = warpList<char*>(call.map.topk);
     char** scaleTargets = targets + call.map.topk;
-    const int copies = tagged ? listTaggedRecords(call, order, token, tile.bytes, scales.bytes, targets)
-                              : listTargets(call, tile, token, targets);
-    const int scaleCopies = tagged ? copies : listTargets(call, scales, token, scaleTargets);
+    const auto taggedRecordOn = [&](int rank) {
+      bookStores(call, rank, bytesWithTags(tile.bytes, scales.bytes));
+      return exchange().controls[rank] + taggedRecordAt(call, call.peers.rank, token);
+    };
+    hw::syncWarp();
+    const int copies = tagged ? order.listVisits(token, targets, taggedRecordOn)
+                              : listTargets(call, order, tile, token, targets);
+    const int scaleCopies = tagged ? copies : listTargets(call, order, scales, token, scaleTargets);
+    if (tagged) paceTagged();
     const auto storeValues = [&]<class Unit>(uint32_t offset, const Unit& unit) {
       if constexpr (sizeof(Unit) == kVectorBytes) {
         const auto post = [&](int copy) { postVector(Place::ofByte(targets[copy], tile.offset + offset), hw::bitCast<hw::Vector>(unit)); };
@@ -198,17 +187,8 @@ struct Quantized {
   }
 };
 
-// Starts the loads that would otherwise follow each other: the ids, and this lane's first weights and tokens.
-void prefetchInputs(const DispatchCall& call, Share share) {
-  const int column = Lane::thread();
-  constexpr int kIdsPerSector = 4;
-  Lane::deal(divideUp(call.tokens * call.map.topk, kIdsPerSector),
-             [&](int sector) { hw::prefetchLine(call.ids.address(sector * kIdsPerSector)); });
-  if (column < share.tokens * call.map.topk && call.inputWeights.data != nullptr) {
-    const int index = share.first * call.map.topk + column;
-    hw::prefetchLine(static_cast<const char*>(call.inputWeights.data) + index * (call.inputWeights.narrow ? 2 : 4));
-  }
-  if constexpr (spec::kTables) prefetchTable(call.table, call.placement);
+// Starts the loads of this lane's first tokens, which would otherwise follow those of the ids.
+void prefetchTokens(const DispatchCall& call, const Share& share) {
   const Strided& input = call.tokenPart.input;
   if (!leadsWarp() || Lane::warp() >= share.tokens || share.index() != 0 || !input.movesByVectors()) return;
   hw::prefetch(input.denseRow(share.first + Lane::warp()), lesser(input.rowBytes, 4 * kLargestTile), hw::Use::kAgain);
@@ -236,55 +216,53 @@ void putRecords(const DispatchCall& call, const Share& share) {
   });
 }
 
-// Collective over the lane. Returns false if the group has failed.
+// Collective over the lane, once it has opened the exchange. Returns false if the group has failed.
 template <class Rows>
-bool send(const DispatchCall& call, const BatchOrder& order) {
-  const bool tagged = isTagged(call.tokens);
-  // The first warps have tiles to send, and the last ones picks.
-  const bool isClerk = Lane::warp() == kWarps / 2;
-  if (isDirect(call)) greet(call);
-  // A paced warp would hold up the others at the barrier.
-  if (tagged && isClerk && !spec::kPaced) announceBatch(call, call.tokens);
+bool send(const DispatchCall& call, BatchOrder& order) {
+  prefetchTokens(call, order.share());
+  order.readTable();
+  Rows rows(call, order);
   order.count();
-  if (isSpoiled()) return false;
+  Lane::sync();
+  if (exchange().failedAtEntry || !order.settle()) return false;
+  const bool tagged = isTagged(call.tokens);
+  const auto batchFor = [&](int /*rank*/) { return call.tokens; };
+  if (isDirect(call)) greet(call);
+  if (tagged && Lane::warp() == kWarps - 1) announce(call, batchFor);
   order.sendPicks();
-  if (tagged && isClerk && spec::kPaced) {
-    paceTagged();
-    announceBatch(call, call.tokens);
-  }
-  if (isClerk) order.sendCounts();
-  if (!tagged && (needsReceivers(call, call.tokenPart) || needsReceivers(call, call.scalePart))) Lane::sync();
+  if (Lane::warp() == kWarps - 3) order.sendCounts();
+  if (needsPicks(call)) Lane::sync();
   if (isDirect(call)) {
     awaitGreetings(call);
     if (isSpoiled()) return false;
   }
-  const Share share = shareOf(call.tokens);
-  Rows::sendShare(call, order, share);
-  if constexpr (kAcrossTeams) putRecords(call, share);
-  if (!tagged) postFlags(call, [&](int /*rank*/) { return call.tokens; }, [&] { order.sendAcross(); });
+  rows.send(call, order);
+  if constexpr (kAcrossTeams) putRecords(call, order.share());
+  if (!tagged) postFlags(call, batchFor, [&] { order.sendAcross(); });
   return true;
 }
 
+// A token's last tile is its shortest, so that one also describes its rows.
 template <class Rows, bool kTagged>
 void receiveTile(const DispatchCall& call, int home, const Share& share, int token, uint32_t index) {
-  const bool describes = index == 0 && share.index() == 0;
   int32_t* rows = warpList<int32_t>(call.map.topk);
   Pick* kept = warpList<Pick>(call.map.topk) + call.map.topk;
+  const Tile tile = tileAt(call, share, index);
   const int copies = warpCollect(rows, call.map.topk, [&](int column, int32_t& row) {
-    const Pick pick = kept[column] = pickFrom<kTagged>(call, home, share, token, column);
-    row = rowOf(call, home, pick);
-    if (describes) notePick(call, home, token, column, pick, row);
+    row = rowOf(call, home, kept[column] = pickFrom<kTagged>(call, home, share, token, column));
     return row >= 0;
   });
-  if (copies == 0) return;
-  Rows::template receive<kTagged>(call, home, token, tileAt(call, share, index), rows, copies);
-  if (!describes || call.map.expertMajor) return;
-  warpFor(call.map.topk, [&](int column) { describeRow(call, rows[0], column, kept[column]); });
+  if (copies != 0) Rows::template receive<kTagged>(call, home, token, tile, rows, copies);
+  if (index + 1 != call.tiles.count || share.index() + 1 != 1U << share.shareBits) return;
+  warpFor(call.map.topk, [&](int column) {
+    notePick(call, home, token, column, kept[column], rowOf(call, home, kept[column]));
+    if (copies != 0 && !call.map.expertMajor) describeRow(call, rows[0], column, kept[column]);
+  });
 }
 
 template <class Rows, bool kTagged>
-void receiveTiles(const DispatchCall& call) {
-  forEachTile<kTagged>(call.peers.rank, tileCount(call), /*mayShare=*/true,
+void receiveTiles(const DispatchCall& call, const Longest& longest) {
+  forEachTile<kTagged>(call.peers.rank, longest, call.tiles, /*mayShare=*/true,
                        [&](int home, const Share& share, int token, uint32_t tile) {
                          receiveTile<Rows, kTagged>(call, home, share, token, tile);
                        });
@@ -310,8 +288,9 @@ void receive(const DispatchCall& call) {
   }
   if (!call.placement.hasExperts(self)) return;
   if (call.map.expertMajor) placeHomes(call);
-  receiveTiles<Rows, true>(call);
-  receiveTiles<Rows, false>(call);
+  const Longest longest;
+  receiveTiles<Rows, true>(call, longest);
+  receiveTiles<Rows, false>(call, longest);
   if (!call.map.expertMajor) closeBlocks(call);
   if (call.map.packed && Lane::isLast()) countSources(call);
   // It may spoil the call, so it follows the last barrier that warps reach only while that is sound.
@@ -329,12 +308,14 @@ uint32_t windowsDigest(const DispatchCall& call) {
 
 template <class Rows>
 void moveRows(const DispatchCall& call) {
-  if (call.sends) prefetchInputs(call, shareOf(call.tokens));
+  if constexpr (spec::kTables) prefetchTable(call.table, call.placement);
+  clearExchange();
+  BatchOrder order(call);
+  Lane::sync();
   openExchange(call, windowsDigest(call));
   if (isDirect(call) && Lane::warp() == kWarps - 2 && leadsWarp()) beginWriting(call.peers);
-  const BatchOrder order(call);
-  Lane::sync();
-  const bool sent = !exchange().failedAtEntry && (!call.sends || send<Rows>(call, order));
+  if (!call.sends) Lane::sync();
+  const bool sent = call.sends ? send<Rows>(call, order) : !exchange().failedAtEntry;
   if (sent && call.receives && awaitFlags(call)) receive<Rows>(call);
   closeExchange(call, /*writer=*/isDirect(call), [&] { clearOutputs(call); });
 }

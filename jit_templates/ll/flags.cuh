@@ -55,7 +55,7 @@ inline void numberCall(const ExchangeCall& call, uint32_t salt) {
   exchange().salt = salt;
   exchange().signature = (call.signature + salt) << call.batchBits;
   exchange().failedAtEntry = !healthy;
-  exchange().spoiled = exchange().lost = exchange().pulsedAt = 0;
+  exchange().lost = exchange().pulsedAt = 0;
   for (int32_t& job : exchange().nextJobs) job = kWarps;
 }
 
@@ -76,7 +76,8 @@ inline void awaitFlag(const ExchangeCall& call, int sender, int lane, bool greet
     return meter(suffices, [&] { return suspectFor(call, sender) != sender; }) || isGivenUp(call, sender);
   });
   if (came && (flag & ~uint64_t{batchMask(call)}) == flagValue(exchange().call, exchange().signature)) {
-    if (lane == Lane::number()) exchange().batches[sender] = batchIn(call, flag);
+    // A combine needs them only to learn who has masked it, and its other warps may still be reading those it sends to.
+    if (lane == Lane::number() && (spec::kMasks || call.operation == Operation::kDispatch)) exchange().batches[sender] = batchIn(call, flag);
   } else if (spec::kMasks && !hasFailed(call.peers)) {
     hw::setBits(&exchange().late[sender], 1);
   } else {
@@ -101,17 +102,23 @@ inline void relayFlag(const ExchangeCall& call, int sender) {
 
 // The rest is collective over the lane, and in the order of a call.
 
-// The lane must synchronize before the next step. `salt` must be equal on all ranks, as the signature must.
+// No thread may spoil the call before the lane has synchronized after this.
+inline void clearExchange() {
+  if (Lane::thread() == 0) exchange().spoiled = 0;
+  startPacing();
+}
+
+// The lane must synchronize before it sends or receives. Only the last warp waits for the call's number, so the others
+// can prepare their work meanwhile. `salt` must be equal on all ranks, as the signature must.
 inline void openExchange(const ExchangeCall& call, uint32_t salt) {
-  Lane::deal(spec::kRanks, [&](int rank) {
+  if (Lane::warp() == kWarps - 1) return numberCall(call, salt);
+  warpFor(Lane::warp() == kWarps / 2 ? spec::kRanks : 0, [&](int rank) {
     const int place = placeOf(seatOf(call.peers, rank));
     exchange().controls[rank] = hw::peerWindow(call.peers, place);
     exchange().inboxes[rank] = hw::windowOn(call.inbox.window, place);
     if (spec::kMasks) exchange().active[rank] = isActiveNow(call.peers, rank);
     exchange().late[rank] = 0;
   });
-  startPacing();
-  if (Lane::warp() == kWarps - 1) numberCall(call, salt);
 }
 
 // A rank's output may be written once it has begun the call with the same signature, which covers where the output
@@ -129,9 +136,12 @@ inline void awaitGreetings(const ExchangeCall& call) {
   Lane::sync();
 }
 
-// Collective over one warp, in place of `postFlags` for a dispatch with tags. It may go ahead of all rows.
-inline void announceBatch(const ExchangeCall& call, int32_t batch) {
-  warpFor(spec::kRanks, [&](int rank) { hw::postCredit(flagOn(call, rank, call.peers.rank), flagOf(call, batch)); });
+// Collective over one warp, in place of `postFlags` if all that the lane sends has tags. It may go ahead of the rows.
+template <class BatchFor>
+void announce(const ExchangeCall& call, BatchFor batchFor) {
+  paceTagged();
+  warpFor(spec::kRanks,
+          [&](int rank) { hw::postCredit(flagOn(call, rank, call.peers.rank), flagOf(call, batchFor(rank))); });
 }
 
 // Says to each active rank that all which the lane has written is there, and passes it `batchFor(rank)`. Across teams
@@ -168,8 +178,6 @@ void postFlags(const ExchangeCall& call, BatchFor batchFor, SendRest sendRest) {
 
 // In place of `awaitFlags`, for a combine with tags. Only the last warp waits, while the others take the rows.
 inline void checkFlags(const ExchangeCall& call) {
-  // Other threads then write the batches than `postFlags` read them with.
-  spec::kRanks > hw::kWarpWidth ? Lane::sync() : hw::syncWarp();
   if (Lane::warp() != kWarps - 1) return;
   warpFor(spec::kRanks, [&](int sender) { awaitFlag(call, sender, Lane::number()); });
   hw::syncWarp();

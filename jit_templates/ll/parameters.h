@@ -46,6 +46,13 @@ struct InboxLayout {
   uint32_t banks;  // kCallBanks, or half as many, which allow only one call in flight
 };
 
+// Of each token.
+struct Tiles {
+  uint32_t count;
+  Divisor byCount;
+  static constexpr Tiles of(uint32_t count) { return {count, Divisor::of(count)}; }
+};
+
 // What dispatch and combine have in common. One kernel may do both halves of a call, or each may have its own.
 struct ExchangeCall {
   Peers peers;
@@ -129,6 +136,7 @@ struct SlotCounter {
 
 struct DispatchCall : ExchangeCall, RegionLayout {
   TaggedRegion tagged;
+  Tiles tiles;  // those of the tokens come first, then those of the scales
   RowMap map;
   Part tokenPart;
   Part scalePart;  // it has no tiles if the kernel makes it, since the scales then travel with their values
@@ -164,6 +172,7 @@ struct CombinePlan : Cut {
 };
 
 struct CombineCall : ExchangeCall, CombinePlan {
+  Tiles allTiles;
   RowMap map;
   Strided input;
   const float* rowScales;  // the caller's scale of each row, or null

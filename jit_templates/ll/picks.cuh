@@ -44,8 +44,12 @@ inline Pick loadPick(const char* picks, int column) {
 }
 
 // With tags, all lanes read one copy of the counts and the picks.
+inline uint64_t taggedRegionAt(const DispatchCall& call, int home) { return tagBankAt(call) + home * call.tagged.bytes; }
 inline char* taggedRegionOn(const DispatchCall& call, int rank, int home) {
-  return tagBankOn(call, rank) + home * call.tagged.bytes;
+  return exchange().controls[rank] + taggedRegionAt(call, home);
+}
+inline uint64_t taggedRecordAt(const DispatchCall& call, int home, int token) {
+  return taggedRegionAt(call, home) + call.tagged.records + token * call.tagged.recordBytes;
 }
 
 // Both wait if the home's batch has tags, and give nothing if the group then fails.

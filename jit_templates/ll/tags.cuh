@@ -24,9 +24,11 @@ constexpr bool sweeps(uint32_t call) { return (call & kTagMask) < kTagBanks; }
 // Whether the rows of a home with this batch have tags, on their way out and back.
 inline bool isTagged(int32_t batch) { return kMayTag && batch <= exchange().taggedTokens; }
 
-inline char* tagBankOn(const ExchangeCall& call, int rank) {
-  return exchange().controls[rank] + call.control.tags + exchange().call % kTagBanks * call.control.tagBankBytes;
+// The offset in the group's window of this call's bank.
+inline uint64_t tagBankAt(const ExchangeCall& call) {
+  return call.control.tags + exchange().call % kTagBanks * call.control.tagBankBytes;
 }
+inline char* tagBankOn(const ExchangeCall& call, int rank) { return exchange().controls[rank] + tagBankAt(call); }
 
 // Collective over the lane, before its flags.
 inline void sweepTags(const ExchangeCall& call) {
@@ -42,6 +44,10 @@ class Place {
   Place(const char* record, uint32_t index)
       : block_(const_cast<char*>(record) + index / kHeadsInBlock * kTagBlockBytes), index_(index % kHeadsInBlock) {}
   static Place ofByte(const char* record, uint32_t offset) { return {record, offset / kVectorBytes}; }
+  // The offset of a head in its record.
+  static uint32_t headAt(uint32_t index) {
+    return index / kHeadsInBlock * kTagBlockBytes + index % kHeadsInBlock * kVectorBytes;
+  }
 
   // That of the same thread when the warp has gone on by whole passes, which is a constant distance.
   Place after(uint32_t passes) const { return {block_, index_ + passes * hw::kWarpWidth}; }
@@ -61,9 +67,11 @@ inline void postVector(Place place, const hw::Vector& vector, uint32_t own = tag
   hw::postWhole(place.tail(), last << 16 | own);
 }
 // A number takes a head.
+inline hw::Vector headWith(uint64_t number) {
+  return {{static_cast<uint32_t>(number), static_cast<uint32_t>(number >> 32), 0, tag()}};
+}
 inline void postNumber(char* record, uint32_t index, uint64_t number) {
-  hw::postWhole(Place(record, index).head(),
-                hw::Vector{{static_cast<uint32_t>(number), static_cast<uint32_t>(number >> 32), 0, tag()}});
+  hw::postWhole(Place(record, index).head(), headWith(number));
 }
 // Each byte takes a tail, so that its reader may use words of another size.
 template <class Word>
@@ -177,30 +185,26 @@ inline LANEWAY_APART void postWords(const Strided& input, int row, Span span, ch
   });
 }
 
-// Posts a span of a row of the caller's to the records `to(0)` to `to(copies - 1)`.
-template <class To>
-void postSpan(const Strided& input, int row, Span span, int copies, To to) {
-  if (!input.movesByVectors())
-    return Sharer::alone().deal(copies, [&](int copy) { postWords(input, row, span, to(copy), /*asVectors=*/true); });
+// Posts a span of a row of the caller's to a record.
+inline void postSpan(const Strided& input, int row, Span span, char* record) {
+  if (!input.movesByVectors()) return postWords(input, row, span, record, /*asVectors=*/true);
   constexpr uint32_t kStride = hw::kWarpWidth * kVectorBytes;
   const uint32_t end = span.offset + span.bytes;
   const uint32_t own = tag();
   LANEWAY_ROLLED
   for (uint32_t at = span.offset + hw::thread() * kVectorBytes; at < end; at += kTaggedVectors * kStride) {
+    const char* from = input.denseRow(row) + at;
     hw::Vector held[kTaggedVectors] = {};
     LANEWAY_UNROLL
     for (int vector = 0; vector < kTaggedVectors; ++vector) {
       if (at + vector * kStride >= end) break;
-      held[vector] = hw::loadVector(input.denseRow(row) + at + vector * kStride, hw::Use::kOnce);
+      held[vector] = hw::loadVector(from + vector * kStride, hw::Use::kOnce);
     }
-    LANEWAY_ROLLED
-    for (int copy = 0; copy < copies; ++copy) {
-      const Place place = Place::ofByte(to(copy), at);
-      LANEWAY_UNROLL
-      for (int vector = 0; vector < kTaggedVectors; ++vector) {
-        if (at + vector * kStride >= end) break;
-        postVector(place.after(vector), held[vector], own);
-      }
+    const Place place = Place::ofByte(record, at);
+    LANEWAY_UNROLL
+    for (int vector = 0; vector < kTaggedVectors; ++vector) {
+      if (at + vector * kStride >= end) break;
+      postVector(place.after(vector), held[vector], own);
     }
   }
 }
