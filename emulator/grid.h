@@ -115,7 +115,7 @@ class Grid {
   std::vector<Thread*> ready_;   // run in this round, last first
   std::vector<Thread*> paused_;  // run in the next
   Thread* running_ = nullptr;
-  std::vector<std::vector<HeldStore>> heldStores_;  // [block]
+  std::vector<std::vector<HeldStore>> heldStores_;      // [block]
   std::vector<std::vector<HeldStore>> driftingStores_;  // [block]
   std::vector<size_t> finishedInBlock_;
   int startedBlocks_ = 0;

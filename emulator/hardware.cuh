@@ -200,9 +200,9 @@ inline void fenceGlobalProxy() {}
 // The word holds the rounds above the bytes that the latest still lacks.
 inline void initLoads(uint64_t* loaded) { *loaded = 0; }
 inline void expectLoads(uint64_t* loaded, uint32_t bytes) { tally(loaded, uint64_t{1} << 32 | bytes); }
-inline void bulkLoad(char* slot, const char* from, uint32_t bytes, uint64_t* loaded, Use /*use*/) {
+inline void bulkLoad(char* tray, const char* from, uint32_t bytes, uint64_t* loaded, Use /*use*/) {
   tally(loaded, -uint64_t{bytes});
-  emulator::bulkLoad(slot, from, bytes);
+  emulator::bulkLoad(tray, from, bytes);
 }
 inline void awaitLoads(const uint64_t* loaded, uint32_t earlierRounds) {
   syncWarp();
@@ -212,7 +212,7 @@ inline void awaitLoads(const uint64_t* loaded, uint32_t earlierRounds) {
   emulator::finishLoads();
   syncWarp();
 }
-inline void bulkStore(char* to, const char* slot, uint32_t bytes, Use /*use*/) { emulator::bulkStore(to, slot, bytes); }
+inline void bulkStore(char* to, const char* tray, uint32_t bytes, Use /*use*/) { emulator::bulkStore(to, tray, bytes); }
 inline void awaitStoresRead() { emulator::finishStoreReads(); }
 inline void awaitStoresLanded() { emulator::finishStores(); }
 

@@ -51,9 +51,9 @@ Memory locate(const void* at, size_t bytes, size_t alignment, Access access) {
   Grid::current().refuse(formatted("an access of {} bytes is outside every window and allocation", bytes));
 }
 
-void checkSlot(const char* slot, uint32_t bytes) {
-  if (bytes == 0 || reinterpret_cast<uintptr_t>(slot) % kVectorBytes != 0 ||
-      !Grid::current().holdsInSharedMemory({slot, bytes})) {
+void checkTray(const char* tray, uint32_t bytes) {
+  if (bytes == 0 || reinterpret_cast<uintptr_t>(tray) % kVectorBytes != 0 ||
+      !Grid::current().holdsInSharedMemory({tray, bytes})) {
     refuse("a bulk copy is empty, misaligned or outside shared memory");
   }
 }
@@ -133,22 +133,22 @@ char* useWindow(const void* window, int place) {
 
 uint64_t windowNumber(const void* window) { return static_cast<const Window*>(window)->number; }
 
-void bulkLoad(char* slot, const char* from, uint32_t bytes) {
+void bulkLoad(char* tray, const char* from, uint32_t bytes) {
   Grid& grid = Grid::current();
-  checkSlot(slot, bytes);
+  checkTray(tray, bytes);
   checkAccess(from, bytes, kVectorBytes, Access::kLoad);
-  PendingCopy copy{slot, from, bytes, {}};
+  PendingCopy copy{tray, from, bytes, {}};
   if (grid.oneIn(2)) return land(copy);
   grid.self().loads.push_back(std::move(copy));
 }
 
 void finishLoads() { finish(Grid::current().self().loads); }
 
-void bulkStore(char* to, const char* slot, uint32_t bytes) {
+void bulkStore(char* to, const char* tray, uint32_t bytes) {
   Grid& grid = Grid::current();
-  checkSlot(slot, bytes);
+  checkTray(tray, bytes);
   checkAccess(to, bytes, kVectorBytes, Access::kStore);
-  PendingCopy copy{to, slot, bytes, {}};
+  PendingCopy copy{to, tray, bytes, {}};
   if (grid.oneIn(4)) return land(copy);
   grid.self().stores.push_back(std::move(copy));
 }

@@ -51,9 +51,9 @@ char* useWindow(const void* window, int place);
 uint64_t windowNumber(const void* window);
 
 // A copy takes effect at any moment from its issue to the wait that covers it.
-void bulkLoad(char* slot, const char* from, uint32_t bytes);
+void bulkLoad(char* tray, const char* from, uint32_t bytes);
 void finishLoads();
-void bulkStore(char* to, const char* slot, uint32_t bytes);
+void bulkStore(char* to, const char* tray, uint32_t bytes);
 void finishStoreReads();
 void finishStores();
 

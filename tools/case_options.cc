@@ -92,8 +92,8 @@ Case completed(Case chosen, const CaseOptions& options, bool emulated) {
   shape.packed = options.layout == "packed";
   setPlacement(shape, options);
   shape.packedScales = shape.quantization == LANEWAY_QUANT_FP8_BLOCK128_UE8M0;
-  require(options.layout != (shape.lowLatency ? "flat" : "rank-major") && (shape.lowLatency || !shape.packed), "--algorithm {} has no {} layout.",
-          options.algorithm, options.layout);
+  require(options.layout != (shape.lowLatency ? "flat" : "rank-major") && (shape.lowLatency || !shape.packed),
+          "--algorithm {} has no {} layout.", options.algorithm, options.layout);
   const int usualTokens = shape.lowLatency ? 128 : 4096;
   if (chosen.tokens == 0) chosen.tokens = emulated ? 64 : usualTokens;
   shape.tokens = std::max(shape.tokens, chosen.tokens);

@@ -52,7 +52,7 @@ Bounds dispatchBounds(const ht::PipePlan& pipe, const Work& work, double tripUs)
   const double record = pipe.tiling.recordBytes;
   return {.ports = portUs((1 + work.rows) * record, (1 + work.remote) * record),
           .producers = kStageUs / pipe.crew.producers,
-          .consumers = work.remote * (kPullUs + tripUs) / (pipe.crew.consumers * pipe.slots.bundle),
+          .consumers = work.remote * (kPullUs + tripUs) / (pipe.crew.consumers * pipe.trays.bundle),
           .ring = (kCycleUs + 2 * tripUs) / pipe.ring.depth};
 }
 
@@ -63,7 +63,7 @@ Bounds combineBounds(const ht::PipePlan& pipe, const Work& work, double tripUs) 
   const double record = pipe.tiling.tileBytes;
   // For each row of a term but the first. A bundle does not share this time.
   const double addUs = 2.3 + record / 6000;
-  const double pushing = work.jobs * (kPushUs + tripUs) / pipe.slots.bundle + (work.rows - work.arrivals) * addUs;
+  const double pushing = work.jobs * (kPushUs + tripUs) / pipe.trays.bundle + (work.rows - work.arrivals) * addUs;
   return {.ports = portUs((1 + work.remote) * record, (work.rows + work.arrivals) * record),
           .producers = pushing / pipe.crew.producers,
           .consumers = kPassUs * (1 + record / kPassBytes) / pipe.crew.consumers,

@@ -100,7 +100,8 @@ LinkBytes lowLatencyDispatch(const Case& chosen, const GroupConfig& config, cons
   const ll::DispatchPlan plan = ll::planDispatch(config, handleShapeOf(chosen), rows);
   const double row = rows.bytes + rows.scaleBytes;
   const double record = plan.scales.recordOffset + rows.scaleBytes;
-  const int words = ll::countWords(chosen.shape.expertMajor ? config.localExperts() : 1, chosen.shape.packed, config.tables);
+  const int words =
+      ll::countWords(chosen.shape.expertMajor ? config.localExperts() : 1, chosen.shape.packed, config.tables);
   if (!chosen.sendOnly && !chosen.window && chosen.tokens <= plan.taggedTokens) {
     const double numbers = 1.0 * kVectorBytes * (chosen.tokens * chosen.shape.topk + words);
     return {(config.teamSize - 1) * numbers + visits.teammates * (withTags(rows.bytes) + 4.0 * rows.scaleBytes)};

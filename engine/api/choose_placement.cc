@@ -24,7 +24,8 @@ void checkSizes(int experts, int ranks, int spareSlots, int minReplicas) {
   require(minReplicas == 1 || minReplicas == 2, "min_replicas is {}, but it must be 1 or 2.", minReplicas);
   const int slots = ranks * (divideUp(experts, ranks) + spareSlots);
   require(minReplicas == 1 || (ranks > 1 && slots >= 2 * experts),
-          "min_replicas is 2, which needs 2 ranks and {} slots, but there are {} ranks and {} slots.", 2 * experts, ranks, slots);
+          "min_replicas is 2, which needs 2 ranks and {} slots, but there are {} ranks and {} slots.", 2 * experts,
+          ranks, slots);
 }
 
 std::vector<int64_t> tokensOfEachExpert(const int64_t* tokens, const int32_t* ids, size_t count, int experts) {
@@ -58,6 +59,8 @@ ncclResult_t lanewayChoosePlacement(const int64_t* tokens, const int32_t* expert
   return guarded(__func__, [&] {
     checkSizes(num_experts, ranks, spare_slots, min_replicas);
     required(table, "table");
-    std::ranges::copy(chooseTable(tokensOfEachExpert(tokens, experts, count, num_experts), ranks, spare_slots, min_replicas == 2), table);
+    std::ranges::copy(
+        chooseTable(tokensOfEachExpert(tokens, experts, count, num_experts), ranks, spare_slots, min_replicas == 2),
+        table);
   });
 }

@@ -64,7 +64,10 @@ HandleShape resolveHandleShape(const GroupConfig& group, const ncclEpLayout_t& l
   require(std::has_single_bit(alignment) && alignment <= largest,
           "dispatch_output_per_expert_alignment is {}, but it must be a power of two, at most the limit of {}.",
           alignment, std::bit_floor(largest));
-  return {.expertMajor = expertMajor, .topk = static_cast<int>(topk), .alignment = static_cast<int>(alignment), .packed = packed};
+  return {.expertMajor = expertMajor,
+          .topk = static_cast<int>(topk),
+          .alignment = static_cast<int>(alignment),
+          .packed = packed};
 }
 
 // The row map does not depend on the ids' dtype, so that is only checked.

@@ -12,7 +12,8 @@ namespace laneway {
 //
 // - No rank has an expert twice, so the slots beyond a rank's E-th stay empty.
 // - The experts' first replicas balance the ranks by themselves, and each rank has as many as it has without a table.
-// - With `twiceEach`, which needs 2E slots and 2 ranks, every expert is on two ranks. Without it, only spare slots bring
+// - With `twiceEach`, which needs 2E slots and 2 ranks, every expert is on two ranks. Without it, only spare slots
+// bring
 //   replicas.
 std::vector<int32_t> chooseTable(std::span<const int64_t> tokens, int ranks, int spareSlots, bool twiceEach);
 

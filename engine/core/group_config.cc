@@ -117,7 +117,8 @@ void resolveCapacity(const ncclEpGroupConfig_t& given, GroupConfig& config) {
           config.maxTokens);
 }
 
-// A push moves while late ranks are still on their way, and saves a round trip. Without a link it is only a second copy.
+// A push moves while late ranks are still on their way, and saves a round trip. Without a link it is only a second
+// copy.
 void resolvePaths(Settings& settings, GroupConfig& config) {
   config.pushes = settings.flag("LANEWAY_PUSH", !config.link.sharedGpu);
   if (const auto tokens = settings.number("LANEWAY_TAGGED_TOKENS", 0, kMaxLowLatencyTokens, "the link model's choice"))

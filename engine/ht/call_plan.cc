@@ -85,7 +85,7 @@ Crew dispatchCrew(const Plan& group, const CallShape& shape) {
   return {.producers = stagers, .consumers = workers - stagers, .gateways = group.gateways};
 }
 
-// The least that a slot needs for a sum of that many terms: a line of each, and their list.
+// The least that a tray needs for a sum of that many terms: a line of each, and their list.
 uint32_t leastSumBytes(uint32_t terms) { return terms * kLineBytes + listBytesFor<WeightedRow>(terms); }
 bool hasTermPerColumn(const GroupConfig& config, const CallShape& shape) {
   return config.invariant && shape.expertMajor;
@@ -139,7 +139,7 @@ uint32_t longestTile(const GroupConfig& config, const PipeLayout& layout, const 
 struct Pushers {
   int count;
   Tiling tiling;
-  Slots slots;
+  Trays trays;
 };
 
 // Whole rows beat more pushers, down to half of those wanted.
@@ -149,9 +149,9 @@ Pushers fitPushers(const GroupConfig& config, const CallShape& shape, const Load
   const uint32_t terms = rowsPerTerm(config, shape);
   const uint32_t listBytes = listBytesFor<WeightedRow>(terms);
   const auto spareFor = [&](uint32_t tile) { return quantized ? recordBytesOf(shape.rows.format, tile) : 0; };
-  const auto slotFor = [&](uint32_t tile) { return std::max(tile, terms * kLineBytes) + spareFor(tile) + listBytes; };
+  const auto trayFor = [&](uint32_t tile) { return std::max(tile, terms * kLineBytes) + spareFor(tile) + listBytes; };
   uint32_t tile = longest;
-  const auto fitting = [&](uint32_t bytes) { return static_cast<int>(room / slotFor(bytes)); };
+  const auto fitting = [&](uint32_t bytes) { return static_cast<int>(room / trayFor(bytes)); };
   int count = std::min({wanted, std::max(fitting(tile), divideUp(wanted, 2)), fitting(kLineBytes)});
   while (fitting(tile) < count) tile -= kLineBytes;
   // Pushers that only copy do as well with twice the bundle, which leaves more warps to reduce.
@@ -173,16 +173,16 @@ Slicing slicingFor(const GroupConfig& config, const PipePlan& pipe, uint32_t lan
   return {bytes, count, Divisor::of(count)};
 }
 
-// All workers have a slot, and since no load passes through L1 the slots take all of the room. Long tiles are fastest,
+// All workers have a tray, and since no load passes through L1 the trays take all of the room. Long tiles are fastest,
 // but a small batch needs shorter ones to have work for every warp.
 void addDirect(const GroupConfig& config, const CallShape& shape, int laneTokens, CombinePlan& plan) {
-  const uint32_t tilesInSlot = laneTokens < 2 * plan.pipe.crew.workers() ? 3 : 1;
+  const uint32_t tilesInTray = laneTokens < 2 * plan.pipe.crew.workers() ? 3 : 1;
   const uint32_t terms = termsOf(config, shape);
   const uint32_t workers = std::min<uint32_t>(plan.pipe.crew.workers(), sharedRoom(config) / leastSumBytes(terms));
   const uint32_t bytes = roundDown(sharedRoom(config) / workers, kLineBytes);
   const uint32_t rowsBytes = bytes - listBytesFor<WeightedRow>(terms);
-  plan.sums.directTiling = cutRows(shape.rows, 0, std::max(rowsBytes / tilesInSlot, kLineBytes));
-  plan.sums.directSlots = {rowsBytes, rowsBytes, bytes, 1};
+  plan.sums.directTiling = cutRows(shape.rows, 0, std::max(rowsBytes / tilesInTray, kLineBytes));
+  plan.sums.directTrays = {rowsBytes, rowsBytes, bytes, 1};
   plan.sums.directWorkers = static_cast<int32_t>(workers);
   plan.sharedBytes = std::max<size_t>(plan.sharedBytes, sharedStateBytes(config.ranks) + workers * bytes);
 }
@@ -197,26 +197,26 @@ DispatchPlan planDispatch(const Plan& group, const CallShape& shape) {
   const uint32_t listBytes = listBytesFor<int32_t>(shape.topk);
   const Tiling tiling = cutRows(shape.rows, shape.pass == kForward ? weightBytesFor(shape.topk) : 0,
                                 roundDown(sharedRoom(config) / group.workersOf(shape.entry), kLineBytes) - listBytes);
-  const uint32_t slotBytes = tiling.recordBytes + listBytes;
-  const uint32_t pullersRoom = (sharedRoom(config) - crew.producers * slotBytes) / crew.consumers;
+  const uint32_t trayBytes = tiling.recordBytes + listBytes;
+  const uint32_t pullersRoom = (sharedRoom(config) - crew.producers * trayBytes) / crew.consumers;
   const Load load(config, shape.topk);
   const auto bundleWithin = [&](uint32_t fitting) {
     return bundleFor(fitting, load, divideUp(shape.tokens, lanes) * tiling.tiles, crew.consumers);
   };
   Ring ring = fitRing(tiling.recordBytes, 1, rings, dispatchRule(config), lanes);
   if (config.acrossTeams()) ring = inWholeChunks(ring);
-  const Slots slots{tiling.tileBytes, tiling.recordBytes, slotBytes, bundleWithin(pullersRoom / slotBytes)};
-  const PipePlan pipe{{slots, ring}, crew, std::min<uint32_t>(crew.producers, ring.depth / 2), tiling, ring};
+  const Trays trays{tiling.tileBytes, tiling.recordBytes, trayBytes, bundleWithin(pullersRoom / trayBytes)};
+  const PipePlan pipe{{trays, ring}, crew, std::min<uint32_t>(crew.producers, ring.depth / 2), tiling, ring};
   // These records are small, so the ring may as well be deep, and no rank then waits for a slower one. Their loads
   // queue behind the rows on a full link, so a puller needs several in flight.
   const uint32_t directBytes = std::max(tiling.weightsOffset + tiling.weightBytes - tiling.tileBytes, kVectorBytes);
-  const uint32_t directSlotBytes = directBytes + listBytes;
-  const uint32_t fitting = std::min(pipe.slots.bundle * slotBytes / directSlotBytes, kLongestDirectBundle);
+  const uint32_t directTrayBytes = directBytes + listBytes;
+  const uint32_t fitting = std::min(pipe.trays.bundle * trayBytes / directTrayBytes, kLongestDirectBundle);
   return {.pipe = pipe,
-          .direct = {{0, directBytes, directSlotBytes, bundleWithin(fitting)},
+          .direct = {{0, directBytes, directTrayBytes, bundleWithin(fitting)},
                      ringOf(directBytes, 1, rings.laneBytes / directBytes)},
           .sharedBytes = sharedStateBytes(config.ranks) +
-                         size_t{slotBytes} * (crew.producers + crew.consumers * pipe.slots.bundle)};
+                         size_t{trayBytes} * (crew.producers + crew.consumers * pipe.trays.bundle)};
 }
 
 // All warps but one stage, and then pull. They share the room as evenly as whole bundles allow.
@@ -234,17 +234,17 @@ std::optional<DispatchByExperts> planByExperts(const Plan& group, CallShape shap
     const uint64_t tokens = std::min<uint64_t>(fitting, config.maxTokens);
     return Staging{static_cast<int32_t>(tokens), recordBytes, roundUp(tokens * orderBytes, kLineBytes)};
   };
-  const uint32_t fitting = sharedRoom(config) / pipe.slots.bytes;
-  Slots slots = pipe.slots;
+  const uint32_t fitting = sharedRoom(config) / pipe.trays.bytes;
+  Trays trays = pipe.trays;
   const int workers = pipe.crew.warps() - 1;
-  slots.bundle = bundleFor(divideUp<uint32_t>(fitting, workers + 2), Load(config, shape.topk),
+  trays.bundle = bundleFor(divideUp<uint32_t>(fitting, workers + 2), Load(config, shape.topk),
                            divideUp(shape.tokens, lanes), workers);
   const ExpertsPlan plan{area, stagingOf(tiling.recordBytes),
-                         stagingOf(tiling.weightsOffset + tiling.weightBytes - tiling.tileBytes), slots,
-                         std::min(workers, static_cast<int>(fitting) / slots.bundle)};
+                         stagingOf(tiling.weightsOffset + tiling.weightBytes - tiling.tileBytes), trays,
+                         std::min(workers, static_cast<int>(fitting) / trays.bundle)};
   if (plan.staged.tokens == 0) return std::nullopt;
   const size_t room =
-      std::max(size_t{slots.bytes} * slots.bundle * plan.workers, 2 * sizeof(int32_t) * config.localExperts());
+      std::max(size_t{trays.bytes} * trays.bundle * plan.workers, 2 * sizeof(int32_t) * config.localExperts());
   return {{rings, plan, std::max(rings.sharedBytes, sharedStateBytes(config.ranks) + room)}};
 }
 
@@ -263,13 +263,13 @@ CombineByColumns planByColumns(const Plan& group, const CallShape& shape, uint32
   const Ring ring = ringOf(tileBytes, terms, std::min(kSteps, laneBytes / tileBytes / terms));
   const uint32_t bundle = std::min<uint32_t>(kLongestList / rowsPerTerm(config, shape), kThreadsPerWarp);
   const uint32_t tokens = std::clamp<uint32_t>(kRowsPerTurn / terms, 1, std::max(ring.depth / kTurnsInRing, 1U));
-  const uint32_t fetchedBytes = kGroupsInSlot * kVectorsInGroup * kThreadsPerWarp * kVectorBytes;
+  const uint32_t fetchedBytes = kGroupsInTray * kVectorsInGroup * kThreadsPerWarp * kVectorBytes;
   const uint32_t listOffset =
       fetchedBytes + listBytesFor<char*>((config.invariant ? kLongestList : kThreadsPerWarp) + 1);
-  const uint32_t slotBytes =
+  const uint32_t trayBytes =
       listOffset +
       listBytesFor<ListedRow>(std::max(bundle * rowsPerTerm(config, shape), tokens * terms) + kVectorsInGroup);
-  const int workers = std::min(group.workersOf(shape.entry), static_cast<int>(sharedRoom(config) / slotBytes));
+  const int workers = std::min(group.workersOf(shape.entry), static_cast<int>(sharedRoom(config) / trayBytes));
   const double pushing = 1.15 * shape.topk;
   const double summing = config.invariant ? shape.topk : Load(config, shape.topk).arrivals;
   const auto wanted = static_cast<int>(std::lround(workers * pushing / (pushing + summing)));
@@ -283,13 +283,13 @@ CombineByColumns planByColumns(const Plan& group, const CallShape& shape, uint32
                     .weightsOffset = 0,
                     .weightBytes = 0,
                     .recordBytes = 0};
-  return {{{{fetchedBytes, listOffset, slotBytes, static_cast<int32_t>(bundle)}, ring},
+  return {{{{fetchedBytes, listOffset, trayBytes, static_cast<int32_t>(bundle)}, ring},
            {pushers, workers - pushers},
            1,
            rows,
            {}},
           static_cast<int>(tokens),
-          sharedStateBytes(config.ranks) + size_t{slotBytes} * workers};
+          sharedStateBytes(config.ranks) + size_t{trayBytes} * workers};
 }
 
 CombinePlan planCombine(const Plan& group, const CallShape& shape) {
@@ -308,10 +308,10 @@ CombinePlan planCombine(const Plan& group, const CallShape& shape) {
   const Tiling& tiling = pushers.tiling;
   const uint32_t recordBytes = recordBytesOf(shape.rows.format, tiling.tileBytes);
   const Ring ring = fitRing(recordBytes, termsOf(config, shape), layout.rings, combineRule(config), lanes);
-  const auto firstJobs = static_cast<uint32_t>(pushers.count * pushers.slots.bundle);
+  const auto firstJobs = static_cast<uint32_t>(pushers.count * pushers.trays.bundle);
   const Crew crew{pushers.count, std::min(workers - pushers.count, mostReducers), group.gateways};
   PipePlan pipe{
-      {pushers.slots, ring}, crew, std::clamp(firstJobs / ring.recordsPerStep, 1U, ring.depth / 2), tiling, {}};
+      {pushers.trays, ring}, crew, std::clamp(firstJobs / ring.recordsPerStep, 1U, ring.depth / 2), tiling, {}};
   if (config.acrossTeams()) {
     const uint32_t sumBytes = hasTermPerColumn(config, shape)
                                   ? columnNumbersBytes(topk) + topk * recordBytes
@@ -320,7 +320,7 @@ CombinePlan planCombine(const Plan& group, const CallShape& shape) {
   }
   SumPlan sums{};
   sums.slices = slicingFor(config, pipe, divideUp(shape.tokens, lanes) * tiling.tiles);
-  sums.listsOffset = firstJobs * pipe.slots.bytes;
+  sums.listsOffset = firstJobs * pipe.trays.bytes;
   CombinePlan plan{pipe, sums, sharedStateBytes(config.ranks) + sums.listsOffset + pipe.crew.consumers * listBytes};
   if (shape.offersWindow) addDirect(config, shape, divideUp(shape.tokens, lanes), plan);
   return plan;

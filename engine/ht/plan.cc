@@ -20,9 +20,9 @@ constexpr int kByColumnsWarps = 24;
 // Whole rows beat more warps, since a tile costs its warp about the same time whatever its size.
 int dispatchWarpsFor(const GroupConfig& config, int gateways) {
   constexpr int kFewestWorkers = 13;
-  const uint32_t slotBytes =
+  const uint32_t trayBytes =
       std::min(config.maxRowBytes, kLargestTile) + std::max(2 * kLineBytes, columnNumbersBytes(config.maxTopk));
-  const int workers = std::max(static_cast<int>(sharedRoom(config) / slotBytes), kFewestWorkers);
+  const int workers = std::max(static_cast<int>(sharedRoom(config) / trayBytes), kFewestWorkers);
   return std::min(workers + kFlagWarps + gateways, kMaxWarps);
 }
 

@@ -49,8 +49,7 @@ Cut cut(uint32_t rowBytes, uint32_t largest, uint32_t recordOffset = 0) {
 
 RegionLayout planRegion(const GroupConfig& config, const HandleShape& shape, uint32_t recordBytes) {
   Offsets offsets;
-  offsets.take<int32_t>(std::max<uint64_t>(config.sms.dispatch, config.teamSize) *
-                        countWordsOf(config, shape));
+  offsets.take<int32_t>(std::max<uint64_t>(config.sms.dispatch, config.teamSize) * countWordsOf(config, shape));
   return {.picks = offsets.take<uint64_t>(static_cast<uint64_t>(std::max(config.maxTokens, config.sms.dispatch)) *
                                           shape.topk),
           .records = offsets.end(),
@@ -130,7 +129,8 @@ uint64_t outboxBytesFor(const GroupConfig& config, uint64_t regionBytes) {
   constexpr uint64_t kBatches = 12;  // half as much again as an even routing sends at top-8
   if (!config.acrossTeams()) return 0;
   const int keys = config.attentionRanks == 0 ? config.localExperts() : 1;
-  const uint64_t counts = roundUp(sizeof(int32_t) * config.ranks * countWords(keys, /*packed=*/true, config.tables), kLineBytes);
+  const uint64_t counts =
+      roundUp(sizeof(int32_t) * config.ranks * countWords(keys, /*packed=*/true, config.tables), kLineBytes);
   return counts + (config.masks ? (config.ranks - config.teamSize) * regionBytes : kBatches * batchBytesFor(config));
 }
 
@@ -153,10 +153,10 @@ DispatchPlan planDispatch(const GroupConfig& config, const HandleShape& shape, R
                       .scales = valueBytes};
   // The picks end with a block that may be nearly empty. A unit of NVFP4 is half of a vector.
   const int64_t room = int64_t{tagged.bytes} - tagged.picks - (kTagBlockBytes - 1);
-  const int64_t fitting = rows.format == FormatId::kNvFp4
-                              ? 0
-                              : room / (tagged.recordBytes + shape.topk * kTagBlockBytes / kHeadsInBlock);
-  const int tokens = taggedTokensFor(config, fitting, visitsOf(config, shape.topk) * (rows.bytes + 12.0 * rows.scaleBytes));
+  const int64_t fitting =
+      rows.format == FormatId::kNvFp4 ? 0 : room / (tagged.recordBytes + shape.topk * kTagBlockBytes / kHeadsInBlock);
+  const int tokens =
+      taggedTokensFor(config, fitting, visitsOf(config, shape.topk) * (rows.bytes + 12.0 * rows.scaleBytes));
   tagged.records = tagged.picks + taggedBytes(std::max(tokens, 0) * shape.topk);
   // It is a tile's input that a warp must hold.
   return {.tokens = cut(rows.bytes, formatOf(rows.format).valueBytes(kLargestTile / 2)),
@@ -187,7 +187,8 @@ CombinePlan planCombine(const GroupConfig& config, const HandleShape& shape, con
 int taggedTokensOf(const GroupConfig& config, const HandleShape& shape, const CombinePlan& plan, FormatId format) {
   if (format != FormatId::kPlain) return -1;
   const auto fitting = tagBankBytesFor(config) / (int64_t{plan.taggedRecordBytes} * plan.recordsPerToken);
-  return taggedTokensFor(config, fitting, (shape.expertMajor ? shape.topk : visitsOf(config, shape.topk)) * plan.rowBytes);
+  return taggedTokensFor(config, fitting,
+                         (shape.expertMajor ? shape.topk : visitsOf(config, shape.topk)) * plan.rowBytes);
 }
 
 size_t rowMapBytes(const GroupConfig& config, int topk) {

@@ -12,7 +12,8 @@ namespace laneway::ll {
 // The first size that a tensor with an entry for each slot must have. It may leave out those that are always empty.
 size_t slotsIn(const Tensor& tensor, const Group& group);
 
-// The dimensions of a tensor of received rows, and its shape: [L, R * M, width], [R, M, width] or, packed, [any, width].
+// The dimensions of a tensor of received rows, and its shape: [L, R * M, width], [R, M, width] or, packed, [any,
+// width].
 inline unsigned receivedDimensions(const Handle& handle) { return handle.shape().packed ? 2 : 3; }
 void requireReceivedShape(const Tensor& tensor, const Handle& handle, size_t width);
 
@@ -44,10 +45,11 @@ void Handle::start(Launch& launch, KernelId id, Call& call, size_t sharedBytes, 
   call.receives = true;
   if (!sendOnly) return launch.run(kernel, call, sharedBytes);
   for (Pending& earlier : algorithm_.pending) earlier.overtaken = true;
-  algorithm_.pending.push_back({this, launch.stream(), [&kernel, call, sharedBytes](Launch& later, bool overtaken) mutable {
-                                  call.overtaken = overtaken;
-                                  later.run(kernel, call, sharedBytes);
-                                }});
+  algorithm_.pending.push_back(
+      {this, launch.stream(), [&kernel, call, sharedBytes](Launch& later, bool overtaken) mutable {
+         call.overtaken = overtaken;
+         later.run(kernel, call, sharedBytes);
+       }});
 }
 
 }  // namespace laneway::ll

@@ -130,7 +130,8 @@ class DispatchBuilder {
     call.inputWeights = weightsOf("inputs.topk_weights", inputs_.topk_weights, {tokens_, topk_}, space_);
     call.outputWeights =
         weightsOf("outputs.topk_weights", outputs_.topk_weights, {static_cast<size_t>(call.rows)}, space_);
-    require(!call.outputWeights.narrow, "outputs.topk_weights must be FP32 in the packed layout, where it may hold sums.");
+    require(!call.outputWeights.narrow,
+            "outputs.topk_weights must be FP32 in the packed layout, where it may hold sums.");
   }
 
   SlotCounter slotCounter(const char* name, const ncclEpTensor_t* given) const {
@@ -162,7 +163,8 @@ void Handle::dispatch(const DispatchArguments& arguments, CUstream stream) {
   const bool sendOnly = arguments.options.send_only != 0;
   requireUsage(passOf(arguments.options.pass_direction) == kForward, "the low-latency algorithm has no backward pass.");
   requireAllowed(arguments.outputs.dispatch_signal, arguments.hasScales(), sendOnly);
-  requireAbsent(arguments.extras.unpadded_counters, "options.unpadded_counters", "in low latency, whose counters have no padding");
+  requireAbsent(arguments.extras.unpadded_counters, "options.unpadded_counters",
+                "in low latency, whose counters have no padding");
   require(enumBits(arguments.extras.unused_rows) <= LANEWAY_UNUSED_ROWS_UNTOUCHED,
           "options.unused_rows is {}, but low latency leaves them untouched.", enumBits(arguments.extras.unused_rows));
 
@@ -178,9 +180,9 @@ void Handle::dispatch(const DispatchArguments& arguments, CUstream stream) {
           "zero_copy is NCCL_EP_ZERO_COPY_ON, but no output is a window in the rank-major layout.");
   const auto placeOf = [](const Part& part) { return part.window == nullptr ? 0 : part.windowOffset + 1; };
   if (!sendOnly && placeOf(call.tokenPart) + placeOf(call.scalePart) == 0) call.taggedTokens = plan.taggedTokens;
-  call.signature =
-      signatureOf(*this, call.tokenPart.rowBytes, call.scalePart.rowBytes, payload.sizes.format,
-                  call.quantization.roundScales, call.relayed, builder.hasWeights, placeOf(call.tokenPart), placeOf(call.scalePart));
+  call.signature = signatureOf(*this, call.tokenPart.rowBytes, call.scalePart.rowBytes, payload.sizes.format,
+                               call.quantization.roundScales, call.relayed, builder.hasWeights, placeOf(call.tokenPart),
+                               placeOf(call.scalePart));
   const Entry entry = payload.sizes.quantizes() ? Entry::kDispatchQuantized : Entry::kDispatch;
   start(launch, group().plan().kernel(entry), call, plan.sharedBytes, sendOnly);
   dispatchedTokens_ = call.tokens;

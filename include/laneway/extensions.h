@@ -103,7 +103,8 @@ ncclResult_t lanewayCombineWeightedBackward(ncclEpHandle_t handle, const ncclEpC
 /* Options of a handle. Fields that are 0 change nothing. */
 typedef struct {
   unsigned int size; /* its sizeof */
-  /* HT: the longest batch of any rank that the handle can route, at most M. Its memory follows this number in place of M.
+  /* HT: the longest batch of any rank that the handle can route, at most M. Its memory follows this number in place of
+   * M.
    */
   unsigned int max_tokens;
   /* Flat: a received row has each id and weight in the source's column, and -1 and 0 in the other columns. A backward
@@ -113,9 +114,9 @@ typedef struct {
    * alignment A, and a token has one row for each expert. All ranks must agree on it.
    *
    * Rows and scales are [N, H]. N = R M min(K, L) + L (A - 1) holds any routing, and a dispatch that brings more than N
-   * rows fails the group. Padding is untouched. A dispatch may take [B, K] weights and give [N] FP32. Its `layout_info` may
-   * have, all as int32, `expert_counters` (without padding), `expert_offsets`, `recv_total_counter` (with padding) and
-   * `src_rank_counters` (tokens). A combine weighs only if it has `outputs->topk_weights`. With NCCL_EP_BWD_PASS it
+   * rows fails the group. Padding is untouched. A dispatch may take [B, K] weights and give [N] FP32. Its `layout_info`
+   * may have, all as int32, `expert_counters` (without padding), `expert_offsets`, `recv_total_counter` (with padding)
+   * and `src_rank_counters` (tokens). A combine weighs only if it has `outputs->topk_weights`. With NCCL_EP_BWD_PASS it
    * instead gives each column there the FP32 number of its row in `inputs->topk_weights`, as HT does. */
   unsigned int packed;
 } lanewayHandleOptions_t;

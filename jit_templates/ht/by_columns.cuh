@@ -73,7 +73,7 @@ inline void paceRecords(const CombineCall& call, Copy& copy, int home, uint32_t 
 inline void pushByColumns(const CombineCall& call) {
   Copy copy;
   SumList list(call);
-  Walk walk(call, {call.slots.bundle, Skipped::kNone});
+  Walk walk(call, {call.trays.bundle, Skipped::kNone});
   const auto reach = [&](uint32_t index, uint32_t step) {
     if constexpr (spec::kPaced) copy.drain();
     writtenUpTo(index * stepsPerTile() + lesser(step, stepsPerTile()));

@@ -36,19 +36,19 @@ struct Round {
   uint32_t ownEnd() const { return lesser(run.first + run.tokens, laneTokens(call.tokens)) * call.tiling.tiles; }
 };
 
-inline Slot firstSlotByExperts(const DispatchCall& call) {
-  const Slots& slots = call.byExperts.slots;
-  return {call.tiling, slots, Lane::room() + Lane::warp() * slots.bundle * slots.bytes};
+inline Tray firstTrayByExperts(const DispatchCall& call) {
+  const Trays& trays = call.byExperts.trays;
+  return {call.tiling, trays, Lane::room() + Lane::warp() * trays.bundle * trays.bytes};
 }
 
 // Collective over a worker.
 inline void stageRecords(const DispatchCall& call, Copy& copy, const Round& round) {
-  const Slot slot = firstSlotByExperts(call);
+  const Tray tray = firstTrayByExperts(call);
   for (uint32_t step = round.firstStep() + Lane::warp(); step < round.ownEnd(); step += call.byExperts.workers) {
     const Tile tile = tileAt(call.tiling, step);
-    makeRecord<Quantized>(call, copy, slot, tile);
+    makeRecord<Quantized>(call, copy, tray, tile);
     if (leadsWarp())
-      copy.store(round.record(ownSeat(call.peers), step), slot.tile(), recordBytesOf(call.tiling, tile),
+      copy.store(round.record(ownSeat(call.peers), step), tray.tile(), recordBytesOf(call.tiling, tile),
                  hw::Use::kAgain);
   }
   copy.drain();
@@ -85,7 +85,7 @@ inline Bundle claimTokens(const DispatchCall& call, const Round& round, int bund
           {step, home, arrivalEntry(call.map, home, tileAt(call.tiling, step).token)}};
 }
 
-// Collective over the warp. Starts to load the record of each job into its slot. Its other readers come much
+// Collective over the warp. Starts to load the record of each job into its tray. Its other readers come much
 // later, so it is not to take L2 from the caller's kernel.
 inline void beginPulling(const DispatchCall& call, Copy& copy, const Round& round, const Job& job,
                          const Delivery& own) {
@@ -98,20 +98,20 @@ inline void beginPulling(const DispatchCall& call, Copy& copy, const Round& roun
   const Hop hop = hopTo(call.peers, job.home);
   copy.beginLoads(stagedBytes + inputBytes);
   if (inputBytes != 0)
-    copy.load(own.slot.tile(), tileIn(input.first, tiling, tile.token, tile), inputBytes, hw::Use::kOnce, hop);
-  copy.load(own.slot.tile() + unstaged, round.record(job.home, job.step), stagedBytes, hw::Use::kOnce, hop);
+    copy.load(own.tray.tile(), tileIn(input.first, tiling, tile.token, tile), inputBytes, hw::Use::kOnce, hop);
+  copy.load(own.tray.tile() + unstaged, round.record(job.home, job.step), stagedBytes, hw::Use::kOnce, hop);
 }
 
 // Collective over a worker. Counting a row takes a fence, so a token's rows are counted while the next is on its way.
 inline void pullInOrder(const DispatchCall& call, Copy& copy, const Round& round) {
-  const int bundleJobs = lesser(call.byExperts.slots.bundle, hw::kWarpWidth);
+  const int bundleJobs = lesser(call.byExperts.trays.bundle, hw::kWarpWidth);
   const Sharer dealt = Sharer::among(bundleJobs);
-  const Slot first = firstSlotByExperts(call);
-  const Slot slot = first.of(dealt.job);
+  const Tray first = firstTrayByExperts(call);
+  const Tray tray = first.of(dealt.job);
   const LandedRows landed(call);
   Arrival stored = kNoArrival;
   const auto countStored = [&] {
-    dealRows(call, slot.columns(), stored, dealt, [&](int32_t row) { landed.count(row); });
+    dealRows(call, tray.columns(), stored, dealt, [&](int32_t row) { landed.count(row); });
     stored = kNoArrival;
     hw::syncWarp();
   };
@@ -119,12 +119,12 @@ inline void pullInOrder(const DispatchCall& call, Copy& copy, const Round& round
     Bundle bundle = next;
     const Sharer sharer{dealt.job, dealt.job < bundle.jobs ? dealt.thread : dealt.threads, dealt.threads};
     for (uint32_t index = 0; index < call.tiling.tiles; ++index, ++bundle.job.step) {
-      const Delivery own{slot, tileAt(call.tiling, bundle.job.step), bundle.job.arrival(), sharer};
+      const Delivery own{tray, tileAt(call.tiling, bundle.job.step), bundle.job.arrival(), sharer};
       copy.drain();
       copy.reclaim();
       beginPulling(call, copy, round, bundle.job, own);
       countStored();
-      fetchColumns(call, slot, bundle.job.home, own.tile, sharer);
+      fetchColumns(call, tray, bundle.job.home, own.tile, sharer);
       if (index == 0) next = claimTokens(call, round, bundleJobs);
       copy.endLoads();
       call.weighsRows ? Gradients::deliverBundle(call, copy, first, bundle)
@@ -143,7 +143,7 @@ inline void settleUnusedRows(const DispatchCall& call) {
   LANEWAY_ROLLED
   for (int part = 0; part < (call.zeroesTail ? 2 : 1); ++part) {
     const UnusedRows rows(call, /*padding=*/part == 0, /*tail=*/part == 1);
-    if (call.zeroesPadding) zeroRows</*kAnyLayout=*/true>(call, firstSlotByExperts(call), rows, 0, 1);
+    if (call.zeroesPadding) zeroRows</*kAnyLayout=*/true>(call, firstTrayByExperts(call), rows, 0, 1);
     hw::syncWarp();
     rows.deal(hw::thread(), hw::kWarpWidth, [&](int32_t row) { landed.count(row); });
   }

@@ -1,7 +1,7 @@
-// The end of a dispatch's way: from a record in a slot to the caller's tensors.
+// The end of a dispatch's way: from a record in a tray to the caller's tensors.
 #pragma once
 
-#include "jit_templates/ht/slot.cuh"
+#include "jit_templates/ht/tray.cuh"
 #include "jit_templates/rows/strided.cuh"
 
 namespace laneway::ht {
@@ -15,10 +15,10 @@ inline uint32_t recordBytesOf(const Tiling& tiling, const Tile& tile) {
   return tiling.weightsOffset + (carriesWeights(tiling, tile) ? tiling.weightBytes : 0);
 }
 
-// One thread's part in delivering a record. The jobs of a bundle have their own slots and sharers, so a warp delivers
+// One thread's part in delivering a record. The jobs of a bundle have their own trays and sharers, so a warp delivers
 // all of them at once.
 struct Delivery {
-  Slot slot;
+  Tray tray;
   Tile tile;
   Arrival arrival;
   Sharer sharer;
@@ -28,8 +28,8 @@ inline bool needsColumns(const DispatchCall& call, const Tile& tile) {
   return call.map.expertMajor || carriesWeights(call.tiling, tile);
 }
 
-// Copies the token's columns into the slot if `deliver` will need them.
-inline void fetchColumns(const DispatchCall& call, const Slot& slot, int home, const Tile& tile, Sharer sharer) {
+// Copies the token's columns into the tray if `deliver` will need them.
+inline void fetchColumns(const DispatchCall& call, const Tray& tray, int home, const Tile& tile, Sharer sharer) {
   constexpr int kInFlight = 4;
   const int topk = call.map.topk;
   if (!sharer.hasPart() || !needsColumns(call, tile)) return;
@@ -43,7 +43,7 @@ inline void fetchColumns(const DispatchCall& call, const Slot& slot, int home, c
     }
     LANEWAY_UNROLL
     for (int next = 0; next < kInFlight; ++next) {
-      if (first + next * sharer.threads < topk) slot.columns()[first + next * sharer.threads] = found[next];
+      if (first + next * sharer.threads < topk) tray.columns()[first + next * sharer.threads] = found[next];
     }
   }
 }
@@ -70,10 +70,10 @@ inline LANEWAY_APART void scatterToRows(Strided to, Span span, const char* from,
   }
 }
 
-// Stores the slot's tile and its scales to the token's rows. Without `kAnyLayout`, both must move by vectors.
+// Stores the tray's tile and its scales to the token's rows. Without `kAnyLayout`, both must move by vectors.
 template <bool kAnyLayout>
 void storeRows(const DispatchCall& call, Copy& copy, const Delivery& delivery) {
-  const int32_t* columns = delivery.slot.columns();
+  const int32_t* columns = delivery.tray.columns();
   const Arrival arrival = delivery.arrival;
   const auto store = [&](const Strided& to, Span span, const char* from) {
     if (kAnyLayout && !to.movesByVectors()) {
@@ -83,21 +83,21 @@ void storeRows(const DispatchCall& call, Copy& copy, const Delivery& delivery) {
     dealRows(call, columns, arrival, delivery.sharer,
              [&](int32_t row) { copy.store(to.denseRow(row) + span.offset, from, span.bytes, hw::Use::kOnce); });
   };
-  store(call.output, delivery.tile, delivery.slot.tile());
+  store(call.output, delivery.tile, delivery.tray.tile());
   if (call.tiling.scaleRowBytes != 0)
-    store(call.outputScales, scalesOf(call.tiling, delivery.tile), delivery.slot.scales());
+    store(call.outputScales, scalesOf(call.tiling, delivery.tile), delivery.tray.scales());
 }
 
 // Collective over the warp. Adds the weight of each repeat to that of the column that it repeats.
 inline void mergeRepeats(const Delivery& delivery, int columns) {
-  const Slot& slot = delivery.slot;
-  const auto repeated = [&](int column) { return repeatOf(slot.columns()[column]); };
+  const Tray& tray = delivery.tray;
+  const auto repeated = [&](int column) { return repeatOf(tray.columns()[column]); };
   bool distinct = true;
   delivery.sharer.deal(columns, [&](int column) { distinct = distinct && !within(repeated(column), column); });
   if (warpAll(distinct)) return;
   LANEWAY_ROLLED
   for (int column = 0; delivery.sharer.leads() && column < columns; ++column) {
-    if (within(repeated(column), column)) slot.weights()[repeated(column)] += slot.weights()[column];
+    if (within(repeated(column), column)) tray.weights()[repeated(column)] += tray.weights()[column];
   }
   hw::syncWarp();
 }
@@ -107,7 +107,7 @@ inline void mergeRepeats(const Delivery& delivery, int columns) {
 inline void listExperts(const DispatchCall& call, const Delivery& delivery, bool wanted) {
   const int topk = call.map.topk;
   // The columns make way for the local ones, each as its expert above its number.
-  int32_t* picks = delivery.slot.columns();
+  int32_t* picks = delivery.tray.columns();
   const int local = delivery.sharer.collect(picks, topk, topk, [&](int column, int32_t& pick) {
     if (!wanted || !within(picks[column], call.map.localExperts)) return false;
     pick = picks[column] * kMaxTopk + column;
@@ -118,29 +118,29 @@ inline void listExperts(const DispatchCall& call, const Delivery& delivery, bool
     const int64_t at =
         int64_t{delivery.arrival.row} * topk + (named ? positionInRow(picks, local, picks[index]) : index);
     hw::storeOnce(call.outputIds + at, named ? call.firstExpertId + picks[index] / kMaxTopk : -1);
-    hw::storeOnce(call.outputWeights + at, named ? delivery.slot.weights()[picks[index] % kMaxTopk] : 0);
+    hw::storeOnce(call.outputWeights + at, named ? delivery.tray.weights()[picks[index] % kMaxTopk] : 0);
   });
 }
 
 // The same in the source's columns.
 inline void placeExperts(const DispatchCall& call, const Delivery& delivery, bool wanted) {
   delivery.sharer.deal(wanted ? call.map.topk : 0, [&](int column) {
-    const int32_t expert = delivery.slot.columns()[column];
+    const int32_t expert = delivery.tray.columns()[column];
     const bool named = within(expert, call.map.localExperts);
     const int64_t at = int64_t{delivery.arrival.row} * call.map.topk + column;
     hw::storeOnce(call.outputIds + at, named ? call.firstExpertId + expert : -1);
-    hw::storeOnce(call.outputWeights + at, named ? delivery.slot.weights()[column] : 0);
+    hw::storeOnce(call.outputWeights + at, named ? delivery.tray.weights()[column] : 0);
   });
 }
 
-// Collective over the warp. Stores the record in each slot to its token's final rows.
+// Collective over the warp. Stores the record in each tray to its token's final rows.
 template <bool kAnyLayout>
 void deliver(const DispatchCall& call, Copy& copy, const Delivery& delivery) {
-  const auto& [slot, tile, arrival, sharer] = delivery;
+  const auto& [tray, tile, arrival, sharer] = delivery;
   const RowMap& map = call.map;
   // A dropped token keeps its places in the zones, and they read as zeros.
   if (map.expertMajor && !warpAll(!arrival.dropped))
-    copy.clear(slot.tile(), arrival.dropped ? call.tiling.recordBytes : 0, sharer);
+    copy.clear(tray.tile(), arrival.dropped ? call.tiling.recordBytes : 0, sharer);
   storeRows<kAnyLayout>(call, copy, delivery);
   if (call.tiling.weightBytes == 0) return;
   const int columns = carriesWeights(call.tiling, tile) ? map.topk : 0;
@@ -150,8 +150,8 @@ void deliver(const DispatchCall& call, Copy& copy, const Delivery& delivery) {
     return map.sourceColumns ? placeExperts(call, delivery, wanted) : listExperts(call, delivery, wanted);
   }
   sharer.deal(columns, [&](int column) {
-    const int32_t row = delivery.slot.columns()[column];
-    if (within(row, call.rows)) call.outputWeights[row] = delivery.slot.weights()[column];
+    const int32_t row = delivery.tray.columns()[column];
+    if (within(row, call.rows)) call.outputWeights[row] = delivery.tray.weights()[column];
   });
 }
 
@@ -190,13 +190,13 @@ class UnusedRows {
 
 // Collective over the warp, which is one of `warps` that share the rows. They have landed when it returns.
 template <bool kAnyLayout>
-void zeroRows(const DispatchCall& call, const Slot& slot, const UnusedRows& rows, int warp, int warps) {
+void zeroRows(const DispatchCall& call, const Tray& tray, const UnusedRows& rows, int warp, int warps) {
   if (rows.empty()) return;
   Copy copy;
-  copy.clear(slot.tile(), call.tiling.recordBytes, Sharer::among(1));
+  copy.clear(tray.tile(), call.tiling.recordBytes, Sharer::among(1));
   rows.deal(warp, warps, [&](int32_t row) {
     Sharer::alone().deal(static_cast<int>(call.tiling.tiles), [&](int step) {
-      storeRows<kAnyLayout>(call, copy, {slot, tileAt(call.tiling, step), {row, 0, false, false}, Sharer::among(1)});
+      storeRows<kAnyLayout>(call, copy, {tray, tileAt(call.tiling, step), {row, 0, false, false}, Sharer::among(1)});
     });
     if (leadsWarp() && call.outputWeights != nullptr && call.outputIds == nullptr) call.outputWeights[row] = 0;
   });

@@ -8,9 +8,9 @@
 namespace laneway::ht {
 
 // The rows in all windows that hold one of this rank's tokens, in rank order. Each `row` is a Visit.
-inline int listVisits(const CombineCall& call, const Slot& slot, int token) {
+inline int listVisits(const CombineCall& call, const Tray& tray, int token) {
   const int terms = termsOf(call.map, 0, token);
-  return warpCollect(slot.rows(), call.map.mostTerms, [&](int index, WeightedRow& row) {
+  return warpCollect(tray.rows(), call.map.mostTerms, [&](int index, WeightedRow& row) {
     const Visit visit = visitOf(call.map, token, index);
     if (index >= terms) return false;
     row = {hw::bitCast<int32_t>(visit), weightOfTerm(call, 0, token, index)};
@@ -26,20 +26,20 @@ void pullSums(const CombineCall& call) {
   if (worker >= plan.directWorkers) return readUpTo(kFinished);
   Copy copy = warpsCopy();
   const Tiling& tiling = plan.directTiling;
-  const Slot slot(tiling, plan.directSlots, Lane::room() + worker * plan.directSlots.bytes);
+  const Tray tray(tiling, plan.directTrays, Lane::room() + worker * plan.directTrays.bytes);
   const uint32_t steps = stepsFor(tiling, call.tokens);
   for (uint32_t step = worker; step < steps; step += plan.directWorkers) {
     const Tile tile = tileAt(tiling, step);
-    const Pieces pieces = Pieces::of(plan.directSlots, listVisits(call, slot, tile.token), tile.bytes);
+    const Pieces pieces = Pieces::of(plan.directTrays, listVisits(call, tray, tile.token), tile.bytes);
     for (uint32_t round = 0; pieces.bytesIn(round) != 0; ++round) {
       // There is no ring to keep in L2, and loads that give way to what is left of one took 4% longer.
-      loadPieces(copy, slot, pieces, Sharer::among(1), round, hw::Use::kAgain, [&](WeightedRow listed) {
+      loadPieces(copy, tray, pieces, Sharer::among(1), round, hw::Use::kAgain, [&](WeightedRow listed) {
         const auto visit = hw::bitCast<Visit>(listed.row);
         return Origin{offeredRow(tiling, visit) + tile.offset, hopTo(call.peers, placeVisited(visit))};
       });
       copy.endLoads();
       char* to = tileIn(call.output, tiling, tile.token, tile) + pieces.offsetIn(round);
-      sumPieces<Element>(slot, pieces, round, [&](uint32_t offset, const hw::Vector& sum) {
+      sumPieces<Element>(tray, pieces, round, [&](uint32_t offset, const hw::Vector& sum) {
         hw::storeVector(to + offset, sum, hw::Use::kOnce);
       });
     }

@@ -37,12 +37,12 @@ struct StagedRecords {
 bool awaitTransit(const DispatchCall& call) { return kAcrossTeams || call.window == nullptr || awaitGreetings(call); }
 const Transit& transitOf(const DispatchCall& call) { return !kAcrossTeams && pipe().direct ? call.direct : call; }
 
-// The part of a record in a slot that takes the ring, and the part of its tile among that.
+// The part of a record in a tray that takes the ring, and the part of its tile among that.
 struct Staged {
-  Staged(const Tiling& tiling, const Transit& transit, const Slot& slot, const Tile& whole)
-      : start(slot.scales() - transit.slots.rowsBytes),
-        bytes(recordBytesOf(tiling, whole) - tiling.tileBytes + transit.slots.rowsBytes),
-        tile{{whole.offset, lesser(whole.bytes, transit.slots.rowsBytes)}, whole.token, whole.index} {}
+  Staged(const Tiling& tiling, const Transit& transit, const Tray& tray, const Tile& whole)
+      : start(tray.scales() - transit.trays.rowsBytes),
+        bytes(recordBytesOf(tiling, whole) - tiling.tileBytes + transit.trays.rowsBytes),
+        tile{{whole.offset, lesser(whole.bytes, transit.trays.rowsBytes)}, whole.token, whole.index} {}
 
   char* start;
   uint32_t bytes;
@@ -50,26 +50,26 @@ struct Staged {
 };
 
 // Stores the tile to its row on each rank that the token visits. Each token starts with another, so that none is hot.
-void pushTile(const DispatchCall& call, Copy& copy, const Slot& slot, const Tile& tile) {
+void pushTile(const DispatchCall& call, Copy& copy, const Tray& tray, const Tile& tile) {
   const int terms = termsOf(call.map, 0, tile.token);
   warpFor(terms, [&](int index) {
     const Visit visit = visitOf(call.map, tile.token, (tile.token + index) % terms);
     if (char* row = offeredRow(call.tiling, visit); row != nullptr)
-      copy.store(row + tile.offset, slot.tile(), tile.bytes, hw::Use::kOnce, hopTo(call.peers, placeVisited(visit)));
+      copy.store(row + tile.offset, tray.tile(), tile.bytes, hw::Use::kOnce, hopTo(call.peers, placeVisited(visit)));
   });
 }
 
-// A stager has one slot, and a puller one for each job of a bundle.
-Slot firstSlotOf(const DispatchCall& call) {
+// A stager has one tray, and a puller one for each job of a bundle.
+Tray firstTrayOf(const DispatchCall& call) {
   const int puller = Lane::warp() - call.crew.producers;
-  return {call, puller < 0 ? Lane::warp() : call.crew.producers + puller * call.slots.bundle};
+  return {call, puller < 0 ? Lane::warp() : call.crew.producers + puller * call.trays.bundle};
 }
 
 // Copies this rank's tokens into its ring.
 template <class Rows>
 void stageTokens(const DispatchCall& call) {
   Copy copy = warpsCopy();
-  const Slot slot(call, Lane::warp());
+  const Tray tray(call, Lane::warp());
   const int self = ownSeat(call.peers);
   const uint32_t steps = stepsFor(call.tiling, call.tokens);
   if (!awaitTransit(call)) return;
@@ -78,16 +78,16 @@ void stageTokens(const DispatchCall& call) {
   for (uint32_t step = Lane::warp(); step < steps; step += call.crew.producers) {
     const Tile tile = tileAt(call.tiling, step);
     const Arrival arrival = arrivalOf(call.map, self, tile.token);
-    makeRecord<Rows>(call, copy, slot, tile);
-    if (!kAcrossTeams && pipe().direct) pushTile(call, copy, slot, tile);
-    const Staged staged(call.tiling, transit, slot, tile);
+    makeRecord<Rows>(call, copy, tray, tile);
+    if (!kAcrossTeams && pipe().direct) pushTile(call, copy, tray, tile);
+    const Staged staged(call.tiling, transit, tray, tile);
     if (staged.bytes != 0 && !awaitOwnRoom(call, transit.ring, step)) return;
     if (leadsWarp()) copy.store(recordOf(call, transit.ring, self, step), staged.start, staged.bytes, hw::Use::kAgain);
     copy.drain();
     // Finishing now saves the herald a release.
     writtenUpTo(step + call.crew.producers < steps ? step + call.crew.producers : kFinished);
     if (Rows::kSkipped == Skipped::kSelf && arrival.row >= 0)
-      deliver<Rows::kAnyLayout>(call, copy, {slot, staged.tile, arrival, Sharer::among(1)});
+      deliver<Rows::kAnyLayout>(call, copy, {tray, staged.tile, arrival, Sharer::among(1)});
   }
   writtenUpTo(kFinished);
 }
@@ -99,32 +99,32 @@ void pullRows(const DispatchCall& call) {
   Copy copy = warpsCopy();
   if (!awaitTransit(call)) return;
   const Transit& transit = transitOf(call);
-  const Slots& slots = transit.slots;
-  const Slot first(call.tiling, slots, firstSlotOf(call).tile());
-  Walk walk(call, {.bundle = slots.bundle, .skipped = Rows::kSkipped, .keeper = Rows::keeper(call)});
+  const Trays& trays = transit.trays;
+  const Tray first(call.tiling, trays, firstTrayOf(call).tile());
+  Walk walk(call, {.bundle = trays.bundle, .skipped = Rows::kSkipped, .keeper = Rows::keeper(call)});
   Bundle next = walk.next();
   readUpTo(next.firstStep());
   while (next.jobs != 0) {
     const Bundle bundle = next;
     const Job& job = bundle.job;
     const Sharer sharer = walk.sharerOf(bundle);
-    const Slot slot = first.of(sharer.job);
+    const Tray tray = first.of(sharer.job);
     const Tile tile = tileAt(call.tiling, job.step);
     if (!awaitProduced(call, job.home, job.step)) return;
-    const Staged staged(call.tiling, transit, slot, tile);
+    const Staged staged(call.tiling, transit, tray, tile);
     const uint32_t bytes = sharer.leads() ? staged.bytes : 0;
     copy.reclaim();
     copy.beginLoads(bytes);
     copy.load(staged.start, recordOf(call, transit.ring, job.home, job.step), bytes, hw::Use::kAgain,
               hopTo(call.peers, placeOf(job.home)));
-    fetchColumns(call, slot, job.home, tile, sharer);
+    fetchColumns(call, tray, job.home, tile, sharer);
     next = walk.next();
     copy.endLoads();
     readUpTo(next.firstStep());
     if constexpr (requires { &Rows::deliverBundle; }) {
       Rows::deliverBundle(call, copy, first, bundle);
     } else {
-      deliver<Rows::kAnyLayout>(call, copy, {slot, staged.tile, job.arrival(), sharer});
+      deliver<Rows::kAnyLayout>(call, copy, {tray, staged.tile, job.arrival(), sharer});
     }
   }
 }
@@ -181,7 +181,7 @@ template <class Rows>
 void dispatchByRings(const DispatchCall& call) {
   playRole<Rows>(call);
   if (Lane::warp() < call.crew.workers()) {
-    zeroRows<Rows::kAnyLayout>(call, firstSlotOf(call), {call, call.zeroesPadding, call.zeroesTail}, Lane::warp(),
+    zeroRows<Rows::kAnyLayout>(call, firstTrayOf(call), {call, call.zeroesPadding, call.zeroesTail}, Lane::warp(),
                                call.crew.workers());
   }
   if (call.markUnusedRows) markUnusedRows(call);

@@ -9,7 +9,7 @@
 
 namespace laneway::ht {
 
-// The terms that a job has rows for, as its slot lists them, and whether it owes others.
+// The terms that a job has rows for, as its tray lists them, and whether it owes others.
 struct Owed {
   int rows = 0;
   bool zeros = false;
@@ -17,14 +17,14 @@ struct Owed {
 inline uint32_t termOf(WeightedRow listed) { return hw::bitCast<uint32_t>(listed.weight); }
 
 // Collective over the warp. The list has each row's term in place of a weight.
-inline Owed listOwed(const CombineCall& call, const Slot& slot, Sharer sharer, const Job& job, int token) {
+inline Owed listOwed(const CombineCall& call, const Tray& tray, Sharer sharer, const Job& job, int token) {
   Owed owed;
   hw::syncWarp();
   if (sharer.hasPart()) {
     forEachTerm<kColumnsInFlight / 2>(call.map, call.rows, job.home, token, job.arrival(), [&](int32_t row, int term) {
       owed.zeros = owed.zeros || row < 0;
       if (row < 0 || owed.rows == call.map.localExperts) return;
-      if (sharer.leads()) slot.rows()[owed.rows] = {row, hw::bitCast<float>(term)};
+      if (sharer.leads()) tray.rows()[owed.rows] = {row, hw::bitCast<float>(term)};
       ++owed.rows;
     });
   }
@@ -49,23 +49,23 @@ inline bool sendZerosInTurn(const CombineCall& call, const Job& job, const Tile&
   return true;
 }
 
-// A job's rows share its slot, and pass through it in as many rounds as they need. This rank's own take the ring too.
+// A job's rows share its tray, and pass through it in as many rounds as they need. This rank's own take the ring too.
 inline void pushRows(const CombineCall& call) {
   Copy copy = warpsCopy();
-  const Slot first(call, Lane::warp() * call.slots.bundle);
-  Walk walk(call, {call.slots.bundle, Skipped::kNone, lagOf(call)});
+  const Tray first(call, Lane::warp() * call.trays.bundle);
+  Walk walk(call, {call.trays.bundle, Skipped::kNone, lagOf(call)});
   for (Bundle next = walk.next(); next.jobs != 0;) {
     const Job job = next.job;
     const Sharer sharer = walk.sharerOf(next);
-    const Slot slot = first.of(sharer.job);
+    const Tray tray = first.of(sharer.job);
     const Tile tile = walk.tileOf(job);
-    const Owed owed = listOwed(call, slot, sharer, job, tile.token);
-    const Pieces pieces = owed.rows == 0 ? Pieces{} : Pieces::of(call.slots, owed.rows, tile.bytes);
+    const Owed owed = listOwed(call, tray, sharer, job, tile.token);
+    const Pieces pieces = owed.rows == 0 ? Pieces{} : Pieces::of(call.trays, owed.rows, tile.bytes);
     copy.drain();
     writtenUpTo(next.firstStep());
     if (!warpAll(!owed.zeros) && !sendZerosInTurn(call, job, tile, tile.bytes, sharer)) return;
     for (uint32_t round = 0;; ++round) {
-      loadPieces(copy, slot, pieces, sharer, round, hw::Use::kOnce,
+      loadPieces(copy, tray, pieces, sharer, round, hw::Use::kOnce,
                  [&](WeightedRow listed) { return Origin{tileIn(call.input, call.tiling, listed.row, tile), {}}; });
       const bool last = warpAll(pieces.bytesIn(round + 1) == 0);
       if (last) next = walk.next();
@@ -74,8 +74,8 @@ inline void pushRows(const CombineCall& call) {
       char* records = recordOf(call, call.ring, job.home, job.step);
       const Hop hop = hopTo(call.peers, placeOf(job.home));
       sharer.deal(pieces.rows, [&](int row) {
-        copy.store(records + termOf(slot.rows()[row]) * call.ring.recordBytes + pieces.offsetIn(round),
-                   slot.tile() + row * pieces.pieceBytes, pieces.bytesIn(round), hw::Use::kKept, hop);
+        copy.store(records + termOf(tray.rows()[row]) * call.ring.recordBytes + pieces.offsetIn(round),
+                   tray.tile() + row * pieces.pieceBytes, pieces.bytesIn(round), hw::Use::kKept, hop);
       });
       if (last) break;
       copy.reclaim();
@@ -88,12 +88,12 @@ inline void pushRows(const CombineCall& call) {
 // The same for quantized records, one at a time.
 inline void pushQuantizedRows(const CombineCall& call) {
   Copy copy = warpsCopy();
-  const Slot slot(call, Lane::warp());
+  const Tray tray(call, Lane::warp());
   Walk walk(call, {1, Skipped::kNone, lagOf(call)});
   for (Bundle bundle = walk.next(); bundle.jobs != 0; bundle = walk.next()) {
     const Job& job = bundle.job;
     const Tile tile = walk.tileOf(job);
-    const Owed owed = listOwed(call, slot, Sharer::among(1), job, tile.token);
+    const Owed owed = listOwed(call, tray, Sharer::among(1), job, tile.token);
     if (owed.zeros) {
       copy.drain();
       writtenUpTo(job.step);
@@ -101,12 +101,12 @@ inline void pushQuantizedRows(const CombineCall& call) {
     }
     LANEWAY_ROLLED
     for (int index = 0; index < owed.rows; ++index) {
-      const WeightedRow listed = slot.rows()[index];
+      const WeightedRow listed = tray.rows()[index];
       hw::syncWarp();
-      if (leadsWarp()) slot.rows()[0] = listed;
+      if (leadsWarp()) tray.rows()[0] = listed;
       hw::syncWarp();
       const Arrival single{listed.row, static_cast<uint8_t>(termOf(listed)), false, false};
-      if (!pushRecord(call, copy, slot, {job.step, job.home, hw::bitCast<uint64_t>(single)}, walk.tileOf(job), 1))
+      if (!pushRecord(call, copy, tray, {job.step, job.home, hw::bitCast<uint64_t>(single)}, walk.tileOf(job), 1))
         return;
     }
   }

@@ -48,22 +48,22 @@ float weighTile(const char* tile, const char* forward, char* output, uint32_t by
 
 // Like `deliver`, with the whole warp on one record. One warp must get all tiles of a row, so that its dot product has
 // one order.
-inline void deliverGradients(const DispatchCall& call, Copy& copy, const Slot& slot, const Tile& tile,
+inline void deliverGradients(const DispatchCall& call, Copy& copy, const Tray& tray, const Tile& tile,
                              Arrival arrival) {
-  if (arrival.dropped) copy.clear(slot.tile(), call.tiling.recordBytes, Sharer::among(1));
-  dealRows(call, slot.columns(), arrival, Sharer::alone(), [&](int32_t row) {
+  if (arrival.dropped) copy.clear(tray.tile(), call.tiling.recordBytes, Sharer::among(1));
+  dealRows(call, tray.columns(), arrival, Sharer::alone(), [&](int32_t row) {
     const char* forward = tileIn(call.forwardRows, call.tiling, row, tile);
     char* output = tileIn(call.output.data, call.tiling, row, tile);
     const float weight = call.forwardWeights[row];
     float product = 0;
     if (arrival.dropped) {
-      if (leadsWarp()) copy.store(output, slot.tile(), tile.bytes, hw::Use::kOnce);
+      if (leadsWarp()) copy.store(output, tray.tile(), tile.bytes, hw::Use::kOnce);
     } else if (call.dtype == Dtype::kBf16) {
-      product = weighTile<Bf16>(slot.tile(), forward, output, tile.bytes, weight);
+      product = weighTile<Bf16>(tray.tile(), forward, output, tile.bytes, weight);
     } else if (call.dtype == Dtype::kFp16) {
-      product = weighTile<Fp16>(slot.tile(), forward, output, tile.bytes, weight);
+      product = weighTile<Fp16>(tray.tile(), forward, output, tile.bytes, weight);
     } else {
-      product = weighTile<Fp32>(slot.tile(), forward, output, tile.bytes, weight);
+      product = weighTile<Fp32>(tray.tile(), forward, output, tile.bytes, weight);
     }
     LANEWAY_UNROLL
     for (int bit = 1; bit < hw::kWarpWidth; bit *= 2) product += partnersValue(product, bit);

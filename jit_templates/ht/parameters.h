@@ -209,15 +209,15 @@ struct Tiling {
   uint32_t recordBytes;
 };
 
-// The workers' shared memory. A slot holds the rows of one job, then spare room, and then a list.
-struct Slots {
+// The workers' shared memory. A tray holds the rows of one job, then spare room, and then a list.
+struct Trays {
   uint32_t rowsBytes;
   uint32_t listOffset;
   uint32_t bytes;
-  int32_t bundle;  // the slots of a puller or pusher, which takes that many jobs at once
+  int32_t bundle;  // the trays of a puller or pusher, which takes that many jobs at once
 };
 
-// One row of a sum, as a slot lists it. A dispatch lists a token's columns there.
+// One row of a sum, as a tray lists it. A dispatch lists a token's columns there.
 struct WeightedRow {
   int32_t row;
   float weight;
@@ -232,7 +232,7 @@ struct Signal {
 
 // What a record passes through.
 struct Transit {
-  Slots slots;
+  Trays trays;
   Ring ring;
 };
 
@@ -277,14 +277,14 @@ struct ExpertsPlan {
   Rings area;
   Staging staged;
   Staging inPlace;  // its records lack their tiles
-  Slots slots;
+  Trays trays;
   int32_t workers;
 };
 
 struct DispatchCall : PipeCall {
   ExpertsPlan byExperts;
   int32_t counterBits;  // each counter of landed rows is for 2^this
-  Transit direct;       // its records lack their tiles, and its slots lie within those of each puller
+  Transit direct;       // its records lack their tiles, and its trays lie within those of each puller
   Counters counters;
   Strided output;
   Strided inputScales;
@@ -315,10 +315,10 @@ struct Slicing {
 // How one combine sums its rows at their home.
 struct SumPlan {
   Slicing slices;
-  uint32_t listsOffset;  // among the slots, of Addend[reducer][mostTerms + mostTrips]
+  uint32_t listsOffset;  // among the trays, of Addend[reducer][mostTerms + mostTrips]
   // For summing straight from the peers' windows.
   Tiling directTiling;
-  Slots directSlots;
+  Trays directTrays;
   int32_t directWorkers;
 };
 
@@ -329,9 +329,9 @@ struct alignas(8) ListedRow {
   uint32_t copies : 1;  // it is a whole sum, and keeps its bits
   float weight;
 };
-// Each thread loads its vectors of the listed rows in groups, of which the warp's slot has room for a few.
+// Each thread loads its vectors of the listed rows in groups, of which the warp's tray has room for a few.
 constexpr int kVectorsInGroup = 4;
-constexpr int kGroupsInSlot = 3;
+constexpr int kGroupsInTray = 3;
 
 struct CombineCall : PipeCall {
   int32_t tokensPerTurn;  // of a reducer by columns

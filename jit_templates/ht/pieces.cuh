@@ -1,24 +1,24 @@
-// Summing rows through a slot: those that a token has on this rank, or in a direct call those on all ranks.
+// Summing rows through a tray: those that a token has on this rank, or in a direct call those on all ranks.
 //
-// Bulk loads bring the same piece of every row into the slot, and the sums go from registers to their place. So the
-// slot is free for the next piece at once, and never waits for a link.
+// Bulk loads bring the same piece of every row into the tray, and the sums go from registers to their place. So the
+// tray is free for the next piece at once, and never waits for a link.
 #pragma once
 
-#include "jit_templates/ht/slot.cuh"
+#include "jit_templates/ht/tray.cuh"
 #include "jit_templates/rows/reduce.cuh"
 
 namespace laneway::ht {
 
-// How the listed rows of one sum pass through a slot. A thread without a sum has no bytes.
+// How the listed rows of one sum pass through a tray. A thread without a sum has no bytes.
 struct Pieces {
   int rows = 0;
   uint32_t tileBytes = 0;
   uint32_t pieceBytes = 0;
 
   // As few pieces as fit, of about equal size.
-  static Pieces of(const Slots& slots, int rows, uint32_t tileBytes) {
+  static Pieces of(const Trays& trays, int rows, uint32_t tileBytes) {
     const uint32_t lines = divideUp(tileBytes, kLineBytes);
-    const uint32_t room = slots.rowsBytes / kLineBytes;
+    const uint32_t room = trays.rowsBytes / kLineBytes;
     if (greater(rows, 1) * lines <= room) return {rows, tileBytes, lines * kLineBytes};
     return {rows, tileBytes, divideUp(lines, divideUp(lines, room / greater(rows, 1))) * kLineBytes};
   }
@@ -38,44 +38,44 @@ struct Origin {
   Hop hop;
 };
 
-// Collective over the warp. The sharers of each sum start the loads of one round into its slot.
+// Collective over the warp. The sharers of each sum start the loads of one round into its tray.
 template <class OriginOf>
-void loadPieces(Copy& copy, const Slot& slot, const Pieces& pieces, Sharer sharer, uint32_t round, hw::Use use,
+void loadPieces(Copy& copy, const Tray& tray, const Pieces& pieces, Sharer sharer, uint32_t round, hw::Use use,
                 OriginOf originOf) {
   const uint32_t bytes = pieces.bytesIn(round);
   copy.beginLoads(sharer.leads() ? pieces.rows * bytes : 0);
   sharer.deal(bytes == 0 ? 0 : pieces.rows, [&](int row) {
-    const Origin origin = originOf(slot.rows()[row]);
-    copy.load(slot.tile() + row * pieces.pieceBytes, origin.tile + pieces.offsetIn(round), bytes, use, origin.hop);
+    const Origin origin = originOf(tray.rows()[row]);
+    copy.load(tray.tile() + row * pieces.pieceBytes, origin.tile + pieces.offsetIn(round), bytes, use, origin.hop);
   });
 }
 
 // One piece of each listed row, for `reduce`.
 template <class Element>
-struct SlotTerms {
-  const Slot& slot;
+struct TrayTerms {
+  const Tray& tray;
   int count;
   uint32_t pieceBytes;
 
-  hw::Vector load(int row, uint32_t offset) const { return loadingAt(slot.tile())(row * pieceBytes + offset); }
+  hw::Vector load(int row, uint32_t offset) const { return loadingAt(tray.tile())(row * pieceBytes + offset); }
   void add(VectorSum<Element>& sum, int row, const hw::Vector& loaded) const {
-    sum.add(slot.rows()[row].weight, loaded);
+    sum.add(tray.rows()[row].weight, loaded);
   }
 };
 
-// Collective over the warp, for one slot. `store(offset, vector)` takes the sums, with offsets in the piece.
+// Collective over the warp, for one tray. `store(offset, vector)` takes the sums, with offsets in the piece.
 template <class Element, class Store>
-void sumPieces(const Slot& slot, const Pieces& pieces, uint32_t round, Store store) {
-  reduce<Element, 1, 1>({0, pieces.bytesIn(round)}, store, SlotTerms<Element>{slot, pieces.rows, pieces.pieceBytes});
+void sumPieces(const Tray& tray, const Pieces& pieces, uint32_t round, Store store) {
+  reduce<Element, 1, 1>({0, pieces.bytesIn(round)}, store, TrayTerms<Element>{tray, pieces.rows, pieces.pieceBytes});
 }
 
-// Collective over the warp. Stores `add(a, b)` of the vectors of a slot's two rows.
+// Collective over the warp. Stores `add(a, b)` of the vectors of a tray's two rows.
 template <class Add, class Store>
-void addPieces(const Slot& slot, const Pieces& pieces, uint32_t round, Add add, Store store) {
+void addPieces(const Tray& tray, const Pieces& pieces, uint32_t round, Add add, Store store) {
   constexpr uint32_t kStride = hw::kWarpWidth * kVectorBytes;
   const uint32_t end = pieces.bytesIn(round);
   const auto sumAt = [&](uint32_t offset) {
-    const auto* vector = reinterpret_cast<const hw::Vector*>(slot.tile() + offset);
+    const auto* vector = reinterpret_cast<const hw::Vector*>(tray.tile() + offset);
     return add(hw::Vector(vector[0]), hw::Vector(vector[pieces.pieceBytes / kVectorBytes]));
   };
   LANEWAY_ROLLED
@@ -90,21 +90,21 @@ void addPieces(const Slot& slot, const Pieces& pieces, uint32_t round, Add add, 
 // `sumPieces` for two rows, which is the usual sum of several. Without weights it takes a fifth of the instructions,
 // and may give -0 for 0, so the result must go into another sum.
 template <class Element, class Store>
-void sumPair(const Slot& slot, const Pieces& pieces, uint32_t round, bool weighted, Store store) {
+void sumPair(const Tray& tray, const Pieces& pieces, uint32_t round, bool weighted, Store store) {
   const auto addWords = [](hw::Vector a, const hw::Vector& b) {
     LANEWAY_UNROLL
     for (int word = 0; word < 4; ++word) a.words[word] = Element::add(a.words[word], b.words[word]);
     return a;
   };
-  if (!weighted && !spec::kClip) return addPieces(slot, pieces, round, addWords, store);
-  const float weights[]{slot.rows()[0].weight, slot.rows()[1].weight};
+  if (!weighted && !spec::kClip) return addPieces(tray, pieces, round, addWords, store);
+  const float weights[]{tray.rows()[0].weight, tray.rows()[1].weight};
   const auto addWeighted = [&](const hw::Vector& a, const hw::Vector& b) {
     VectorSum<Element> sum;
     sum.add(weights[0], a);
     sum.add(weights[1], b);
     return sum.rounded();
   };
-  addPieces(slot, pieces, round, addWeighted, store);
+  addPieces(tray, pieces, round, addWeighted, store);
 }
 
 }  // namespace laneway::ht

@@ -15,12 +15,12 @@ inline int32_t firstColumn(const CombineCall& call, const Walk& walk, const Bund
   return hw::loadEntry(columnsOf(call.map, bundle.job.home, walk.tileOf(bundle.job).token) + column);
 }
 
-// Collective over the warp. Lists the rows of each job's token in its slot, in column order and each with a weight of
+// Collective over the warp. Lists the rows of each job's token in its tray, in column order and each with a weight of
 // 1, and returns their number.
-inline int listRows(const CombineCall& call, const Slot& slot, Sharer sharer, const Job& job, int token,
+inline int listRows(const CombineCall& call, const Tray& tray, Sharer sharer, const Job& job, int token,
                     int32_t first) {
   const RowMap& map = call.map;
-  return sharer.collect(slot.rows(), map.localExperts, map.expertMajor ? map.topk : 1,
+  return sharer.collect(tray.rows(), map.localExperts, map.expertMajor ? map.topk : 1,
                         [&](int column, WeightedRow& listed) {
                           listed = {map.expertMajor ? first : job.arrival().row, 1};
                           if (column >= sharer.threads)
@@ -32,17 +32,17 @@ inline int listRows(const CombineCall& call, const Slot& slot, Sharer sharer, co
 // A span of a job's term, as each of its sharers knows it. One that is not `wanted` has no bytes.
 struct Term {
   Term(const CombineCall& call, const Job& job, Span span, int rows, bool wanted = true)
-      : pieces(wanted ? Pieces::of(call.slots, rows, span.bytes) : Pieces{}),
+      : pieces(wanted ? Pieces::of(call.trays, rows, span.bytes) : Pieces{}),
         offset(span.offset),
         copies(pieces.rows == 1 && !job.arrival().several) {}
 
   // Collective over the warp. The weights are fetched while the first pieces are on their way.
-  void beginRound(const CombineCall& call, Copy& copy, const Slot& slot, Sharer sharer, uint32_t round) const {
-    loadPieces(copy, slot, pieces, sharer, round, hw::Use::kOnce, [&](WeightedRow listed) {
+  void beginRound(const CombineCall& call, Copy& copy, const Tray& tray, Sharer sharer, uint32_t round) const {
+    loadPieces(copy, tray, pieces, sharer, round, hw::Use::kOnce, [&](WeightedRow listed) {
       return Origin{tileIn(call.input, call.tiling, listed.row, {offset, 0}), {}};
     });
     if (round != 0 || call.weighing != Weighing::kApply || copies) return;
-    sharer.deal(pieces.rows, [&](int row) { slot.rows()[row].weight = call.inputWeights[slot.rows()[row].row]; });
+    sharer.deal(pieces.rows, [&](int row) { tray.rows()[row].weight = call.inputWeights[tray.rows()[row].row]; });
   }
 
   Pieces pieces;
@@ -63,7 +63,7 @@ struct Target {
 
 // Collective over the warp. Sums one round of each job that is not a copy, straight into its record.
 template <class Element>
-void sendSums(const CombineCall& call, Copy& copy, const Slot& first, const Term& term, const Target& target,
+void sendSums(const CombineCall& call, Copy& copy, const Tray& first, const Term& term, const Target& target,
               bool holds, uint32_t round) {
   const uint32_t bytes = holds && !term.copies ? term.pieces.bytesIn(round) : 0;
   if (bytes != 0) copy.countStores(bytes, target.hop);
@@ -87,24 +87,24 @@ void sendSums(const CombineCall& call, Copy& copy, const Slot& first, const Term
 template <class Element>
 void pushTerms(const CombineCall& call) {
   Copy copy = warpsCopy();
-  const Slot first(call, Lane::warp() * call.slots.bundle);
-  Walk walk(call, {call.slots.bundle, call.map.expertMajor ? Skipped::kNone : Skipped::kRail, lagOf(call)});
+  const Tray first(call, Lane::warp() * call.trays.bundle);
+  Walk walk(call, {call.trays.bundle, call.map.expertMajor ? Skipped::kNone : Skipped::kRail, lagOf(call)});
   Bundle next = walk.next();
   int32_t column = firstColumn(call, walk, next);
   while (next.jobs != 0) {
     const Job job = next.job;
     const Sharer sharer = walk.sharerOf(next);
-    const Slot slot = first.of(sharer.job);
+    const Tray tray = first.of(sharer.job);
     const Tile tile = walk.tileOf(job);
     const bool inPlace = !job.arrival().several && placeOf(job.home) == ownPlace(call.peers);
     const Target target(call, job);
-    const Term term(call, job, tile, listRows(call, slot, sharer, job, tile.token, column),
+    const Term term(call, job, tile, listRows(call, tray, sharer, job, tile.token, column),
                     !inPlace && sharer.hasPart());
-    // Only a copy holds its slot until it has landed. Sums travel while the next loads do.
+    // Only a copy holds its tray until it has landed. Sums travel while the next loads do.
     copy.drainCopies();
     bool last = false;
     for (uint32_t round = 0; !last; ++round) {
-      term.beginRound(call, copy, slot, sharer, round);
+      term.beginRound(call, copy, tray, sharer, round);
       if (round == 0) {
         copy.drain();
         writtenUpTo(next.firstStep());
@@ -117,7 +117,7 @@ void pushTerms(const CombineCall& call) {
       copy.endLoads();
       if (round == 0 && !awaitRoomOn(call, job.home, job.step)) return;
       if (round == 0 && term.copies && sharer.leads())
-        copy.store(target.record, slot.tile(), term.pieces.tileBytes, hw::Use::kKept, target.hop);
+        copy.store(target.record, tray.tile(), term.pieces.tileBytes, hw::Use::kKept, target.hop);
       sendSums<Element>(call, copy, first, term, target, sharer.leads(), round);
     }
   }
@@ -125,74 +125,74 @@ void pushTerms(const CombineCall& call) {
   writtenUpTo(kFinished);
 }
 
-// Collective over the warp. Brings a piece of a term to the start of the slot. The last record has then landed, and the
-// pusher has reached `step`. The slot must be sealed before the next piece.
-inline Span bringPiece(const CombineCall& call, Copy& copy, const Slot& slot, const Term& term, uint32_t step,
+// Collective over the warp. Brings a piece of a term to the start of the tray. The last record has then landed, and the
+// pusher has reached `step`. The tray must be sealed before the next piece.
+inline Span bringPiece(const CombineCall& call, Copy& copy, const Tray& tray, const Term& term, uint32_t step,
                        uint32_t round) {
-  term.beginRound(call, copy, slot, Sharer::among(1), round);
+  term.beginRound(call, copy, tray, Sharer::among(1), round);
   if (round == 0) {
     copy.drain();
     writtenUpTo(step);
   }
   copy.endLoads();
-  if (!term.copies) sumPieces<Bf16>(slot, term.pieces, round, storingAt(slot.tile()));
+  if (!term.copies) sumPieces<Bf16>(tray, term.pieces, round, storingAt(tray.tile()));
   hw::syncWarp();
   return {term.pieces.offsetIn(round), term.pieces.bytesIn(round)};
 }
 
-// Collective over the warp. Makes a tile's record in the slot's spare room.
+// Collective over the warp. Makes a tile's record in the tray's spare room.
 template <class Quantizer>
-void quantizeTerm(const CombineCall& call, Copy& copy, const Slot& slot, const Job& job, const Term& term) {
+void quantizeTerm(const CombineCall& call, Copy& copy, const Tray& tray, const Job& job, const Term& term) {
   const uint32_t tileBytes = term.pieces.tileBytes;
   // As many as the registers hold.
   constexpr int kPasses = Quantizer::format().bits / 4;
   float rowScale = 1;
-  bool held = false;  // the slot has all of the term
+  bool held = false;  // the tray has all of the term
   if constexpr (Quantizer::format().hasRowScale) {
     const Term row(call, job, {0, call.tiling.rowBytes}, term.pieces.rows);
     float largest = 0;
     for (uint32_t round = 0; row.pieces.bytesIn(round) != 0; ++round) {
-      const Span piece = bringPiece(call, copy, slot, row, job.step, round);
-      largest = greater(largest, Quantizer::largestFinite(piece.bytes / 2, loadingAt(slot.tile())));
+      const Span piece = bringPiece(call, copy, tray, row, job.step, round);
+      largest = greater(largest, Quantizer::largestFinite(piece.bytes / 2, loadingAt(tray.tile())));
       Copy::seal();
     }
     rowScale = Quantizer::rowScaleFor(largest);
     held = call.tiling.tiles == 1 && row.pieces.bytesIn(1) == 0;
   }
   for (uint32_t round = 0; term.pieces.bytesIn(round) != 0; ++round) {
-    const Span piece = held ? Span{0, tileBytes} : bringPiece(call, copy, slot, term, job.step, round);
-    Quantizer::template encodeRecord<kPasses>(tileBytes, piece, rowScale, loadingAt(slot.tile()),
-                                              storingAt(slot.spare()));
+    const Span piece = held ? Span{0, tileBytes} : bringPiece(call, copy, tray, term, job.step, round);
+    Quantizer::template encodeRecord<kPasses>(tileBytes, piece, rowScale, loadingAt(tray.tile()),
+                                              storingAt(tray.spare()));
     Copy::seal();
   }
 }
 
-// Collective over the warp. Sends the first `rows` of the slot's list as one quantized record, or returns false if the
+// Collective over the warp. Sends the first `rows` of the tray's list as one quantized record, or returns false if the
 // group has failed.
-inline bool pushRecord(const CombineCall& call, Copy& copy, const Slot& slot, const Job& job, const Tile& tile,
+inline bool pushRecord(const CombineCall& call, Copy& copy, const Tray& tray, const Job& job, const Tile& tile,
                        int rows) {
   const Term term(call, job, tile, rows);
   uint32_t bytes = 0;
   withQuantizer</*kCombining=*/true>(call.format, [&]<class Chosen>(Chosen) {
-    quantizeTerm<Chosen>(call, copy, slot, job, term);
+    quantizeTerm<Chosen>(call, copy, tray, job, term);
     bytes = Chosen::format().recordBytes(tile.bytes / 2);
   });
   if (!awaitRoomOn(call, job.home, job.step)) return false;
   const Target target(call, job);
-  if (leadsWarp()) copy.store(target.record, slot.spare(), bytes, hw::Use::kAgain, target.hop);
+  if (leadsWarp()) copy.store(target.record, tray.spare(), bytes, hw::Use::kAgain, target.hop);
   return true;
 }
 
 // The same as `pushTerms` for quantized records, one at a time. This rank's own terms take the ring too.
 inline void pushQuantized(const CombineCall& call) {
   Copy copy = warpsCopy();
-  const Slot slot(call, Lane::warp());
+  const Tray tray(call, Lane::warp());
   Walk walk(call, {1, Skipped::kNone, lagOf(call)});
   for (Bundle bundle = walk.next(); bundle.jobs != 0; bundle = walk.next()) {
     const Job& job = bundle.job;
     const Tile tile = walk.tileOf(job);
-    const int rows = listRows(call, slot, Sharer::among(1), job, tile.token, firstColumn(call, walk, bundle));
-    if (!pushRecord(call, copy, slot, job, tile, rows)) return;
+    const int rows = listRows(call, tray, Sharer::among(1), job, tile.token, firstColumn(call, walk, bundle));
+    if (!pushRecord(call, copy, tray, job, tile, rows)) return;
   }
   copy.drain();
   writtenUpTo(kFinished);

@@ -19,19 +19,19 @@ struct RowSource {
   bool byPairs() const { return bytes % (2 * kWarpBytes) == 0; }
 };
 
-// It lies in the warp's slot: the fetched vectors, each sum's target, and the list. Its calls are collective over the
+// It lies in the warp's tray: the fetched vectors, each sum's target, and the list. Its calls are collective over the
 // warp, and come in the order in which they stand here.
 class SumList {
  public:
-  // The shuffle shows the compiler that the warp has one slot, which saves registers.
+  // The shuffle shows the compiler that the warp has one tray, which saves registers.
   explicit SumList(const CombineCall& call)
-      : call_(call), slot_(Lane::room() + hw::shuffle(Lane::warp(), 0) * call.slots.bytes) {}
+      : call_(call), tray_(Lane::room() + hw::shuffle(Lane::warp(), 0) * call.trays.bytes) {}
 
   // Each thread with a `target` lists one sum of at most `most` rows. `describe(add)` calls `add(row, weight)` for
   // each, where the weight is an index among those that `weigh` will get.
   template <class Describe>
   void fill(char* target, int most, bool copies, Describe describe) {
-    ListedRow* own = reinterpret_cast<ListedRow*>(slot_) + hw::thread() * most;
+    ListedRow* own = reinterpret_cast<ListedRow*>(tray_) + hw::thread() * most;
     int listed = 0;
     if (target != nullptr) {
       describe([&](uint32_t row, int32_t weight) {
@@ -55,7 +55,7 @@ class SumList {
   // `add(row, offset)` for a row that goes that far behind `target`. They are not weighed.
   template <class Describe>
   int fillCopies(char* target, int most, Describe describe) {
-    ListedRow* own = reinterpret_cast<ListedRow*>(slot_) + hw::thread() * most;
+    ListedRow* own = reinterpret_cast<ListedRow*>(tray_) + hw::thread() * most;
     int listed = 0;
     if (target != nullptr) {
       describe([&](uint32_t row, uint32_t offset) {
@@ -76,7 +76,7 @@ class SumList {
   // Starts to load the rows.
   void begin(const RowSource& source, uint32_t offset = hw::thread() * kVectorBytes) const {
     LANEWAY_ROLLED
-    for (int group = 0; offset < source.bytes && group < kGroupsInSlot - 1; ++group) {
+    for (int group = 0; offset < source.bytes && group < kGroupsInTray - 1; ++group) {
       source.byPairs() ? fetch<2>(source, offset, group * kVectorsInGroup / 2, group)
                        : fetch<1>(source, offset, group * kVectorsInGroup, group);
     }
@@ -116,13 +116,13 @@ class SumList {
     hw::syncWarp();
   }
 
-  char** targets() const { return reinterpret_cast<char**>(slot_ + call_.slots.rowsBytes); }
-  ListedRow* rows() const { return reinterpret_cast<ListedRow*>(slot_ + call_.slots.listOffset); }
+  char** targets() const { return reinterpret_cast<char**>(tray_ + call_.trays.rowsBytes); }
+  ListedRow* rows() const { return reinterpret_cast<ListedRow*>(tray_ + call_.trays.listOffset); }
   hw::Vector* fetched(int place, int index) const {
-    return reinterpret_cast<hw::Vector*>(slot_) + (place * kVectorsInGroup + index) * hw::kWarpWidth + hw::thread();
+    return reinterpret_cast<hw::Vector*>(tray_) + (place * kVectorsInGroup + index) * hw::kWarpWidth + hw::thread();
   }
 
-  // Fetches this thread's `kVectors` of each row of the group from `first`, into a place of the slot.
+  // Fetches this thread's `kVectors` of each row of the group from `first`, into a place of the tray.
   template <int kVectors>
   void fetch(const RowSource& source, uint32_t offset, int first, int place) const {
     constexpr int kRows = kVectorsInGroup / kVectors;
@@ -151,9 +151,9 @@ class SumList {
     };
     int place = 0;
     LANEWAY_ROLLED
-    for (int first = 0; first < count_; first += kRows, place = place == kGroupsInSlot - 1 ? 0 : place + 1) {
-      fetch<kVectors>(source, offset, first + (kGroupsInSlot - 1) * kRows, place == 0 ? kGroupsInSlot - 1 : place - 1);
-      hw::awaitFetches<kGroupsInSlot - 1>();
+    for (int first = 0; first < count_; first += kRows, place = place == kGroupsInTray - 1 ? 0 : place + 1) {
+      fetch<kVectors>(source, offset, first + (kGroupsInTray - 1) * kRows, place == 0 ? kGroupsInTray - 1 : place - 1);
+      hw::awaitFetches<kGroupsInTray - 1>();
       LANEWAY_UNROLL
       for (int row = 0; row < kRows; ++row) {
         const auto listed = hw::bitCast<ListedRow>(reinterpret_cast<const uint64_t*>(rows())[first + row]);
@@ -174,7 +174,7 @@ class SumList {
   }
 
   const CombineCall& call_;
-  char* slot_;
+  char* tray_;
   int count_ = 0;
 };
 

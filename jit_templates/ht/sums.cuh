@@ -8,7 +8,7 @@
 
 #include "jit_templates/ht/gateway.cuh"
 #include "jit_templates/ht/returns.cuh"
-#include "jit_templates/ht/slot.cuh"
+#include "jit_templates/ht/tray.cuh"
 #include "jit_templates/rows/quantized.cuh"
 
 namespace laneway::ht {

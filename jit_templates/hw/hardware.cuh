@@ -278,8 +278,8 @@ inline uint32_t pollWhole(const uint32_t* at) {
   asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
   return value;
 }
-// The same as `loadVector` with kOnce into shared memory, which takes no registers. A thread's fetches form groups, and it may read
-// those of all but the latest `kPending`.
+// The same as `loadVector` with kOnce into shared memory, which takes no registers. A thread's fetches form groups, and
+// it may read those of all but the latest `kPending`.
 inline void fetchVector(Vector* to, const char* at) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(sharedAddress(to)), "l"(at),
                "l"(cachePolicy(Use::kOnce))
@@ -320,10 +320,10 @@ inline void expectLoads(uint64_t* loaded, uint32_t bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(sharedAddress(loaded)), "r"(bytes)
                : "memory");
 }
-inline void bulkLoad(char* slot, const char* from, uint32_t bytes, uint64_t* loaded, Use use) {
+inline void bulkLoad(char* tray, const char* from, uint32_t bytes, uint64_t* loaded, Use use) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-          "r"(sharedAddress(slot)),
+          "r"(sharedAddress(tray)),
       "l"(from), "r"(bytes), "r"(sharedAddress(loaded)), "l"(cachePolicy(use))
       : "memory");
 }
@@ -339,14 +339,14 @@ inline void awaitLoads(uint64_t* loaded, uint32_t earlierRounds) {
   syncWarp();
 }
 
-inline void bulkStore(char* to, const char* slot, uint32_t bytes, Use use) {
+inline void bulkStore(char* to, const char* tray, uint32_t bytes, Use use) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(to),
-               "r"(sharedAddress(slot)), "r"(bytes), "l"(cachePolicy(use))
+               "r"(sharedAddress(tray)), "r"(bytes), "l"(cachePolicy(use))
                : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
-// This thread's bulk stores have read their slot. Their bytes may still be on the way, though on sm_90 the two waits
-// are one instruction, so a slot is held for the whole round trip of its store.
+// This thread's bulk stores have read their tray. Their bytes may still be on the way, though on sm_90 the two waits
+// are one instruction, so a tray is held for the whole round trip of its store.
 inline void awaitStoresRead() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 inline void awaitStoresLanded() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 

@@ -1,5 +1,5 @@
-// A home orders its own tokens, and sends each rank with experts the result for this lane's share. Every lane counts the
-// whole batch, so no lane depends on another.
+// A home orders its own tokens, and sends each rank with experts the result for this lane's share. Every lane counts
+// the whole batch, so no lane depends on another.
 //
 // An expert has room for a full batch from each home. A batch that repeats it in its tokens' columns may exceed that,
 // and the expert is then crowded: each token has one row there, which all its columns that name the expert share. In
@@ -39,8 +39,8 @@ class BatchOrder {
   // Collective over the lane. A bad table fails the call.
   void readTable() const {
     if (!hasTable(call_)) return;
-    replicas_.read(isActive,
-                   [&](int64_t found) { failCall(call_, IncidentKind::kBadTable, -1, found, call_.placement.experts); });
+    replicas_.read(
+        isActive, [&](int64_t found) { failCall(call_, IncidentKind::kBadTable, -1, found, call_.placement.experts); });
   }
 
   // Collective over the lane, which must synchronize before `settle`. It does not need the call's number.
@@ -127,7 +127,8 @@ class BatchOrder {
     const int words = countWords(call_);
     auto* staged = reinterpret_cast<int32_t*>(exchange().inboxes[peers.rank] + outboxOffset(call_));
     Lane::deal(spec::kRanks * words, [&](int index) {
-      hw::storePeer(staged + seatOf(peers, index / words) * words + index % words, countFor(index / words, index % words));
+      hw::storePeer(staged + seatOf(peers, index / words) * words + index % words,
+                    countFor(index / words, index % words));
     });
     Lane::sync();
     Lane::deal(spec::kRanks, [&](int rank) {
@@ -145,8 +146,8 @@ class BatchOrder {
     });
   }
 
-  // Collective over the warp. Lists `targetOn(rank)` for each active rank that a token visits, and returns their number. It
-  // needs no picks, and so no wait for the warp that makes them.
+  // Collective over the warp. Lists `targetOn(rank)` for each active rank that a token visits, and returns their
+  // number. It needs no picks, and so no wait for the warp that makes them.
   template <class Target, class TargetOn>
   int listVisits(int token, Target* targets, TargetOn targetOn) const {
     const int end = (token + 1) * call_.map.topk;

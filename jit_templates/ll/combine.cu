@@ -163,7 +163,8 @@ template <class Records, bool kTagged>
 void sendTiles(const CombineCall& call, const Longest& longest) {
   forEachTile<kTagged>(call.peers.rank, longest, call.allTiles, /*mayShare=*/!Records::kWhole,
                        [&](int home, const Share& share, int token, uint32_t tile) {
-                         sendTile<Records, kTagged>(call, home, token, share.partOf(tile, call.tileBytes, call.rowBytes));
+                         sendTile<Records, kTagged>(call, home, token,
+                                                    share.partOf(tile, call.tileBytes, call.rowBytes));
                        });
 }
 
@@ -219,9 +220,11 @@ LANEWAY_APART void returnNumbers(const CombineCall& call, int token) {
     const auto [maker, first] = sourceOf(call, token, column);
     uint32_t bits = 0;
     if (maker >= 0 && isTagged(call.tokens)) {
-      bits = takeNumber(call, maker, taggedRecordOn(call, self, maker, token, first), call.numberOffset / kVectorBytes, 0);
+      bits =
+          takeNumber(call, maker, taggedRecordOn(call, self, maker, token, first), call.numberOffset / kVectorBytes, 0);
     } else if (maker >= 0) {
-      bits = hw::loadPeer(reinterpret_cast<const uint32_t*>(recordOn(call, self, maker, token, first) + call.numberOffset));
+      bits = hw::loadPeer(
+          reinterpret_cast<const uint32_t*>(recordOn(call, self, maker, token, first) + call.numberOffset));
     }
     call.columnNumbers[token * call.map.topk + column] = hw::bitCast<float>(bits);
   });
@@ -383,7 +386,7 @@ void combine(const CombineCall& call) {
   const bool begins = openRowMap(call, header);
   if (begins && call.sends) send<Records>(call);
   if (begins && call.receives)
-    !Records::kWhole && isTagged(call.tokens) ? receiveTagged<typename Records::Element>(call) : receive<Records>(call);
+    !Records::kWhole&& isTagged(call.tokens) ? receiveTagged<typename Records::Element>(call) : receive<Records>(call);
   // Nobody is to use a failed call unawares.
   closeExchange(call, /*writer=*/false, [&] {
     fillWithNan(call.output, int64_t{call.tokens} * call.rowBytes);

@@ -1,8 +1,8 @@
 // Low-latency dispatch. A home writes each token into a record and signals; the receivers copy it to its final rows.
 //
 // The record is pushed into the home's region on each receiver: with tags in a small batch, and otherwise behind a
-// flag. Only ranks that share a GPU leave it at home to be pulled. In a direct call the home writes the final row itself.
-// For another team the record is made at home and then put, to the relay or to each receiver.
+// flag. Only ranks that share a GPU leave it at home to be pulled. In a direct call the home writes the final row
+// itself. For another team the record is made at home and then put, to the relay or to each receiver.
 #include "jit_templates/ll/layouts.cuh"
 #include "jit_templates/ll/move.cuh"
 #include "jit_templates/ll/tagged_rows.cuh"
@@ -161,13 +161,15 @@ struct Quantized {
       return exchange().controls[rank] + taggedRecordAt(call, call.peers.rank, token);
     };
     hw::syncWarp();
-    const int copies = tagged ? order.listVisits(token, targets, taggedRecordOn)
-                              : listTargets(call, order, tile, token, targets);
+    const int copies =
+        tagged ? order.listVisits(token, targets, taggedRecordOn) : listTargets(call, order, tile, token, targets);
     const int scaleCopies = tagged ? copies : listTargets(call, order, scales, token, scaleTargets);
     if (tagged) paceTagged();
     const auto storeValues = [&]<class Unit>(uint32_t offset, const Unit& unit) {
       if constexpr (sizeof(Unit) == kVectorBytes) {
-        const auto post = [&](int copy) { postVector(Place::ofByte(targets[copy], tile.offset + offset), hw::bitCast<hw::Vector>(unit)); };
+        const auto post = [&](int copy) {
+          postVector(Place::ofByte(targets[copy], tile.offset + offset), hw::bitCast<hw::Vector>(unit));
+        };
         if (tagged) return Sharer::alone().deal(copies, post);
       }
       storingAt(copies, [&](int copy) { return targets[copy] + tile.offset; })(offset, unit);

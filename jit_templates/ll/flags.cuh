@@ -77,7 +77,8 @@ inline void awaitFlag(const ExchangeCall& call, int sender, int lane, bool greet
   });
   if (came && (flag & ~uint64_t{batchMask(call)}) == flagValue(exchange().call, exchange().signature)) {
     // A combine needs them only to learn who has masked it, and its other warps may still be reading those it sends to.
-    if (lane == Lane::number() && (spec::kMasks || call.operation == Operation::kDispatch)) exchange().batches[sender] = batchIn(call, flag);
+    if (lane == Lane::number() && (spec::kMasks || call.operation == Operation::kDispatch))
+      exchange().batches[sender] = batchIn(call, flag);
   } else if (spec::kMasks && !hasFailed(call.peers)) {
     hw::setBits(&exchange().late[sender], 1);
   } else {

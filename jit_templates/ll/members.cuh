@@ -39,7 +39,8 @@ inline void sendPulses(const ExchangeCall& call) {
 }
 
 // A rank that died in the last call may have signalled this rank but not the sender, which is then late through no
-// fault of its own. So a waiting rank sends pulses, and the deadline moves while they come from one of the two calls before.
+// fault of its own. So a waiting rank sends pulses, and the deadline moves while they come from one of the two calls
+// before.
 template <class Ready>
 bool awaitWhileAlive(const ExchangeCall& call, int sender, Ready ready) {
   constexpr int kPulsesPerTimeout = 4;

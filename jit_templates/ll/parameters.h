@@ -12,15 +12,15 @@ constexpr uint32_t kLargestTile = 8 << 10;
 
 // Offsets in the group's window.
 struct ControlLayout {
-  uint64_t clocks;    // Clock[lane]
+  uint64_t clocks;        // Clock[lane]
   uint64_t earlierCalls;  // uint32_t[lane]: the number of the call before the clock's
-  uint64_t flags;     // uint64_t[bank][sender][lane]
-  uint64_t pulses;    // uint64_t[sender]
-  uint64_t verdicts;  // uint64_t[sender]
-  uint64_t cleaning;  // uint64_t[sender]
-  uint64_t eras;      // uint64_t[sender]
+  uint64_t flags;         // uint64_t[bank][sender][lane]
+  uint64_t pulses;        // uint64_t[sender]
+  uint64_t verdicts;      // uint64_t[sender]
+  uint64_t cleaning;      // uint64_t[sender]
+  uint64_t eras;          // uint64_t[sender]
   BatchWords batches;
-  uint64_t tags;          // char[kTagBanks][tagBankBytes]; see tags.cuh
+  uint64_t tags;  // char[kTagBanks][tagBankBytes]; see tags.cuh
   uint32_t tagBankBytes;
   int32_t lanes;  // of the larger of dispatch and combine
 };
@@ -59,8 +59,8 @@ struct ExchangeCall {
   ControlLayout control;
   InboxLayout inbox;
   Operation operation;
-  uint32_t signature;  // equal on all ranks if they are in the same call
-  int32_t batchBits;   // of a flag, with room for the largest batch and two more values; the signature has the rest
+  uint32_t signature;    // equal on all ranks if they are in the same call
+  int32_t batchBits;     // of a flag, with room for the largest batch and two more values; the signature has the rest
   int32_t taggedTokens;  // the longest batch whose rows travel with tags, or -1
   bool overtaken;        // a later call has been sent before this receiving half
   bool sends;
@@ -79,7 +79,8 @@ struct RowMap {
   RowMapHeader* header;
   int32_t* batches;  // [home]: its token count, or -1 if it was masked
   int32_t* rows;     // [home][token][column]: the row on this rank, or -1
-  int32_t* makers;   // [own token][column]: the rank that has a row for it, or -1, or the ranks plus the earlier column whose row it shares
+  int32_t* makers;   // [own token][column]: the rank that has a row for it, or -1, or the ranks plus the earlier column
+                     // whose row it shares
   uint32_t stamp;    // a digest of the group, the rank and the handle's shape
   int32_t maxTokens;
   int32_t topk;
@@ -108,8 +109,8 @@ struct Weights {
   bool narrow;  // BF16 in place of FP32
 };
 
-// What a home tells a receiver beside the picks: a count under each of its keys, in the packed layout that of the tokens
-// that visit it, and the digest of the table if the group takes tables.
+// What a home tells a receiver beside the picks: a count under each of its keys, in the packed layout that of the
+// tokens that visit it, and the digest of the table if the group takes tables.
 constexpr int countWords(int keys, bool packed, bool tables) { return keys + (packed ? 1 : 0) + (tables ? 1 : 0); }
 
 // Offsets in a region, which starts with int32_t[lane or, from another team, place][countWords].
@@ -166,7 +167,7 @@ struct CombinePlan : Cut {
   uint32_t recordBytes;
   uint32_t taggedRecordBytes;
   uint32_t numberOffset;  // in a record, of the number that a backward call returns with it
-  uint64_t senderBytes;  // the distance between the records of two senders; 0 if they share them
+  uint64_t senderBytes;   // the distance between the records of two senders; 0 if they share them
   int32_t recordsPerToken;
   bool recordPerColumn;  // otherwise there is one for each sender
 };

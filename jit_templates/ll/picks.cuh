@@ -44,7 +44,9 @@ inline Pick loadPick(const char* picks, int column) {
 }
 
 // With tags, all lanes read one copy of the counts and the picks.
-inline uint64_t taggedRegionAt(const DispatchCall& call, int home) { return tagBankAt(call) + home * call.tagged.bytes; }
+inline uint64_t taggedRegionAt(const DispatchCall& call, int home) {
+  return tagBankAt(call) + home * call.tagged.bytes;
+}
 inline char* taggedRegionOn(const DispatchCall& call, int rank, int home) {
   return exchange().controls[rank] + taggedRegionAt(call, home);
 }

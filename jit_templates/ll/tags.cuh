@@ -171,7 +171,8 @@ constexpr int kTaggedVectors = 8;
 
 // Posts a span of a row of a tensor of any strides, as vectors with zeros beyond its end, or as single bytes.
 inline LANEWAY_APART void postWords(const Strided& input, int row, Span span, char* record, bool asVectors) {
-  if (!asVectors) return gather(input, row, span, [&](uint32_t offset, auto word) { postBytes(record, span.offset + offset, word); });
+  if (!asVectors)
+    return gather(input, row, span, [&](uint32_t offset, auto word) { postBytes(record, span.offset + offset, word); });
   warpFor(static_cast<int>(divideUp(span.bytes, kVectorBytes)), [&](uint32_t index) {
     const uint32_t offset = span.offset + index * kVectorBytes;
     hw::Vector vector{};

@@ -18,8 +18,8 @@ using Table = std::vector<int32_t>;
 Table chosen(const Counts& tokens, int ranks, int spareSlots, int minReplicas = 1) {
   const int experts = static_cast<int>(tokens.size());
   Table table(static_cast<size_t>(ranks) * ((experts + ranks - 1) / ranks + spareSlots), -2);
-  REQUIRE(lanewayChoosePlacement(tokens.data(), nullptr, experts, experts, ranks, spareSlots, minReplicas, table.data()) ==
-          ncclSuccess);
+  REQUIRE(lanewayChoosePlacement(tokens.data(), nullptr, experts, experts, ranks, spareSlots, minReplicas,
+                                 table.data()) == ncclSuccess);
   return table;
 }
 
@@ -99,7 +99,8 @@ TEST_CASE("counts by slot give the table of their experts' sums") {
   const Counts bySlot{5, 90, -7, 20, 30, 1};
   const Table counted{0, 1, -1, 2, 0, 3};
   Table table(6);
-  REQUIRE(lanewayChoosePlacement(bySlot.data(), counted.data(), counted.size(), 4, 2, 1, 1, table.data()) == ncclSuccess);
+  REQUIRE(lanewayChoosePlacement(bySlot.data(), counted.data(), counted.size(), 4, 2, 1, 1, table.data()) ==
+          ncclSuccess);
   CHECK(table == chosen({35, 90, 20, 1}, 2, 1));
   CHECK(table != chosen({5, 20, 90, 1}, 2, 1));
 }

@@ -28,9 +28,9 @@ void checkPipe(const PipePlan& pipe, const Rings& rings, int mostWarps) {
   checkTiling(pipe.tiling);
   checkRing(pipe.ring, rings);
   CHECK(pipe.crew.warps() <= mostWarps);
-  CHECK(std::min({pipe.crew.producers, pipe.crew.consumers, pipe.slots.bundle}) >= 1);
+  CHECK(std::min({pipe.crew.producers, pipe.crew.consumers, pipe.trays.bundle}) >= 1);
   CHECK((pipe.firstSteps >= 1 && pipe.firstSteps <= pipe.ring.depth / 2));
-  CHECK(pipe.slots.listOffset >= pipe.tiling.recordBytes);
+  CHECK(pipe.trays.listOffset >= pipe.tiling.recordBytes);
 }
 
 void checkByExperts(const Plan& group, const CallShape& shape, const PipePlan& peers) {
@@ -50,7 +50,7 @@ void checkByExperts(const Plan& group, const CallShape& shape, const PipePlan& p
 void checkByColumns(const Plan& group, const CallShape& shape) {
   const auto [pipe, tokensPerTurn, sharedBytes] = planByColumns(group, shape, kWidestColumnTile);
   checkRing(pipe.ring, group.window.combine[shape.pass].rings);
-  CHECK(std::min({pipe.crew.producers, pipe.crew.consumers, pipe.slots.bundle, tokensPerTurn}) >= 1);
+  CHECK(std::min({pipe.crew.producers, pipe.crew.consumers, pipe.trays.bundle, tokensPerTurn}) >= 1);
   CHECK(tokensPerTurn <= static_cast<int>(pipe.ring.depth / 2));
   CHECK(sharedBytes <= static_cast<size_t>(group.config.device.sharedBytes));
 }
@@ -63,16 +63,16 @@ void checkDispatch(const Plan& group, CallShape shape, RowSizes rows) {
   checkPipe(pipe, rings, group.kernels[group.kernel(Entry::kDispatch)].warps);
   checkRing(direct.ring, rings);
   if (!group.config.acrossTeams()) checkByExperts(group, shape, pipe);
-  CHECK(direct.slots.bundle * direct.slots.bytes <= pipe.slots.bundle * pipe.slots.bytes);
+  CHECK(direct.trays.bundle * direct.trays.bytes <= pipe.trays.bundle * pipe.trays.bytes);
   CHECK((pipe.ring.depth % kChunks == 0 || !group.config.acrossTeams()));
-  CHECK(pipe.slots.bytes >= pipe.slots.listOffset + shape.topk * sizeof(int32_t));
+  CHECK(pipe.trays.bytes >= pipe.trays.listOffset + shape.topk * sizeof(int32_t));
   CHECK(sharedBytes <= static_cast<size_t>(group.config.device.sharedBytes));
 }
 
-void checkSums(const Tiling& tiling, const Slots& slots, int terms) {
+void checkSums(const Tiling& tiling, const Trays& trays, int terms) {
   CHECK(uint64_t{tiling.tileBytes} * (tiling.tiles - 1) < tiling.rowBytes);
-  CHECK(slots.rowsBytes >= terms * kLineBytes);
-  CHECK(slots.bytes >= slots.listOffset + terms * sizeof(WeightedRow));
+  CHECK(trays.rowsBytes >= terms * kLineBytes);
+  CHECK(trays.bytes >= trays.listOffset + terms * sizeof(WeightedRow));
 }
 
 void checkCombine(const Plan& group, const CallShape& shape) {
@@ -81,12 +81,12 @@ void checkCombine(const Plan& group, const CallShape& shape) {
   const auto [pipe, sums, sharedBytes] = planCombine(group, shape);
   const PipeLayout& layout = group.window.combine[shape.pass];
   checkPipe(pipe, layout.rings, group.kernels[group.kernel(shape.entry)].warps);
-  CHECK(pipe.slots.rowsBytes >= pipe.tiling.recordBytes);
-  checkSums(pipe.tiling, pipe.slots, shape.expertMajor ? std::min(topk, config.localExperts()) : 1);
-  CHECK(pipe.slots.listOffset - pipe.slots.rowsBytes >=
+  CHECK(pipe.trays.rowsBytes >= pipe.tiling.recordBytes);
+  checkSums(pipe.tiling, pipe.trays, shape.expertMajor ? std::min(topk, config.localExperts()) : 1);
+  CHECK(pipe.trays.listOffset - pipe.trays.rowsBytes >=
         (shape.rows.quantizes() ? combinedBytes(shape.rows.format, pipe.tiling.tileBytes) : 0));
   if (config.acrossTeams()) checkRing(pipe.networkRing, layout.inboxes);
-  if (shape.offersWindow) checkSums(sums.directTiling, sums.directSlots, std::min(topk, config.teamSize));
+  if (shape.offersWindow) checkSums(sums.directTiling, sums.directTrays, std::min(topk, config.teamSize));
   CHECK(sharedBytes <= static_cast<size_t>(config.device.sharedBytes));
   // Another rank has another batch, and may offer no window.
   const PipePlan other =

@@ -59,14 +59,16 @@ void Trial::withNewCommunicator(const std::function<void(Rank&, const Trial&)>& 
 const std::vector<Scenario>& scenarios() {
   static const std::vector<Scenario> table = [] {
     std::vector<Scenario> all;
-    for (const auto& part : {rowScenarios(),          budgetScenarios(),    sequenceScenarios(),  creationScenarios(),
-                             argumentScenarios(),     incidentScenarios(),  propertyScenarios(),  strictnessScenarios(),
-                             lowLatencyScenarios(),   maskScenarios(),      serverScenarios(),    backwardScenarios(),
-                             gradientScenarios(),     windowScenarios(),    recipeScenarios(),    signalScenarios(),
-                             handleScenarios(),       modeScenarios(),      scaleScenarios(),     capacityScenarios(),
-                             statisticsScenarios(),   trainerScenarios(),   teamScenarios(),      wrapperScenarios(),
-                             failureScenarios(),      departureScenarios(), setUpScenarios(),     residencyScenarios(),
-                             handleOptionScenarios(), placementScenarios(), invarianceScenarios(), smallBatchScenarios(), decodingScenarios()}) {
+    for (const auto& part :
+         {rowScenarios(),          budgetScenarios(),    sequenceScenarios(),   creationScenarios(),
+          argumentScenarios(),     incidentScenarios(),  propertyScenarios(),   strictnessScenarios(),
+          lowLatencyScenarios(),   maskScenarios(),      serverScenarios(),     backwardScenarios(),
+          gradientScenarios(),     windowScenarios(),    recipeScenarios(),     signalScenarios(),
+          handleScenarios(),       modeScenarios(),      scaleScenarios(),      capacityScenarios(),
+          statisticsScenarios(),   trainerScenarios(),   teamScenarios(),       wrapperScenarios(),
+          failureScenarios(),      departureScenarios(), setUpScenarios(),      residencyScenarios(),
+          handleOptionScenarios(), placementScenarios(), invarianceScenarios(), smallBatchScenarios(),
+          decodingScenarios()}) {
       for (Scenario scenario : part) {
         if (!scenario.has(kLowLatency)) all.push_back(scenario);
         if (!scenario.has(kLowLatency) && !scenario.has(kBothAlgorithms)) continue;

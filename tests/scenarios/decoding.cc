@@ -19,7 +19,8 @@ void packedRowsFit(const Trial& trial) {
     shape.alignment = 1;
     Workload workload(shape, trial.seed);
     for (int home = 0; home < shape.ranks; ++home) {
-      for (int index = 0; index < tokens * shape.topk; ++index) workload.ids(home)[index] = index % shape.localExperts();
+      for (int index = 0; index < tokens * shape.topk; ++index)
+        workload.ids(home)[index] = index % shape.localExperts();
     }
     expect(shape.rowCapacity() == shape.ranks * tokens * shape.topk, "the tensor has {} rows", shape.rowCapacity());
     checkOn(trial, createGroup(trial.rank, testConfigFor(shape)), workload);

@@ -90,7 +90,7 @@ void edgesOfEveryFormat(const Trial& trial) {
   }
 }
 
-// The second rows are longer than a slot.
+// The second rows are longer than a tray.
 void droppedRowsHaveNoScales(const Trial& trial) {
   for (const Shape& given : {Shape{.expertMajor = true,
                                    .alignment = 8,

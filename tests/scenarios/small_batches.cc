@@ -56,8 +56,9 @@ void everyBitPattern(const Trial& trial) {
       const auto* bytes = reinterpret_cast<const char*>(row.data());
       return std::vector(bytes, bytes + shape.rowBytes());
     };
-    layer.tokens.writeRows(
-        [&](size_t token, std::span<char> bytes) { std::ranges::copy(rowOf(trial.rank.index(), token), bytes.begin()); });
+    layer.tokens.writeRows([&](size_t token, std::span<char> bytes) {
+      std::ranges::copy(rowOf(trial.rank.index(), token), bytes.begin());
+    });
     trial.rank.meet();
     layer.update(handle);
     layer.dispatch(handle);

@@ -56,7 +56,7 @@ struct BenchResult {
   int compiledPrograms = 0;
   Balance balance{};
   Score laneway{};
-  std::optional<double> firstFlagUs{};  // of a dispatch with a signal, on a GPU
+  std::optional<double> firstFlagUs{};      // of a dispatch with a signal, on a GPU
   std::optional<DecodingTimes> decoding{};  // in low latency, on a GPU
   std::vector<Score> baselines{};
   SelfCheck selfCheck{};  // of a paced link

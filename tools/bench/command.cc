@@ -95,7 +95,8 @@ void BenchCommand::declareLinks(CLI::App& app) {
       app.add_flag("--scale-model", cases_.chosen.scaleModel,
                    "Model a node on one GPU: run an eighth of each rank, and give the time of the whole")
           ->excludes("--team-size", "--bytes", "--all-to-all", "--one-sided", "--baselines");
-  app.add_flag("--whole", cases_.chosen.whole, "ll: the model runs all of each rank, which suits a few tokens")->needs(model);
+  app.add_flag("--whole", cases_.chosen.whole, "ll: the model runs all of each rank, which suits a few tokens")
+      ->needs(model);
   app.add_option("--late", cases_.chosen.lateUs, "ll: the first rank comes this many us late to each timed layer")
       ->check(between(0, kLongestLatencyUs));
   // Another library cannot be paced.

@@ -28,12 +28,13 @@ const char* graphWords(const Rounds& rounds) { return rounds.graph ? ", in a gra
 std::string timeLine(const char* name, const Timing& timing, double payloadBytes) {
   return formatted("{:<13}{:>10.1f}{:>10.1f}{:>10.1f}{:>10.1f}{:>13}{:>9.1f}\n", name, timing.medianUs, timing.p99Us,
                    timing.fastestUs, timing.slowestUs,
-                   payloadBytes == 0 ? "-" : formatted("{:.1f}", timing.gigabytesPerSecond(payloadBytes)), timing.hostUs);
+                   payloadBytes == 0 ? "-" : formatted("{:.1f}", timing.gigabytesPerSecond(payloadBytes)),
+                   timing.hostUs);
 }
 
 std::string timeTable(const BenchResult& result) {
-  std::string text = formatted("{:<13}{:>10}{:>10}{:>10}{:>10}{:>13}{:>9}\n", "", "median us", "99%", "fastest", "slowest",
-                               "GB/s a rank", "host us");
+  std::string text = formatted("{:<13}{:>10}{:>10}{:>10}{:>10}{:>13}{:>9}\n", "", "median us", "99%", "fastest",
+                               "slowest", "GB/s a rank", "host us");
   for (const Step step : timedSteps(result.chosen)) {
     text += timeLine(kStepNames[step], result.laneway.timings[step].value_or(Timing()),
                      step == kRouteStep ? 0 : result.payloadBytes);

@@ -41,8 +41,8 @@ bool needsOptions(const Shape& shape, const CallStyle& style) {
   const bool unusual =
       !shape.quantizes() &&
       (shape.scaleBytes() % 16 != 0 || elementBytesOf(shape.forwardedDtype) != 4 || shape.forwardedDtype == ncclInt32);
-  return unusual || isFp4(shape) || shape.columnMajorScales || shape.packedScales || style.countsUnpadded || shape.packed ||
-         shape.unusedRows != LANEWAY_UNUSED_ROWS_PADDING || style.signalRows > shape.alignment;
+  return unusual || isFp4(shape) || shape.columnMajorScales || shape.packedScales || style.countsUnpadded ||
+         shape.packed || shape.unusedRows != LANEWAY_UNUSED_ROWS_PADDING || style.signalRows > shape.alignment;
 }
 ncclEpCombQuant_t combineRecipe(const Shape& shape) {
   if (shape.combinedAs != (shape.lowLatency ? LANEWAY_QUANT_NVFP4 : LANEWAY_QUANT_MXFP8) ||
@@ -137,12 +137,10 @@ void Layer::fillStructs(const Shape& shape) {
   const auto given = [](bool wanted, DeviceTensor& tensor) { return wanted ? tensor.get() : nullptr; };
   dispatchInputs.tokens = tokens.get();
   dispatchInputs.scales = given(shape.dispatchRecipe == NCCL_EP_DISP_QUANT_FWD, scales);
-  dispatchInputs.topk_weights =
-      given(weightsTravel && !backward && (shape.attentionRanks == 0 || !experts), weights);
+  dispatchInputs.topk_weights = given(weightsTravel && !backward && (shape.attentionRanks == 0 || !experts), weights);
   dispatchOutputs.tokens = given(experts || style_.tokensInWindow, receivedTokens);
   dispatchOutputs.scales = given(shape.scalesPerRow() != 0, receivedScales);
-  dispatchOutputs.topk_weights =
-      given(experts && weightsTravel && (!backward || shape.weighted), receivedWeights);
+  dispatchOutputs.topk_weights = given(experts && weightsTravel && (!backward || shape.weighted), receivedWeights);
   dispatchOutputs.topk_idx = given(experts && !shape.expertMajor && !shape.backward, receivedIds);
   dispatchOutputs.dispatch_signal = dispatchSignal.given();
   combineInputs.combine_signal = combineSignal.given();
@@ -213,8 +211,8 @@ void Layer::load(const Workload& workload) {
        {&receivedTokens, &receivedScales, &receivedWeights, &combined, &weightGradients, &dispatchSignal.flags})
     output->poison();
   for (const CounterTensors* counters : {&updateCounters, &dispatchCounters}) {
-    for (const DeviceTensor* output :
-         {&counters->expertRows, &counters->offsets, &counters->total, &counters->unpadded, &counters->sourceTokens, &counters->ends})
+    for (const DeviceTensor* output : {&counters->expertRows, &counters->offsets, &counters->total, &counters->unpadded,
+                                       &counters->sourceTokens, &counters->ends})
       output->poison();
   }
 }
@@ -236,7 +234,7 @@ lanewayDispatchOptions_t Layer::dispatchOptions(std::vector<size_t>& strides) co
   if (shape.packed) options.expert_ends = dispatchCounters.ends.get();
   const size_t* extents = receivedScales.get()->sizes;
   strides = shape.hasBlocks() ? std::vector<size_t>{extents[1] * extents[2], 1, extents[1]}
-                             : std::vector<size_t>{1, extents[0]};
+                              : std::vector<size_t>{1, extents[0]};
   if (shape.columnMajorScales) options.output_scale_strides = strides.data();
   return options;
 }

@@ -58,8 +58,9 @@ inline OwnedHandle initHandle(const OwnedGroup& group, const Shape& shape, const
   const ncclEpHandleConfig_t config = handleConfigFor(shape);
   ncclEpHandle_t handle = nullptr;
   const lanewayHandleOptions_t packed{.size = sizeof(packed), .max_tokens = 0, .source_columns = 0, .packed = 1};
-  expectSuccess(shape.packed ? lanewayInitHandle(&handle, group.get(), shape.layout(), &config, &packed, shape.topk, memory)
-                             : ncclEpInitHandle(&handle, group.get(), shape.layout(), &config, shape.topk, memory));
+  expectSuccess(shape.packed
+                    ? lanewayInitHandle(&handle, group.get(), shape.layout(), &config, &packed, shape.topk, memory)
+                    : ncclEpInitHandle(&handle, group.get(), shape.layout(), &config, shape.topk, memory));
   return OwnedHandle(handle);
 }
 

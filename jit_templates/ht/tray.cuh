@@ -13,25 +13,25 @@ inline auto loadingAt(const char* start) {
   return [start](uint32_t offset) { return *reinterpret_cast<const hw::Vector*>(start + offset); };
 }
 
-class Slot {
+class Tray {
  public:
-  Slot(const Tiling& tiling, const Slots& slots, char* start) : tiling_(tiling), slots_(slots), tile_(start) {}
-  Slot(const PipePlan& plan, int index) : Slot(plan.tiling, plan.slots, Lane::room() + index * plan.slots.bytes) {}
+  Tray(const Tiling& tiling, const Trays& trays, char* start) : tiling_(tiling), trays_(trays), tile_(start) {}
+  Tray(const PipePlan& plan, int index) : Tray(plan.tiling, plan.trays, Lane::room() + index * plan.trays.bytes) {}
 
-  // The slot of a bundle's job, if this is that of its first.
-  Slot of(int job) const { return {tiling_, slots_, tile_ + job * slots_.bytes}; }
+  // The tray of a bundle's job, if this is that of its first.
+  Tray of(int job) const { return {tiling_, trays_, tile_ + job * trays_.bytes}; }
 
   char* tile() const { return tile_; }
-  char* spare() const { return tile_ + slots_.rowsBytes; }
+  char* spare() const { return tile_ + trays_.rowsBytes; }
   // A dispatch has the rest of the record in the spare room.
   char* scales() const { return spare(); }
   float* weights() const { return reinterpret_cast<float*>(spare() + (tiling_.weightsOffset - tiling_.tileBytes)); }
-  int32_t* columns() const { return reinterpret_cast<int32_t*>(tile_ + slots_.listOffset); }
-  WeightedRow* rows() const { return reinterpret_cast<WeightedRow*>(tile_ + slots_.listOffset); }
+  int32_t* columns() const { return reinterpret_cast<int32_t*>(tile_ + trays_.listOffset); }
+  WeightedRow* rows() const { return reinterpret_cast<WeightedRow*>(tile_ + trays_.listOffset); }
 
  private:
   const Tiling& tiling_;
-  const Slots& slots_;
+  const Trays& trays_;
   char* tile_;
 };
 
