@@ -114,6 +114,7 @@ void BenchCommand::declareLinks(CLI::App& app) {
 void BenchCommand::declareModes(CLI::App& app) {
   constexpr int kMostRounds = 1 << 20;
   constexpr int kMostCalls = 100;  // more would fill the driver's launch queue while the stream is held
+  constexpr int kMostReplays = 20;
   Shape& shape = cases_.chosen.shape;
   Rounds& rounds = options_.rounds;
   app.add_option("--team-size", cases_.teamSize, "Splits the LSA teams, as NCCL_LSA_TEAM_SIZE does")
@@ -139,7 +140,10 @@ void BenchCommand::declareModes(CLI::App& app) {
   app.add_option("--calls", rounds.calls, "Calls in a round, one behind the other")
       ->check(CLI::Range(1, kMostCalls))
       ->capture_default_str();
-  app.add_flag("--graph", rounds.graph, "Replay the calls from a CUDA graph");
+  CLI::Option* graph = app.add_flag("--graph", rounds.graph, "Replay the calls from a CUDA graph");
+  app.add_option("--replays", rounds.replays, "Replays in a round, over which the timer's own cost spreads")
+      ->check(CLI::Range(1, kMostReplays))
+      ->needs(graph);
 }
 
 void BenchCommand::declareBaselines(CLI::App& app) {

@@ -14,7 +14,8 @@ Json startObject(const Machine& machine, const Rounds& rounds) {
                {"ranks_share_gpu", machine.shared()},
                {"rounds", rounds.count},
                {"calls", rounds.calls},
-               {"graph", rounds.graph}});
+               {"graph", rounds.graph},
+               {"replays", rounds.replays}});
   return json;
 }
 

@@ -154,11 +154,13 @@ Timing timeCalls(const Rank& rank, const std::function<void()>& queueCall, const
   rank.meet();
   if (rounds.graph) graph.emplace(rank, calls);
   const bool blocksHost = !graph && stopwatch.blocksHost(queueCall);
-  const std::function<void()> work = [&] { graph ? graph->launch() : calls(); };
+  const std::function<void()> work = [&] {
+    for (int replay = 0; replay < rounds.replays; ++replay) graph ? graph->launch() : calls();
+  };
   std::vector<Lap> laps(rounds.count);
   for (Lap& lap : laps) lap = blocksHost ? stopwatch.timeRunning(work) : stopwatch.timeHeld(work);
   rank.meet();
-  Timing timing = summarize(rank.gather(laps), rounds.calls);
+  Timing timing = summarize(rank.gather(laps), rounds.calls * rounds.replays);
   timing.blocksHost = blocksHost;
   return timing;
 }

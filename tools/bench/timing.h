@@ -11,6 +11,7 @@ struct Rounds {
   int count = 15;
   int calls = 20;  // in a round, one behind the other
   bool graph = false;
+  int replays = 1;  // of the graph, in a round
 };
 
 // Of one call. Over the rounds, of the slowest rank in each.
