@@ -40,7 +40,8 @@ wheel = get_option('wheel')
 bin_dir = wheel ? python.get_install_dir() / 'laneway/bin' : get_option('bindir')
 lib_dir = wheel ? python.get_install_dir() / 'laneway/lib' : get_option('libdir')
 package_dir = wheel ? python.get_install_dir() / 'laneway' : lib_dir / 'laneway/python/laneway'
-install_rpath = wheel ? '$ORIGIN/../../nvidia/nccl/lib:$ORIGIN/../../nvidia/cu13/lib' : vendor_rpath
+pip_rpath = '@0@/nccl/lib:@0@/cu13/lib:@0@/cuda_nvrtc/lib'
+install_rpath = wheel ? pip_rpath.format('$ORIGIN/../../nvidia') : vendor_rpath
 
 # These are compiled in, so that the libraries need none of them to load.
 needed_headers = {'fmt/format.h': 'libfmt-dev', 'spdlog/logger.h': 'libspdlog-dev', 'xxhash.h': 'libxxhash-dev'}
@@ -63,7 +64,7 @@ common = declare_dependency(
 
 # The numbers of runtime/embedded_sources.h, for each release.
 nccl_arguments = []
-foreach folder : [nccl_dir] + (folders['older_nccl_dir'] == '' ? [] : [folders['older_nccl_dir']])
+foreach folder : [nccl_dir] + (folders['older_nccl_dir'] == '' ? [] : folders['older_nccl_dir'].split('\n'))
   numbers = []
   foreach expression : [
     'NCCL_VERSION_CODE', 'sizeof(ncclCommProperties_t)', 'sizeof(ncclDevCommRequirements_t)',
@@ -77,6 +78,11 @@ foreach folder : [nccl_dir] + (folders['older_nccl_dir'] == '' ? [] : [folders['
     ).to_string()
   endforeach
   assert('-1' not in numbers, 'The headers in @0@ do not compile; the log says why.'.format(folder))
+  assert(
+    numbers[0].to_int() >= 23004 and numbers[0].to_int() <= 23207,
+    'The kernels compile with the headers of NCCL 2.30.4 to 2.32.7, but those in @0@ are others. '.format(folder) +
+    'Set -Dnccl_dir. The library still runs on a newer NCCL.',
+  )
   nccl_arguments += ['--nccl', folder / 'include', ', '.join(numbers)]
 endforeach
 

@@ -16,6 +16,7 @@ struct LanewayLinkTraffic {
   // Across teams.
   uint64_t putBytes;
   uint64_t messages;  // puts, signals and words
+  uint64_t atomics;   // signals, alone or with a put
 };
 
 #pragma GCC visibility push(default)

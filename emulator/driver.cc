@@ -6,18 +6,22 @@
 #include <algorithm>
 #include <cstring>
 #include <span>
+#include <utility>
 
 #include "emulator/module.h"
 #include "emulator/stream.h"
 #include "emulator/variables.h"
 #include "jit_templates/parameters.h"
+#include "runtime/architecture.h"
 
 using namespace laneway::emulator;  // NOLINT(google-build-using-namespace): the entry points must be global
 
 namespace {
 
-constexpr int kSharedBytes = 232448;
 constexpr size_t kMemoryBytes = size_t{80} << 30;
+
+int architecture() { return 10 * numberIn("LANEWAY_EMULATOR_CAPABILITY", 9); }
+int mostSharedBytes() { return laneway::sharedBytesOf(architecture()); }
 
 char* addressOf(CUdeviceptr pointer) { return reinterpret_cast<char*>(pointer); }  // NOLINT(performance-no-int-to-ptr)
 
@@ -106,8 +110,8 @@ CUresult cuDeviceGetUuid(CUuuid* id, CUdevice /*device*/) {
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice /*device*/) {
   switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = kSms; break;
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = numberIn("LANEWAY_EMULATOR_CAPABILITY", 9); break;
-    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = kSharedBytes; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = architecture() / 10; break;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = mostSharedBytes(); break;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = 0; break;
     case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS: *value = reachesHostMemory() ? 1 : 0; break;
     default: return CUDA_ERROR_NOT_SUPPORTED;
@@ -261,7 +265,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
 CUresult cuFuncLoad(CUfunction /*function*/) { return CUDA_SUCCESS; }
 
 CUresult cuFuncSetAttribute(CUfunction /*function*/, CUfunction_attribute attribute, int value) {
-  return attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= kSharedBytes
+  return attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= mostSharedBytes()
              ? CUDA_SUCCESS
              : CUDA_ERROR_INVALID_VALUE;
 }
@@ -270,11 +274,11 @@ CUresult cuFuncSetAttribute(CUfunction /*function*/, CUfunction_attribute attrib
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments, void** extra) {
   const auto [blocks, gridY, gridZ, threads, blockY, blockZ, sharedBytes, stream, attributes, attributeCount] = *config;
   if (gridY * gridZ * blockY * blockZ != 1 || arguments != nullptr || extra[0] != CU_LAUNCH_PARAM_BUFFER_POINTER ||
-      extra[2] != CU_LAUNCH_PARAM_BUFFER_SIZE) {
+      extra[2] != CU_LAUNCH_PARAM_BUFFER_SIZE || (attributeCount != 0 && architecture() < laneway::kHopper)) {
     return CUDA_ERROR_NOT_SUPPORTED;
   }
   const int warps = static_cast<int>(threads) / laneway::kThreadsPerWarp;
-  if (blocks == 0 || blocks > kSms || warps > laneway::kMaxWarps || sharedBytes > kSharedBytes) {
+  if (blocks == 0 || blocks > kSms || warps > laneway::kMaxWarps || std::cmp_greater(sharedBytes, mostSharedBytes())) {
     return CUDA_ERROR_INVALID_VALUE;
   }
   const char* argument = static_cast<const char*>(extra[1]);

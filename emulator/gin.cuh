@@ -2,6 +2,7 @@
 #pragma once
 
 #include "emulator/hardware.cuh"
+#include "spec.h"
 
 namespace laneway::hw {
 
@@ -11,11 +12,15 @@ inline emulator::Link linkOf(const Peers& peers, int context, int seat) {
 
 inline void put(const Peers& peers, int context, int seat, void* window, uint64_t to, uint64_t from, uint32_t bytes,
                 int signal) {
-  emulator::put(linkOf(peers, context, seat), window, to, from, bytes, signal);
+  emulator::put(linkOf(peers, context, seat), window, to, from, bytes, spec::kOrdered ? emulator::kNoSignal : signal);
 }
-inline void raise(const Peers& peers, int context, int seat, int signal, uint32_t amount) {
-  emulator::raise(linkOf(peers, context, seat), signal, amount);
+inline void queuePut(const Peers& peers, int context, int seat, uint64_t to, uint64_t from, uint32_t bytes) {
+  emulator::queuePut(linkOf(peers, context, seat), peers.window, to, from, bytes);
 }
+inline void signalAfterPuts(const Peers& peers, int context, int seat, int signal) {
+  emulator::signalAfterPuts(linkOf(peers, context, seat), signal);
+}
+inline void releaseToNetwork() {}
 inline void putWord(const Peers& peers, int context, int seat, uint64_t to, uint64_t value) {
   emulator::putWord(linkOf(peers, context, seat), peers.window, to, value);
 }

@@ -182,7 +182,7 @@ Word pollWhole(const Word* at) {
     parts[part] = __atomic_load_n(reinterpret_cast<const uint32_t*>(at) + part, __ATOMIC_ACQUIRE);
   return __builtin_bit_cast(Word, parts);
 }
-inline void fetchVector(Vector* to, const char* at) { *to = loadVector(at, Use::kOnce); }
+inline void fetchVector(Vector* to, const char* at, Use use) { *to = loadVector(at, use); }
 inline void endFetchGroup() {}
 template <int kPending>
 void awaitFetches() {}
@@ -194,6 +194,7 @@ inline void prefetch(const char* at, uint32_t bytes, Use /*use*/) {
   emulator::checkAccess(at, bytes, kVectorBytes, Access::kLoad);
 }
 
+#if LANEWAY_ARCH >= 90
 inline void fenceSharedProxy() {}
 inline void fenceGlobalProxy() {}
 
@@ -215,6 +216,7 @@ inline void awaitLoads(const uint64_t* loaded, uint32_t earlierRounds) {
 inline void bulkStore(char* to, const char* tray, uint32_t bytes, Use /*use*/) { emulator::bulkStore(to, tray, bytes); }
 inline void awaitStoresRead() { emulator::finishStoreReads(); }
 inline void awaitStoresLanded() { emulator::finishStores(); }
+#endif
 
 inline uint32_t packBf16(float low, float high) {
   return emulator::narrowBf16(low) | uint32_t{emulator::narrowBf16(high)} << 16;
@@ -238,10 +240,6 @@ inline uint32_t largerBf16Sizes(uint32_t a, uint32_t b) {
   };
   return larger(0) | larger(16) | ((a ^ b) & 0x80008000);
 }
-inline uint32_t packE4m3(float low, float high) {
-  return emulator::narrowE4m3(low) | uint32_t{emulator::narrowE4m3(high)} << 8;
-}
-inline float widenE4m3(uint16_t pair, int half = 0) { return emulator::widenE4m3(pair >> 8 * half); }
 inline float multiplyAdd(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 
 template <class To, class From>

@@ -73,8 +73,10 @@ struct Link {
   int context;
   int peer;
 };
+constexpr int kNoSignal = -1;
 void put(Link link, const void* window, uint64_t to, uint64_t from, uint32_t bytes, int signal);
-void raise(Link link, int signal, uint32_t amount);
+void queuePut(Link link, const void* window, uint64_t to, uint64_t from, uint32_t bytes);
+void signalAfterPuts(Link link, int signal);
 void putWord(Link link, const void* window, uint64_t to, uint64_t value);
 const uint32_t* ownSignal(const void* devComm, int context, int signal);
 bool flush(const void* devComm, int context);

@@ -35,17 +35,4 @@ constexpr float widenFp16(uint16_t half) {
   return __builtin_bit_cast(float, sign | rest) * 0x1p112F;
 }
 
-constexpr uint8_t narrowE4m3(float value) {
-  if (isNan(value)) return 0x7F;
-  const auto sign = __builtin_bit_cast(uint32_t, value) >> 24 & 0x80;
-  const float size = __builtin_fminf(__builtin_fabsf(value), 448);
-  if (size < 0x1p-6F) return static_cast<uint8_t>(sign | (__builtin_bit_cast(uint32_t, size + 0x1p14F) & 0xF));
-  return static_cast<uint8_t>(sign | roundOff(__builtin_bit_cast(uint32_t, size) - ((127 - 7) << 23), 20));
-}
-
-constexpr float widenE4m3(uint8_t byte) {
-  if ((byte & 0x7F) == 0x7F) return __builtin_nanf("");
-  return __builtin_bit_cast(float, uint32_t{byte & 0x80U} << 24 | uint32_t{byte & 0x7FU} << 20) * 0x1p120F;
-}
-
 }  // namespace laneway::emulator

@@ -25,6 +25,8 @@ constexpr uint32_t kFirstEpoch = 0xFFFFFFFD;
 
 int claimedVersion() { return numberIn("LANEWAY_EMULATOR_NCCL", NCCL_VERSION_CODE); }
 
+ncclGinType_t backend() { return static_cast<ncclGinType_t>(numberIn("NCCL_GIN_TYPE", NCCL_GIN_TYPE_GDAKI)); }
+
 // As NCCL does, this refuses the structs of a later release.
 template <class Struct>
 bool serves(const Struct& given) {
@@ -68,7 +70,7 @@ struct ncclComm : Communicator {
   // As in NCCL, two variables take GIN away: all of it, or that between the rails.
   ncclGinType_t gin(bool railsOnly) const {
     const bool connected = numberIn("NCCL_GIN_ENABLE", 1) != 0 && (railsOnly || numberIn("NCCL_CROSS_NIC", 1) != 0);
-    return connected && teamSize() < ranks() ? NCCL_GIN_TYPE_EFA_GDA : NCCL_GIN_TYPE_NONE;
+    return connected && teamSize() < ranks() ? backend() : NCCL_GIN_TYPE_NONE;
   }
 
   std::list<Window>::iterator find(ncclWindow_t handle) {
@@ -227,16 +229,17 @@ ncclResult_t ncclGetLsaDevicePointer(ncclWindow_t window, size_t offset, int pla
   return ncclSuccess;
 }
 
-// Its GIN is the weakest there is, like EFA's without strong signals or signals by address. The number of contexts is
-// only a hint, which LANEWAY_EMULATOR_CONTEXTS overrules.
+// It has no signals by address. As EFA it has no strong ones either, and 512 in all. The number of contexts is only a
+// hint, which LANEWAY_EMULATOR_CONTEXTS overrules.
 ncclResult_t ncclDevCommCreate(ncclComm_t comm, const ncclDevCommRequirements_t* requirements, ncclDevComm_t* devComm) {
   if (!serves(*requirements)) return ncclInvalidUsage;
   const bool crosses = requirements->ginConnectionType != NCCL_GIN_CONNECTION_NONE;
   const bool railsOnly = requirements->ginConnectionType == NCCL_GIN_CONNECTION_RAIL;
-  if (crosses && (comm->gin(railsOnly) == NCCL_GIN_TYPE_NONE || requirements->ginStrongSignalsRequired ||
-                  requirements->ginVaSignalsRequired)) {
+  if (crosses && (comm->gin(railsOnly) == NCCL_GIN_TYPE_NONE || requirements->ginVaSignalsRequired))
     return ncclInvalidArgument;
-  }
+  if (crosses && backend() == NCCL_GIN_TYPE_EFA_GDA &&
+      (requirements->ginStrongSignalsRequired || requirements->ginContextCount * requirements->ginSignalCount > 512))
+    return ncclSystemError;
   return comm->progress.run([=, asked = *requirements] {
     const int contexts = crosses ? numberIn("LANEWAY_EMULATOR_CONTEXTS", asked.ginContextCount) : 0;
     const size_t barrierWords = static_cast<size_t>(asked.lsaBarrierCount) * (1 + comm->teamSize());
@@ -248,6 +251,7 @@ ncclResult_t ncclDevCommCreate(ncclComm_t comm, const ncclDevCommRequirements_t*
                              .contexts = contexts,
                              .signals = asked.ginSignalCount,
                              .railsOnly = railsOnly,
+                             .strongSignals = asked.ginStrongSignalsRequired,
                              .nic = crosses ? std::make_unique<Nic>() : nullptr};
     devComm->ginContextCount = contexts;
     std::memcpy(static_cast<void*>(devComm), static_cast<const void*>(&made), sizeof(void*));

@@ -40,32 +40,46 @@ void send(const DevComm& comm, Link link, Message message) {
   const std::vector<int>& origins = comm.window.origins;
   countTraffic(origins[comm.window.rank], origins[link.peer], &LanewayLinkTraffic::putBytes, message.bytes);
   countTraffic(origins[comm.window.rank], origins[link.peer], &LanewayLinkTraffic::messages, 1);
+  countTraffic(origins[comm.window.rank], origins[link.peer], &LanewayLinkTraffic::atomics,
+               message.signal != nullptr ? 1 : 0);
   message.context = link.context;
+  message.peer = link.peer;
   if (grid.oneIn(4)) message.readSource();
   // Now and then a message is overtaken by many.
-  comm.nic->send(std::move(message), std::chrono::microseconds(grid.below(grid.oneIn(32) ? 4000 : 200)));
+  message.delay = std::chrono::microseconds(grid.below(grid.oneIn(32) ? 4000 : 200));
+  comm.nic->send(std::move(message));
   progress();
+}
+
+Message putOf(Link link, const void* window, uint64_t to, uint64_t from, uint32_t bytes) {
+  const auto& known = *static_cast<const Window*>(window);
+  if (known.origins != connecting(link).window.origins) refuse("a put names a window of another communicator");
+  return {.source = known.peers[known.rank],
+          .target = known.peers[link.peer],
+          .to = bytesIn(known, link.peer, to, bytes),
+          .from = bytesIn(known, known.rank, from, bytes),
+          .bytes = bytes};
 }
 
 }  // namespace
 
 void put(Link link, const void* window, uint64_t to, uint64_t from, uint32_t bytes, int signal) {
   const DevComm& comm = connecting(link);
-  const auto& known = *static_cast<const Window*>(window);
-  if (known.origins != comm.window.origins) refuse("a put names a window of another communicator");
-  send(comm, link,
-       {.source = known.peers[known.rank],
-        .target = known.peers[link.peer],
-        .to = bytesIn(known, link.peer, to, bytes),
-        .from = bytesIn(known, known.rank, from, bytes),
-        .bytes = bytes,
-        .signal = signalOn(comm, link.peer, link.context, signal),
-        .value = 1});
+  Message message = putOf(link, window, to, from, bytes);
+  if (signal != kNoSignal) message.signal = signalOn(comm, link.peer, link.context, signal);
+  send(comm, link, std::move(message));
 }
 
-void raise(Link link, int signal, uint32_t amount) {
+void queuePut(Link link, const void* window, uint64_t to, uint64_t from, uint32_t bytes) {
+  Message message = putOf(link, window, to, from, bytes);
+  message.rings = false;
+  send(connecting(link), link, std::move(message));
+}
+
+void signalAfterPuts(Link link, int signal) {
   const DevComm& comm = connecting(link);
-  send(comm, link, {.signal = signalOn(comm, link.peer, link.context, signal), .value = amount});
+  if (!comm.strongSignals) refuse("a strong signal is used, but the DevComm has none");
+  send(comm, link, {.signal = signalOn(comm, link.peer, link.context, signal), .strong = true});
 }
 
 void putWord(Link link, const void* window, uint64_t to, uint64_t value) {
@@ -84,9 +98,7 @@ const uint32_t* ownSignal(const void* devComm, int context, int signal) {
 bool flush(const void* devComm, int context) {
   const DevComm& comm = withContext(devComm, context);
   pause();
-  if (Grid::current().oneIn(4)) return false;
-  comm.nic->flush(context);
-  return true;
+  return !Grid::current().oneIn(4) && comm.nic->flush(context);
 }
 
 }  // namespace laneway::emulator

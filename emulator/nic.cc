@@ -1,5 +1,6 @@
 #include "emulator/nic.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
 
@@ -13,7 +14,7 @@ void Message::readSource() {
 void Message::land() {
   if (bytes != 0) std::memcpy(to, from != nullptr ? from : held.data(), bytes);
   if (word != nullptr) std::atomic_ref(*word).store(value, std::memory_order_release);
-  if (signal != nullptr) std::atomic_ref(*signal).fetch_add(static_cast<uint32_t>(value), std::memory_order_release);
+  if (signal != nullptr) std::atomic_ref(*signal).fetch_add(1, std::memory_order_release);
 }
 
 Nic::Nic() : thread_([this] { deliver(); }) {}
@@ -30,13 +31,21 @@ Nic::~Nic() {
   }
 }
 
-void Nic::send(Message message, std::chrono::microseconds delay) {
+void Nic::send(Message message) {
   const std::scoped_lock lock(mutex_);
-  const auto added = due_.emplace(std::chrono::steady_clock::now() + delay, std::move(message));
-  if (added == due_.begin()) changed_.notify_all();
+  Queue& queue = queues_[{message.context, message.peer}];
+  if (!queue.unrung.emplace_back(std::move(message)).rings) return;
+  for (Message& rung : queue.unrung) {
+    const Time own = std::chrono::steady_clock::now() + rung.delay;
+    queue.lastDue = std::max(queue.lastDue, own);
+    const Time time = rung.strong ? queue.lastDue : own;
+    const auto added = due_.emplace(time, std::move(rung));
+    if (added == due_.begin()) changed_.notify_all();
+  }
+  queue.unrung.clear();
 }
 
-void Nic::flush(int context) {
+bool Nic::flush(int context) {
   const std::scoped_lock lock(mutex_);
   for (auto entry = due_.begin(); entry != due_.end();) {
     Message& message = entry->second;
@@ -47,6 +56,8 @@ void Nic::flush(int context) {
     if (lands) message.land();
     entry = lands ? due_.erase(entry) : std::next(entry);
   }
+  return std::ranges::all_of(
+      queues_, [&](const auto& entry) { return entry.first.first != context || entry.second.unrung.empty(); });
 }
 
 void Nic::deliver() {

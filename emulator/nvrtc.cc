@@ -12,6 +12,7 @@
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <span>
 #include <sstream>
 #include <utility>
 
@@ -50,11 +51,14 @@ std::string kernelFlags() {
   return laneway::formatted("{} -DLANEWAY_WARP_WIDTH={}", LANEWAY_KERNEL_FLAGS, laneway::emulator::warpWidth());
 }
 
-std::vector<std::string> commandIn(const fs::path& folder) {
+std::vector<std::string> commandIn(const fs::path& folder, std::span<const char* const> options) {
   const char* compiler = std::getenv("LANEWAY_EMULATOR_CXX");
   std::vector<std::string> words{compiler == nullptr ? LANEWAY_HOST_COMPILER : compiler};
   std::istringstream flags(kernelFlags());
   for (std::string flag; flags >> flag;) words.push_back(flag);
+  for (const std::string_view option : options) {
+    if (option.starts_with("-D")) words.emplace_back(option);
+  }
   words.insert(words.end(), {"-I", folder, folder / kMainFile, ownPath(), "-o", folder / "kernel.so"});
   return words;
 }
@@ -81,13 +85,13 @@ bool succeeds(std::vector<std::string> command, const fs::path& log) {
   return WIFEXITED(status) && WEXITSTATUS(status) == 0;
 }
 
-bool build(_nvrtcProgram& program) {
+bool build(_nvrtcProgram& program, std::span<const char* const> options) {
   const laneway::ScratchFolder folder;
   for (const auto& [name, text] : program.files) {
     fs::create_directories((folder.path() / name).parent_path());
     std::ofstream(folder.path() / name) << text;
   }
-  const bool built = succeeds(commandIn(folder.path()), folder.path() / "log");
+  const bool built = succeeds(commandIn(folder.path(), options), folder.path() / "log");
   program.log = readFile(folder.path() / "log");
   if (built) program.image = laneway::emulator::imageOf(readFile(folder.path() / "kernel.so"));
   return built;
@@ -131,9 +135,9 @@ nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) {
   return NVRTC_SUCCESS;
 }
 
-nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int /*optionCount*/, const char* const* /*options*/) {
+nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int optionCount, const char* const* options) {
   try {
-    if (build(*program)) return NVRTC_SUCCESS;
+    if (build(*program, {options, static_cast<size_t>(optionCount)})) return NVRTC_SUCCESS;
   } catch (const std::exception& error) {
     program->log = error.what();
   }

@@ -24,8 +24,8 @@ void countTraffic(int rank, int peer, uint64_t LanewayLinkTraffic::* kind, uint6
 LanewayLinkTraffic lanewayEmulatorTakeTraffic(int rank, int peer) {
   using Link = LanewayLinkTraffic;
   Link taken{};
-  for (const auto kind :
-       {&Link::loadedBytes, &Link::storedBytes, &Link::flags, &Link::polls, &Link::putBytes, &Link::messages}) {
+  for (const auto kind : {&Link::loadedBytes, &Link::storedBytes, &Link::flags, &Link::polls, &Link::putBytes,
+                          &Link::messages, &Link::atomics}) {
     taken.*kind = laneway::emulator::counter(rank, peer, kind).exchange(0);
   }
   return taken;

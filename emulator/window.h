@@ -39,6 +39,7 @@ struct DevComm {
   int contexts = 0;
   int signals = 0;
   bool railsOnly = false;
+  bool strongSignals = false;
   std::unique_ptr<Nic> nic{};
 
   static DevComm& in(const void* devComm) {

@@ -135,9 +135,7 @@ struct Peers {
   uint32_t groupId;  // random, and the same on all ranks
   int32_t rank;
   int32_t seat;
-  // Across teams, lanes are dealt over GIN's contexts, and each has a run of the signals in its own.
-  int32_t contexts;
-  int32_t laneSignals;
+  int32_t contexts;  // of GIN
 };
 
 // Low latency's calls take turns on this many banks of flags, which lets two be in flight; see ll/inbox.cuh.
@@ -168,6 +166,9 @@ constexpr uint64_t drainingNs(const Peers& peers) {
   constexpr uint64_t kLongestNs = 2'000'000'000;
   return peers.timeoutNs < kLongestNs ? peers.timeoutNs : kLongestNs;
 }
+
+// The signals of a lane's channel along a rail; see ht/rail.cuh.
+constexpr int railSignals(bool ordered) { return ordered ? 1 : 2; }
 
 // Backends count signals in at least this many bits.
 constexpr int kSignalBits = 31;

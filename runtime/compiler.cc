@@ -7,6 +7,7 @@
 #include <memory>
 #include <vector>
 
+#include "runtime/driver_api.h"
 #include "runtime/embedded_sources.h"
 #include "runtime/error.h"
 #include "runtime/format.h"
@@ -17,7 +18,8 @@
 namespace laneway {
 namespace {
 
-constexpr int kCudaMajor = 13;
+constexpr int kNewestMajor = 13;
+constexpr std::pair kOldestVersion{12, 8};
 
 std::vector<std::string> nvrtcFiles(int major) {
   const std::string name = formatted("libnvrtc.so.{}", major);
@@ -36,18 +38,29 @@ std::pair<int, int> versionOf(const SharedLibrary& library) {
   return version;
 }
 
-// The process may have another CUDA's NVRTC for its own use, and this one then loads beside it.
+// A driver loads no cubin from a later major version than its own. Of the others the latest knows the most GPUs. The
+// process may have another NVRTC for its own use, and this one then loads beside it.
 SharedLibrary loadNvrtc() {
-  constexpr const char* kAdvice = "Install CUDA 13's NVRTC and put its folder on LD_LIBRARY_PATH, or set CUDA_HOME.";
-  std::vector<std::string> files = nvrtcFiles(kCudaMajor);
-  std::ranges::copy(nvrtcFiles(kCudaMajor - 1), std::back_inserter(files));
+  constexpr const char* kAdvice =
+      "Install the NVRTC of the driver's CUDA and put its folder on LD_LIBRARY_PATH, or set CUDA_HOME.";
+  const int wanted =
+      std::clamp(installedDriverVersion().value_or(1000 * kNewestMajor) / 1000, kOldestVersion.first, kNewestMajor);
+  std::vector<std::string> files = nvrtcFiles(wanted);
+  std::ranges::copy(nvrtcFiles(wanted == kNewestMajor ? kOldestVersion.first : kNewestMajor),
+                    std::back_inserter(files));
+  const auto suits = [&](const SharedLibrary& library) {
+    return versionOf(library) >= kOldestVersion && versionOf(library).first <= wanted;
+  };
   const SharedLibrary found("nvrtcVersion", files, kAdvice);
   const auto [major, minor] = versionOf(found);
-  if (major == kCudaMajor) return found;
-  const auto beside = found.replacedBy(nvrtcFiles(kCudaMajor));
-  requireUsage(beside && versionOf(*beside).first == kCudaMajor, "found NVRTC {}.{}, but Laneway needs {}.x. {}", major,
-               minor, kCudaMajor, kAdvice);
-  return *beside;
+  if (major == wanted && suits(found)) return found;
+  for (const std::string& file : files) {
+    const auto beside = found.replacedBy({file});
+    if (beside && suits(*beside) && (!suits(found) || versionOf(*beside).first > major)) return *beside;
+  }
+  requireUsage(suits(found), "found NVRTC {}.{}, but Laneway needs one from {}.{} to {}.x. {}", major, minor,
+               kOldestVersion.first, kOldestVersion.second, wanted, kAdvice);
+  return found;
 }
 
 struct NvrtcApi {
@@ -85,7 +98,11 @@ void check(nvrtcResult result) {
 std::vector<std::string> optionsFor(const Program& program) {
   std::vector<std::string> options{
       formatted("--gpu-architecture=sm_{}{}", program.architecture, program.architecture >= 100 ? "a" : ""),
-      "--std=c++20", "--device-as-default-execution-space", "--no-source-include", "--split-compile=6"};
+      "--std=c++20",
+      "--device-as-default-execution-space",
+      "--no-source-include",
+      "--split-compile=6",
+      formatted("-DLANEWAY_ARCH={}", program.actsAs.value_or(program.architecture))};
   options.insert(options.end(), program.options.begin(), program.options.end());
   return options;
 }

@@ -3,6 +3,7 @@
 
 #include <nccl.h>
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -18,6 +19,7 @@ struct Program {
   int ncclVersion = NCCL_VERSION_CODE;  // chooses NCCL's device headers
   std::vector<SourceFile> ownFiles{};   // beside the embedded ones
   std::vector<std::string> options{};   // beside NVRTC's usual ones
+  std::optional<int> actsAs{};          // an earlier architecture, to whose instructions the kernels keep
 };
 
 // The NVRTC that the process uses. Fails if there is none that can work.

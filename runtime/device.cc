@@ -8,6 +8,20 @@
 #include "runtime/format.h"
 
 namespace laneway {
+namespace {
+
+int attributeOf(CUdevice device, CUdevice_attribute which) {
+  int value = 0;
+  check(driver().cuDeviceGetAttribute(&value, which, device), "query the device");
+  return value;
+}
+
+int architectureOf(CUdevice device) {
+  return 10 * attributeOf(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+         attributeOf(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+}
+
+}  // namespace
 
 Device::Device(int ordinal) {
   check(driver().cuDeviceGet(&device_, ordinal), "find the device");
@@ -17,28 +31,21 @@ Device::Device(int ordinal) {
 
 Device::~Device() { driver().cuDevicePrimaryCtxRelease(device_); }
 
-int Device::attribute(CUdevice_attribute which) const {
-  int value = 0;
-  check(driver().cuDeviceGetAttribute(&value, which, device_), "query the device");
-  return value;
-}
-
 bool Device::reaches(const void* address) const {
   const void*& known = reached_[reinterpret_cast<uintptr_t>(address) * 0x9E3779B97F4A7C15 >> 56];
   if (known == address) return address != nullptr;
   CUdeviceptr mapped = 0;
   const bool reachable = driver().cuPointerGetAttribute(&mapped, CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
                                                         devicePointer(address)) == CUDA_SUCCESS ||
-                         attribute(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS) != 0;
+                         attributeOf(device_, CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS) != 0;
   if (reachable) known = address;
   return reachable;
 }
 
 DeviceLimits Device::limits() const {
-  return {.sms = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
-          .architecture = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
-                          attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
-          .sharedBytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)};
+  return {.sms = attributeOf(device_, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+          .architecture = architectureOf(device_),
+          .sharedBytes = attributeOf(device_, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)};
 }
 
 GpuId Device::id() const {
@@ -94,7 +101,7 @@ void Kernel::launch(void* argument, size_t argumentBytes, size_t sharedBytes, CU
                               static_cast<unsigned>(sharedBytes),
                               stream,
                               attributes.data(),
-                              attributes.size()};
+                              architecture < kHopper ? 0 : unsigned{attributes.size()}};
   check(driver().cuLaunchKernelEx(&config, function, nullptr, extra.data()), "launch the kernel");
 }
 
@@ -111,8 +118,10 @@ Module::Module(const std::string& cubin) {
 }
 
 Kernel Module::load(const char* name, int blocks, int threads, int mostSharedBytes) const {
-  Kernel kernel{.blocks = blocks, .threads = threads};
   const std::string action = formatted("load the kernel {}", name);
+  CUdevice device = 0;
+  check(driver().cuCtxGetDevice(&device), action);
+  Kernel kernel{.blocks = blocks, .threads = threads, .architecture = architectureOf(device)};
   check(driver().cuModuleGetFunction(&kernel.function, module_, name), action);
   check(driver().cuFuncLoad(kernel.function), action);
   check(driver().cuFuncSetAttribute(kernel.function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, mostSharedBytes),

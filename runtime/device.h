@@ -7,6 +7,7 @@
 #include <memory>
 #include <string>
 
+#include "runtime/architecture.h"
 #include "runtime/driver_api.h"
 
 namespace laneway {
@@ -38,8 +39,6 @@ class Device {
   bool reaches(const void* address) const;
 
  private:
-  int attribute(CUdevice_attribute which) const;
-
   CUdevice device_ = 0;
   CUcontext context_ = nullptr;
   mutable std::array<const void*, 256> reached_{};
@@ -81,6 +80,7 @@ struct Kernel {
   CUfunction function = nullptr;
   int blocks = 0;
   int threads = 0;
+  int architecture = kHopper;  // of its GPU
 
   // `argument` is the kernel's only parameter.
   void launch(void* argument, size_t argumentBytes, size_t sharedBytes, CUstream stream,

@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -11,10 +12,11 @@
 namespace laneway {
 
 struct DriverApi {
+  static SharedLibrary load();
   // Fails for a driver that is too old, before the imports that it lacks.
   static int usableVersion(const SharedLibrary& library);
 
-  SharedLibrary library{"cuInit", {"libcuda.so.1"}, "Laneway needs an NVIDIA driver for CUDA 13 or newer."};
+  SharedLibrary library = load();
   int version = usableVersion(library);
   LANEWAY_IMPORT(cuInit);
   LANEWAY_IMPORT(cuGetErrorString);
@@ -64,6 +66,9 @@ inline CUdeviceptr devicePointer(const void* at) { return reinterpret_cast<CUdev
 
 // "13.0" for 13000.
 std::string cudaVersionText(int version);
+
+// That of the machine's driver, if it has one. It does not start CUDA.
+std::optional<int> installedDriverVersion();
 
 // Loads and initializes the driver at first use.
 const DriverApi& driver();

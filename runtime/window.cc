@@ -23,7 +23,8 @@ ncclDevComm createDevComm(const Communicator& comm, const DevCommPlan& plan) {
     requirements.ginConnectionType = plan.railsOnly ? NCCL_GIN_CONNECTION_RAIL : NCCL_GIN_CONNECTION_FULL;
     requirements.ginContextCount = plan.contexts;
     requirements.ginSignalCount = plan.signalsPerContext();
-    requirements.ginStrongSignalsRequired = requirements.ginVaSignalsRequired = false;
+    requirements.ginStrongSignalsRequired = ordersPuts(plan.gin);
+    requirements.ginVaSignalsRequired = false;
   }
   const auto held = std::make_shared<std::pair<ncclDevCommRequirements, ncclDevComm>>(requirements, ncclDevComm{});
   comm.run("create the device communicator",
@@ -97,7 +98,7 @@ char* Window::peer(int place) const {
 
 DevComm::DevComm(Communicator comm, DevCommPlan plan) : comm_(std::move(comm)), value_(createDevComm(comm_, plan)) {
   if (const int given = contextsOf(value_); given < plan.contexts) {
-    // Each context then has more lanes, and needs their signals.
+    // Each context then has more sources, and needs their signals.
     destroyDevComm(comm_, value_);
     requireUsage(given > 0, "NCCL gave no GIN context. NCCL_DEBUG=INFO shows why.");
     plan.contexts = given;

@@ -37,17 +37,20 @@ class Window {
   ncclWindow_t window_ = nullptr;
 };
 
+// Whether a GIN backend has strong signals, which land after the puts before them.
+constexpr bool ordersPuts(ncclGinType_t gin) { return gin != NCCL_GIN_TYPE_EFA_GDA; }
+
 struct DevCommPlan {
   int barrierSessions = 0;
-  // Across teams. The lanes are dealt over the contexts, and each has signals of its own.
+  // Across teams. The sources, which are lanes or peers, are dealt over the contexts, and each has signals of its own.
   ncclGinType_t gin = NCCL_GIN_TYPE_NONE;
   bool railsOnly = false;
   int contexts = 0;
-  int lanes = 0;
-  int laneSignals = 0;
+  int sources = 0;
+  int signalsEach = 0;
 
   bool needed() const { return barrierSessions != 0 || contexts != 0; }
-  int signalsPerContext() const { return contexts == 0 ? 0 : (lanes + contexts - 1) / contexts * laneSignals; }
+  int signalsPerContext() const { return contexts == 0 ? 0 : (sources + contexts - 1) / contexts * signalsEach; }
 };
 
 class DevComm {

@@ -25,7 +25,7 @@ STATEMENT_EXPRESSION_END = re.compile(r";\s*(\})\s*\)")
 JUMP = re.compile(r"\b(?:return|goto|break|continue)\b")
 FLEXIBLE_ARRAY = re.compile(r"\[(\s*)\]\s*;\s*\}")
 # A union's view of T in words, of which the code uses only those that divide T.
-WORDS_OF_T = re.compile(r"\[(sizeof\(T\) / \d+)\];")
+WORDS_OF_T = re.compile(r"\[(sizeof\(T\) ?/ ?\d+)\];")
 # NVRTC refuses even to see a host function declared.
 HOST_DECLARATION = re.compile(r"\bNCCL_EXTERN_C\s+(__host__)(?!\s+__device__)")
 # GCC's side of an #ifdef is the one that nvcc takes. Defining __GNUC__ would also send CCCL there.

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Print the folder that one of Meson's options for NVIDIA's headers stands for, or fail with what to do."""
+"""Print the folders that one of Meson's options for NVIDIA's headers stands for, or fail with what to do."""
 
 import os
 import subprocess
@@ -23,28 +23,34 @@ def usual_places(option: str) -> list[Path]:
     return [*(Path(entry) / package for entry in sys.path if entry), *named, Path("/usr/local/cuda"), Path("/usr")]
 
 
-def download_older(build: Path) -> Path:
-    """Two releases of one package cannot both be requirements of the build."""
-    target = build / "older-nccl"
+def download(group: str, build: Path) -> str:
+    """Several releases of one package cannot all be requirements of the build."""
+    target = build / group
     if not (target / "nvidia").is_dir():
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", str(target)]
-        if subprocess.call([*install, "--group", f"{PYPROJECT}:older-nccl"], stdout=sys.stderr):
+        if subprocess.call([*install, "--group", f"{PYPROJECT}:{group}"], stdout=sys.stderr):
             sys.exit("pip cannot download the older NCCL. Upgrade pip, or set -Dolder_nccl_dir to a folder or nothing.")
-    return target / "nvidia/nccl"
+    return str(target / "nvidia/nccl")
+
+
+def find(option: str, given: str) -> Path:
+    places = [Path(given).expanduser().absolute()] if given else usual_places(option)
+    for place in places:
+        if (place / MARKERS[option]).is_file():
+            return place
+    searched = ", ".join(str(place) for place in places if given or place.is_dir())
+    sys.exit(f"{MARKERS[option]} is not under {searched}. Set -D{option}, or use ./dev, which installs it.")
 
 
 def main() -> None:
     option, given, build = sys.argv[1:]
-    if option == "older_nccl_dir" and not given:
-        return
+    entries = [given]
     if option == "older_nccl_dir" and given == "download":
-        given = str(download_older(Path(build)))
-    places = [Path(given).expanduser().absolute()] if given else usual_places(option)
-    for place in places:
-        if (place / MARKERS[option]).is_file():
-            return print(place)
-    searched = ", ".join(str(place) for place in places if given or place.is_dir())
-    sys.exit(f"{MARKERS[option]} is not under {searched}. Set -D{option}, or use ./dev, which installs it.")
+        entries = [download(group, Path(build)) for group in ("older-nccl", "oldest-nccl")]
+    elif option == "older_nccl_dir":
+        entries = [entry for entry in given.split(os.pathsep) if entry]
+    for entry in entries:
+        print(find(option, entry))
 
 
 if __name__ == "__main__":

@@ -29,6 +29,8 @@ constexpr int kRanks = 8, kTeamSize = 4, kTailSession = 16, kDispatchWarps = 18;
 constexpr int kByExpertsWarps = 16, kByColumnsWarps = 24;
 constexpr int kBf16Warps = 24, kFp16Warps = 24, kFp32Warps = 24, kAddedLatencyNs = 1500;
 constexpr bool kClip = true, kAllPairs = true, kMasks = true, kPaced = true, kTables = true, kInvariant = true;
+constexpr bool kOrdered = false;
+constexpr unsigned kLargestPiece = 7168;
 constexpr float kLinkNsPerByte = 0.02F;
 }
 """
@@ -76,7 +78,11 @@ def main() -> None:
             [*mypy, "--explicit-package-bases", "--cache-dir", args.build / "mypy", "python/laneway"],
             [*mypy, *(ROOT / "examples").rglob("*.py")],
         ]
-        commands += [["clang-tidy", "--quiet", path, "--", *flags] for path in sources(".cu")]
+        # The baselines' few kernels are enough to show what differs on an earlier GPU.
+        templates = [(path, 80 if path.parent.name == "baselines" else 90) for path in sources(".cu")]
+        commands += [
+            ["clang-tidy", "--quiet", path, "--", *flags, f"-DLANEWAY_ARCH={arch}"] for path, arch in templates
+        ]
         # clang-tidy comes without the sanitizers' headers.
         own_headers = subprocess.check_output(["c++", "-print-file-name=include"], text=True).strip()
         tidy: Command = ["clang-tidy", "--quiet", "-p", args.build, f"--extra-arg=-idirafter{own_headers}"]

@@ -1,7 +1,8 @@
 // An NCCL RMA plugin for ranks that are threads of one process on one GPU. With it NCCL's real GIN proxy runs without a
 // network card:
 //   NCCL_RMA_DISABLE=1 NCCL_RMA_PLUGIN=build/tests/libloopback_rma.so build/tools/laneway bench --team-size 4
-// The transfers of one batch run at once and in no order, so it gives weak signals only. It needs a free SM.
+// The transfers of one batch run at once and in no order, so a strong signal waits for a later batch than the transfers
+// before it. It needs a free SM.
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
@@ -10,6 +11,7 @@
 #include <map>
 #include <mutex>
 #include <random>
+#include <set>
 #include <thread>
 
 #include "runtime/compiler.h"
@@ -28,6 +30,9 @@ struct Transfer {
   char* signal;
   uint64_t amount;
   uint64_t done;
+  // Only for the host.
+  std::pair<const void*, uint32_t> queue{};
+  bool strong = false;
 };
 
 constexpr size_t kBatch = 256;
@@ -113,9 +118,14 @@ class Wire {
       {
         std::unique_lock lock(mutex_);
         changed_.wait_for(lock, std::chrono::microseconds(500), [&] { return !waiting_.empty(); });
-        const auto count = static_cast<int>(std::min(waiting_.size(), kBatch));
-        std::copy_n(waiting_.begin(), count, batch.transfers.begin());
-        waiting_.erase(waiting_.begin(), waiting_.begin() + count);
+        int count = 0;
+        std::set<decltype(Transfer::queue)> busy;
+        std::erase_if(waiting_, [&](Transfer* transfer) {
+          const bool follows = !busy.insert(transfer->queue).second;
+          if (count == kBatch || (transfer->strong && follows)) return false;
+          batch.transfers[count++] = transfer;
+          return true;
+        });
         std::shuffle(batch.transfers.begin(), batch.transfers.begin() + count, random);
         kernel_.blocks = std::max(count, 1);
       }
@@ -215,12 +225,11 @@ ncclResult_t registerRegion(Member* member, char* base, size_t /*bytes*/, int ki
   return ncclSuccess;
 }
 
-ncclResult_t putWithSignal(Member* member, int /*context*/, uint64_t fromOffset, Region* from, size_t bytes,
+ncclResult_t putWithSignal(Member* member, int context, uint64_t fromOffset, Region* from, size_t bytes,
                            uint64_t toOffset, Region* to, uint32_t peer, uint64_t signalOffset, Region* signal,
                            uint64_t amount, uint32_t operation, bool strong, Transfer** request) {
   constexpr uint32_t kIncrement = 1;
   return guarded([&] {
-    requireUsage(signal == nullptr || !strong, "it has no strong signals.");
     Transfer transfer{};
     if (bytes != 0) transfer = {to->bases[peer] + toOffset, from->bases[member->rank] + fromOffset, bytes, 0, {}, 0, 0};
     // The proxy keeps a value that came with its request on the host.
@@ -230,6 +239,8 @@ ncclResult_t putWithSignal(Member* member, int /*context*/, uint64_t fromOffset,
     }
     if (signal != nullptr) transfer.signal = signal->bases[peer] + signalOffset;
     transfer.amount = operation == kIncrement ? 1 : amount;
+    transfer.queue = {member, context * member->ranks + peer};
+    transfer.strong = signal != nullptr && strong;
     *request = Wire::get().start(transfer);
   });
 }

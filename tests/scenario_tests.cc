@@ -40,11 +40,24 @@ constexpr Target withWideWarps(Target target) {
   return target;
 }
 
-constexpr std::array<NamedTarget, 19> kTargets{{
+constexpr Target onEfa(Target target) {
+  target.efa = true;
+  return target;
+}
+
+constexpr Target asAmpere(Target target) {
+  target.asAmpere = true;
+  return target;
+}
+
+constexpr std::array<NamedTarget, 24> kTargets{{
     {"emulator", "[emulator]", emulated(0)},
     {"emulator with a link", "[emulator][link]", withOwnGpus(emulated(0))},
     {"emulator with warps of 32", "[emulator][wide]", withWideWarps(emulated(0)), 0, kWideWarps},
     {"emulator with warps of 32 in 2 teams", "[emulator][wide][teams]", withWideWarps(emulated(2)), 4, kWideWarps},
+    {"emulator as sm_80", "[emulator][sm80]", asAmpere(withOwnGpus(emulated(0))), 0, kWideWarps},
+    {"emulator in 2 teams of 2 on EFA", "[emulator][teams][efa]", onEfa(emulated(2)), 4, kSeveralTeams},
+    {"emulator in 4 teams of 2 on EFA", "[emulator][teams][efa]", onEfa(emulated(2)), 8, 0},
     {"emulator in 2 teams of 1", "[emulator][teams][2x1]", emulated(1), 2, 0},
     {"emulator in 2 teams of 2", "[emulator][teams][2x2]", emulated(2), 4, kSeveralTeams | kProtocol},
     {"emulator in 2 teams of 4", "[emulator][teams][2x4]", emulated(4), 8, 0},
@@ -54,6 +67,8 @@ constexpr std::array<NamedTarget, 19> kTargets{{
     {"emulator in 40 teams of 1", "[emulator][teams][40x1]", emulated(1), 40, 0},
     {"GPU threads", "[gpu][gpu-threads]", gpuThreads(0)},
     {"GPU with a link", "[gpu][link]", withOwnGpus(gpuThreads(0))},
+    {"GPU as sm_80", "[gpu][sm80]", asAmpere(withOwnGpus(gpuThreads(0)))},
+    {"GPU in 2 teams as sm_80", "[gpu][teams][sm80]", asAmpere(gpuThreads(2)), 4},
     {"GPU processes", "[gpu][gpu-processes]", {.emulated = false, .threads = false}},
     {"GPU in 2 teams of 1", "[gpu][teams][2x1]", gpuThreads(1), 2},
     {"GPU in 2 teams of 2", "[gpu][teams][2x2]", gpuThreads(2), 4},
@@ -118,7 +133,8 @@ void addScenarioTests() {
       allTags += scenario.has(kLowLatency) ? "[ll]" : "[ht]";
       // Sanitizers are slow, so across teams they take only the scenarios that are about teams.
       const bool sanitized = scenario.has(kProtocol) && (!target.acrossTeams() || scenario.has(kSeveralTeams));
-      const bool plainEmulator = target.emulated && !target.roundRobin && !target.ownGpus && !target.wideWarps;
+      const bool plainEmulator =
+          target.emulated && !target.roundRobin && !target.ownGpus && !target.wideWarps && !target.efa;
       if (plainEmulator && sanitized) allTags += "[protocol]";
       if (plainEmulator && scenario.has(kProperty) && !target.acrossTeams()) allTags += "[property]";
       const int ranks = named.ranks == 0 ? scenario.ranks : named.ranks;

@@ -68,9 +68,8 @@ const char* dtypeName(ncclDataType_t dtype);
 std::string asLine(const nlohmann::ordered_json& json);
 
 // The limits of a GPU that is not there to ask.
-inline DeviceLimits modelledGpu(int sms, int architecture = 90) {
-  const bool desktop = architecture / 10 == 12;
-  return {.sms = sms, .architecture = architecture, .sharedBytes = desktop ? 101376 : 232448};
+inline DeviceLimits modelledGpu(int sms, int architecture = kHopper) {
+  return {.sms = sms, .architecture = architecture, .sharedBytes = sharedBytesOf(architecture)};
 }
 
 constexpr double kMiB = 1 << 20;

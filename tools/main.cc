@@ -8,6 +8,7 @@
 #include "tools/bench/command.h"
 #include "tools/demo.h"
 #include "tools/doctor.h"
+#include "tools/gin_names.h"
 #include "tools/output.h"
 #include "tools/plan.h"
 #include "tools/run.h"
@@ -27,6 +28,9 @@ void declarePlan(CLI::App& app, CaseOptions& cases, PlanOptions& options) {
       ->capture_default_str();
   app.add_option("--network", options.networkSpeed, "GB/s that a rank can send over the network")
       ->check(between(0.001, 1e6))
+      ->capture_default_str();
+  app.add_option("--gin", options.gin, "Across teams: GIN's backend, which `laneway doctor` shows")
+      ->check(CLI::IsMember(ginNames()))
       ->capture_default_str();
 }
 

@@ -39,7 +39,7 @@ laneway = executable(
   'baselines/paced_copy.cc', 'baselines/permutation.cc', 'baselines/permuting.cc', 'baselines/row_kernels.cc',
   'bench/bench.cc', 'bench/decoding.cc', 'bench/first_flag.cc', 'bench/json.cc', 'bench/scale_model.cc',
   'bench/score.cc', 'bench/sizes.cc', 'bench/survey.cc', 'bench/tables.cc', 'bench/timing.cc',
-  'balance.cc', 'case.cc', 'demo.cc', 'doctor.cc', 'plan.cc', 'time_model.cc', 'traffic_model.cc',
+  'balance.cc', 'case.cc', 'demo.cc', 'doctor.cc', 'plan.cc', 'time_model.cc', 'traffic_model.cc', 'message_model.cc',
   cpp_args: version_argument,
   # See baselines/meeting_scope.h.
   link_args: ['-Wl,--export-dynamic-symbol=ncclAllGather', '-Wl,--export-dynamic-symbol=ncclAllReduce'],

@@ -6,6 +6,8 @@
 #include "engine/ll/buffer_plan.h"
 #include "runtime/error.h"
 #include "tools/balance.h"
+#include "tools/gin_names.h"
+#include "tools/message_model.h"
 #include "tools/time_model.h"
 
 namespace laneway {
@@ -14,7 +16,8 @@ namespace {
 constexpr int kFormatVersion = 1;
 
 GroupConfig configFor(const PlanOptions& options) {
-  const Wiring wiring{options.shape.ranks, options.teamSize, NCCL_GIN_TYPE_GDAKI, NCCL_GIN_TYPE_GDAKI};
+  const ncclGinType_t gin = ginNames().at(options.gin);
+  const Wiring wiring{options.shape.ranks, options.teamSize, gin, gin};
   Settings settings;
   GroupConfig config = options.resolve(wiring, modelledGpu(options.gpuSms), settings);
   if (options.nvlinkSpeed != 0) config.link.gbPerS = std::clamp(options.nvlinkSpeed, kSlowestLink, kFastestLink);
@@ -43,6 +46,7 @@ struct Plan {
     handleBytes = algorithm->handleBytes(shape);
     const Workload routed = options.routing(sampledRanks);
     traffic = modelTraffic(options, config, routed);
+    messages = modelMessages(options, config, traffic);
     balance = Balance(routed);
     if (sampledRanks == options.shape.ranks) balance.overTrace = balanceOverTrace(options, routed);
   }
@@ -66,8 +70,20 @@ struct Plan {
   uint64_t handleBytes = 0;
   int sampledRanks = ranksToSample(options.shape);
   Traffic traffic;
+  PerStep<Messages> messages;
   Balance balance;
 };
+
+std::string messagesTable(const Plan& plan) {
+  std::string text = formatted("\n{:<10}{:>12}{:>11}{:>13}{:>16}\n", "On " + plan.options.gin, "rows", "messages",
+                               "atomics", "atomics a row");
+  for (const Step step : stepsOf(plan.options.shape)) {
+    const auto [all, atomics, rows] = plan.messages[step];
+    text += formatted("{:<10}{:>12.0f}{:>11.0f}{:>13.0f}{:>16}\n", kStepNames[step], rows, all, atomics,
+                      rows == 0 ? "-" : formatted("{:.2f}", atomics / rows));
+  }
+  return text;
+}
 
 }  // namespace
 
@@ -95,6 +111,7 @@ std::string planAsTable(const PlanOptions& options) {
                       std::max(plan.nvlinkUs(step), plan.networkUs(step)),
                       predicted ? formatted("{:.0f}", *predicted) : "-");
   }
+  if (config.acrossTeams()) text += messagesTable(plan);
   text += "\n" + plan.balance.table(options.shape);
   if (plan.sampledRanks < config.ranks) {
     text += formatted("Only the first {} ranks' tokens were counted, and fewer tokens look less even.\n",
@@ -118,6 +135,7 @@ std::string planAsJson(const PlanOptions& options) {
                {"dispatch_sms", config.sms.dispatch},
                {"combine_sms", config.sms.combine},
                {"barrier_sessions", plan.group.devComm.barrierSessions},
+               {"gin", options.gin},
                {"gin_contexts", plan.group.devComm.contexts},
                {"gin_signals", plan.group.devComm.signalsPerContext()},
                {"buffer_bytes", plan.bufferBytes()},
@@ -132,6 +150,9 @@ std::string planAsJson(const PlanOptions& options) {
     json[kStepNames[step]] = {{"nvlink_bytes", bytes.nvlink},
                               {"network_bytes", bytes.network},
                               {"network_row_bytes", bytes.networkRows},
+                              {"network_rows", plan.messages[step].rows},
+                              {"network_messages", plan.messages[step].all},
+                              {"network_atomics", plan.messages[step].atomics},
                               {"nvlink_us", plan.nvlinkUs(step)},
                               {"network_us", plan.networkUs(step)}};
     if (const auto predicted = plan.predictedUs(step)) json[kStepNames[step]]["predicted_us"] = *predicted;

@@ -10,6 +10,7 @@ namespace laneway {
 struct PlanOptions : Case {
   int teamSize = 0;
   int gpuSms = 0;
+  std::string gin = "gdaki";
   // GB/s that a rank can send.
   double nvlinkSpeed = 0;  // 0 takes that of the library's link model
   double networkSpeed = 50;

@@ -159,6 +159,7 @@ Traffic modelTraffic(const Case& chosen, const GroupConfig& config, const Worklo
   return {.bytes = chosen.shape.lowLatency ? PerStep<LinkBytes>{LinkBytes{}, lowLatencyDispatch(chosen, config, visits),
                                                                 lowLatencyCombine(chosen, config, visits)}
                                            : highThroughput(chosen, ht::Plan(config), visits),
+          .crossings = {visits.teams, visits.remote, visits.remoteRows},
           .remoteArrivals = visits.teammates + visits.remote,
           .rows = visits.rows,
           .remoteRows = visits.teammateRows + visits.remoteRows};

@@ -13,8 +13,16 @@ struct LinkBytes {
   double networkRows = 0;  // the part of that which is rows and their scales
 };
 
+// How often a rank's tokens name the other teams: once for each team, for each rank there, and for each column.
+struct Crossings {
+  double teams = 0;
+  double ranks = 0;
+  double columns = 0;
+};
+
 struct Traffic {
   PerStep<LinkBytes> bytes;
+  Crossings crossings;
   double remoteArrivals = 0;  // tokens that come to a rank from the others
   double rows = 0;            // that a rank's experts compute
   double remoteRows = 0;      // of those, for the other ranks' tokens

@@ -112,7 +112,6 @@ void Group::connect(uint64_t id) {
   peers_.rank = topology_.rank;
   peers_.seat = seating_->topology().rank;
   peers_.contexts = devComm_ ? devComm_->contexts() : 0;
-  peers_.laneSignals = plan().devComm.laneSignals;
 
   const auto state = std::make_unique<RankState>();
   if (devComm_) state->devComm = devComm();

@@ -14,7 +14,6 @@ namespace {
 constexpr int kDefaultMaxTopk = 64;
 // High throughput leaves most of the GPU to the work that it overlaps.
 constexpr int kDefaultSms = 16;
-constexpr int kOldestArchitecture = 90;
 constexpr uint64_t kNsPerMs = 1'000'000;
 constexpr uint64_t kDefaultTimeoutNs = Communicator::kUsualTimeout.count();
 // With masks a timeout fails nothing, and the others are waiting to go on.
@@ -60,9 +59,14 @@ void resolveNetwork(const ncclEpGroupConfig_t& given, const Wiring& wiring, Sett
                "NCCL uses GIN backend {}, which is newer than this build. Choose another with NCCL_GIN_TYPE.",
                static_cast<int>(config.gin));
   const int headers = ncclHeadersFor(wiring.ncclVersion).version;
+  const bool efa = config.gin == NCCL_GIN_TYPE_EFA_GDA;
   requireUsage(supportsGin(wiring.ncclVersion, config.gin),
-               "the process uses NCCL {}, but with GIN's EFA backend this build needs {} or newer.",
-               ncclVersionText(wiring.ncclVersion), ncclVersionText(NCCL_VERSION_CODE));
+               "the process uses NCCL {}, but with GIN's {} backend this build needs {}{}. Or choose another backend "
+               "with NCCL_GIN_TYPE.",
+               ncclVersionText(wiring.ncclVersion), efa ? "EFA" : "GPI", ncclVersionText(NCCL_VERSION_CODE),
+               efa ? " or newer" : "");
+  if (const auto signals = settings.count("LANEWAY_EFA_SIGNALS", 1 << 20, std::to_string(config.mostEfaSignals)))
+    config.mostEfaSignals = static_cast<int>(*signals);
   // That variable makes GIN take the kernels to have the loaded release's headers.
   requireUsage(headers / 100 == wiring.ncclVersion / 100 || !settings.flag("NCCL_DEV_API_JIT", false),
                "NCCL_DEV_API_JIT is on, but the kernels have the headers of NCCL {}, not {}. Unset it.",
@@ -125,6 +129,15 @@ void resolvePaths(Settings& settings, GroupConfig& config) {
     config.taggedTokens = static_cast<int>(*tokens);
 }
 
+void resolveDevice(const DeviceLimits& device, Settings& settings, GroupConfig& config) {
+  config.device = device;
+  config.actsAs = device.architecture;
+  const auto given = settings.number("LANEWAY_ACT_AS", kOldestArchitecture, device.architecture, "the GPU's own");
+  if (!given) return;
+  config.actsAs = static_cast<int>(*given);
+  config.device.sharedBytes = std::min(device.sharedBytes, sharedBytesOf(config.actsAs));
+}
+
 uint64_t resolveTimeout(uint64_t givenNs, uint64_t defaultNs, Settings& settings) {
   const uint64_t configured = givenNs == 0 ? defaultNs : std::min(givenNs, kLongestTimeoutNs);
   const auto milliseconds = settings.count("NCCL_EP_TIMEOUT_MS", kLongestTimeoutNs / kNsPerMs,
@@ -134,8 +147,11 @@ uint64_t resolveTimeout(uint64_t givenNs, uint64_t defaultNs, Settings& settings
 
 }  // namespace
 
+// GPI came with 2.30.7, and has changed its descriptors between releases that tell its plugin the same version.
 bool supportsGin(int ncclVersion, ncclGinType_t gin) {
-  return gin != NCCL_GIN_TYPE_EFA_GDA || ncclHeadersFor(ncclVersion).version == NCCL_VERSION_CODE;
+  const int headers = ncclHeadersFor(ncclVersion).version;
+  if (gin == NCCL_GIN_TYPE_GPI) return headers == ncclVersion && headers >= NCCL_VERSION(2, 30, 7);
+  return gin != NCCL_GIN_TYPE_EFA_GDA || headers == NCCL_VERSION_CODE;
 }
 
 bool wantsSummary(Settings& settings) {
@@ -157,7 +173,7 @@ GroupConfig resolveGroupConfig(const ncclEpGroupConfig_t& given, const Wiring& w
   config.ranks = wiring.ranks;
   config.teamSize = wiring.teamSize;
   config.ncclVersion = wiring.ncclVersion;
-  config.device = device;
+  resolveDevice(device, settings, config);
   resolveModes(given, config);
   if (config.acrossTeams()) resolveNetwork(given, wiring, settings, config);
   resolveShape(given, config);
@@ -172,7 +188,7 @@ GroupConfig resolveGroupConfig(const ncclEpGroupConfig_t& given, const Wiring& w
     config.sms.combineBackward = config.sms.combine;
   }
   config.timeoutNs = resolveTimeout(given.timeout_ns, config.masks ? kMaskingTimeoutNs : kDefaultTimeoutNs, settings);
-  config.link = resolveLinkModel(wiring, device.architecture, settings);
+  config.link = resolveLinkModel(wiring, config.actsAs, settings);
   config.pacing = resolvePacing(wiring, settings);
   if (config.lowLatency) resolvePaths(settings, config);
   config.clip = settings.flag("LANEWAY_CLIP", LANEWAY_CLIP_BY_DEFAULT);
@@ -222,6 +238,7 @@ AgreedValues agreedValues(const GroupConfig& config) {
           entry("ht_flow", config.flow),
           entry("meta_exchange_policy", config.counterPolicy),
           entry("num_qp_per_rank", config.mostContexts),
+          entry("LANEWAY_EFA_SIGNALS", config.mostEfaSignals),
           entry("the GPU's shared memory per block", config.device.sharedBytes)};
 }
 

@@ -34,6 +34,7 @@ struct GroupConfig {
   uint32_t maxRowBytes = 0;
   SmBudget sms;
   DeviceLimits device;
+  int actsAs = kHopper;  // the architecture whose instructions the kernels use: the GPU's, or an earlier one
   LinkModel link;
   Pacing pacing;
   uint64_t timeoutNs = 0;
@@ -58,6 +59,7 @@ struct GroupConfig {
   // Across teams.
   ncclGinType_t gin = NCCL_GIN_TYPE_NONE;
   bool railsOnly = false;
+  int mostEfaSignals = 512;
   int mostContexts = 0;  // 0 leaves it to the library
 
   int teams() const { return ranks / teamSize; }
@@ -94,7 +96,7 @@ struct AgreedValue {
   const char* name;
   uint64_t value;
 };
-using AgreedValues = std::array<AgreedValue, 28>;
+using AgreedValues = std::array<AgreedValue, 29>;
 AgreedValues agreedValues(const GroupConfig& config);
 
 }  // namespace laneway

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/error.h"
 #include "runtime/format.h"
 #include "runtime/mailbox.h"
 
@@ -31,9 +32,12 @@ uint64_t GroupPlan::groupBytes() const {
 Program GroupPlan::programOf(std::vector<std::string> files, int blocks, const std::string& constants) const {
   const std::string spec = formatted(
       "#pragma once\n#define NBLOCKS {}\n{}namespace laneway::spec {{\nconstexpr int kRanks = {};\n"
-      "constexpr int kTeamSize = {};\nconstexpr bool kAllPairs = {};\nconstexpr bool kMasks = {};\n{}}}\n",
-      blocks, ginLines(config.gin), config.ranks, config.teamSize, allPairs_, config.masks, constants);
+      "constexpr int kTeamSize = {};\nconstexpr bool kAllPairs = {};\nconstexpr bool kOrdered = {};\n"
+      "constexpr bool kMasks = {};\n{}}}\n",
+      blocks, ginLines(config.gin), config.ranks, config.teamSize, allPairs_, ordersPuts(config.gin), config.masks,
+      constants);
   Program program{std::move(files), spec, config.device.architecture, config.ncclVersion};
+  if (config.actsAs != config.device.architecture) program.actsAs = config.actsAs;
   if (config.lineInfo) program.options.emplace_back("--generate-line-info");
   return program;
 }
@@ -75,15 +79,32 @@ void GroupPlan::addRowKernels(const std::vector<int>& warps, const std::string& 
 
 // A context has a queue for each peer. The proxy serves them all in turn on the CPU, and NCCL takes 6 MiB of device
 // memory for each.
-void GroupPlan::addNetwork(int usualContexts, int lanes, int laneSignals) {
+void GroupPlan::addNetwork(int usualContexts, int sources, int signalsEach) {
   constexpr int kProxysContexts = 4;
   if (!config.acrossTeams()) return;
   if (config.gin == NCCL_GIN_TYPE_PROXY) usualContexts = kProxysContexts;
   devComm.gin = config.gin;
   devComm.railsOnly = config.railsOnly;
   devComm.contexts = std::min(config.sms.largest(), config.mostContexts != 0 ? config.mostContexts : usualContexts);
-  devComm.lanes = lanes;
-  devComm.laneSignals = laneSignals;
+  devComm.sources = sources;
+  devComm.signalsEach = signalsEach;
+  if (!ordersPuts(config.gin)) fitSignals();
+}
+
+// Each of EFA's signals is an endpoint with hardware counters. Beyond them NCCL would fail halfway, with no cause.
+void GroupPlan::fitSignals() {
+  const int limit = config.mostEfaSignals;
+  // Contexts that the sources fill evenly waste none.
+  while (devComm.contexts > 1 && devComm.contexts * devComm.signalsPerContext() > limit) --devComm.contexts;
+  const int needed = devComm.contexts * devComm.signalsPerContext();
+  if (needed <= limit) return;
+  const int sources = limit / devComm.signalsEach;
+  const int fitting = allPairs_ ? sources / config.teamSize + 1 : limit / (railSignals(false) * devComm.sources) + 1;
+  fail(ncclInvalidUsage,
+       "the group needs {} GIN signals, but EFA has {}. Use at most {} ranks{}, or NCCL's proxy with NCCL_GIN_TYPE=2. "
+       "LANEWAY_EFA_SIGNALS says that a GPU has more.",
+       needed, limit, fitting * config.teamSize,
+       allPairs_ || sources == 0 ? "" : formatted(", or at most {} SMs", sources));
 }
 
 }  // namespace laneway

@@ -65,13 +65,14 @@ class GroupPlan {
   KernelId addKernel(const char* file, const char* entry, int blocks, int warps, const std::string& constants = "");
   // Adds an entry for each of `warps`, and leave. `constants` are the algorithm's own lines of their spec.
   void addRowKernels(const std::vector<int>& warps, const std::string& constants);
-  // Across teams, gives each of `lanes` that many signals.
-  void addNetwork(int usualContexts, int lanes, int laneSignals);
+  // Across teams; see DevCommPlan. Fails if the backend has too few signals.
+  void addNetwork(int usualContexts, int sources, int signalsEach);
 
  private:
   Program programOf(std::vector<std::string> files, int blocks, const std::string& constants) const;
   Program rowProgram(int blocks, const std::string& constants) const;
   KernelId add(KernelSpec kernel);
+  void fitSignals();
 
   const char* folder_;
   bool allPairs_;

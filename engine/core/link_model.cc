@@ -2,17 +2,19 @@
 
 #include <cmath>
 
+#include "runtime/architecture.h"
 #include "runtime/error.h"
 #include "runtime/format.h"
 
 namespace laneway {
 
-// The bandwidths are what a copy reaches: on NVLink 4 and 5, and on the PCIe 5 of the GPUs without NVLink. An idle H100
-// has a round trip of 0.83 us. No figure under load is public, so the rings allow for three times that.
+// The bandwidths are what a copy reaches: on NVLink 3, 4 and 5, and on the PCIe 4 or 5 of the GPUs without NVLink. An
+// idle H100 has a round trip of 0.83 us. No figure under load is public, so the rings allow for three times that.
 LinkModel LinkModel::usualFor(int architecture) {
   constexpr double kRoundTripUs = 2.5;
-  if (architecture < 100) return {370, kRoundTripUs};
-  return {architecture / 10 == 12 ? 50.0 : 750.0, kRoundTripUs};
+  if (isDesktop(architecture)) return {architecture < kHopper ? 25.0 : 50.0, kRoundTripUs};
+  if (architecture < kHopper) return {240, kRoundTripUs};
+  return {architecture < 100 ? 370.0 : 750.0, kRoundTripUs};
 }
 
 std::optional<double> givenLink(Settings& settings) {

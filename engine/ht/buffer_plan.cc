@@ -34,9 +34,12 @@ uint64_t wholeBatchBytes(const GroupConfig& config) {
   return (config.maxTokens + lanes) * tokenBytes + lanes * 2 * kLineBytes;
 }
 
-// A rank has a ring for each team, and the more teams share its NIC, the slower each ring turns. Over the network a
-// round trip takes about 40 us, which is 2 MB at 50 GB/s, and half of a ring is in flight.
-RingRule networkRule(const GroupConfig& config) { return {(uint64_t{8} << 20) / config.teams(), kChunks}; }
+// A rank has a ring for each team. Over the network a round trip takes about 40 us, which is 2 MB at 50 GB/s, and half
+// of a ring is in flight. But each chunk costs an atomic, so a ring has room for chunks of six wide rows on 16 lanes,
+// until all rings together reach their limit.
+RingRule networkRule(const GroupConfig& config, uint64_t wanted = 5632 << 10) {
+  return {std::min(wanted, (uint64_t{44} << 20) / config.teams()), kChunks};
+}
 
 // A step of a combine's ring has whole tiles for a term from each teammate. An invariant sum has a term for each
 // column, and narrower tiles if there are many.
@@ -107,9 +110,7 @@ RingRule combineRule(const GroupConfig& config) {
 
 // A step of an invariant sum has a place for every column, and a team fills only its share of them.
 RingRule sumsRule(const GroupConfig& config) {
-  constexpr int kMostPlacesPerTerm = 4;
-  return {networkRule(config).rankBytes * (config.invariant ? std::min(config.teams(), kMostPlacesPerTerm) : 1),
-          kChunks};
+  return config.invariant ? networkRule(config, 8 << 20) : networkRule(config);
 }
 
 uint32_t weightBytesFor(int topk) { return roundUp(static_cast<uint32_t>(topk * sizeof(float)), kVectorBytes); }
@@ -128,22 +129,21 @@ WindowPlan planWindow(const GroupConfig& config, int routeLanes) {
   plan.route.calls = offsets.take<uint32_t>(routeLanes);
   plan.route.flags = offsets.take<uint64_t>(kBanks * config.ranks * routeLanes);
   plan.route.relayedFlags = offsets.take<uint64_t>(kBanks * links * routeLanes);
+  plan.route.rails = offsets.take<RailWords>(links * config.sms.largest());
   if (config.tables) placeLoads(plan.route, offsets, config, routeLanes);
   const PerPass<int> dispatchLanes{config.sms.dispatch, config.sms.dispatchBackward};
   const PerPass<int> combineLanes{config.sms.combine, config.sms.combineBackward};
-  int signals = routeSignals(config.tables);
   const auto placeControl = [&](PipeLayout& layout, uint64_t lanes) {
     layout.calls = offsets.take<uint32_t>(lanes);
     layout.greetings = offsets.take<Greeting>(lanes * kBanks * config.ranks);
     layout.produced = offsets.take<uint64_t>(lanes * config.ranks);
     layout.consumed = offsets.take<uint64_t>(lanes * config.ranks);
-    layout.signalCounts = offsets.take<uint32_t>(lanes * links * kPipeSignals);
-    layout.firstSignal = std::exchange(signals, signals + kPipeSignals);
+    layout.rails = plan.route.rails;
+    layout.credits = offsets.take<uint64_t>(lanes * links * kChunks);
   };
   placePipes(plan.dispatch, dispatchLanes, placeControl);
   placePipes(plan.combine, combineLanes, placeControl);
   plan.controlBytes = offsets.end();
-  plan.laneSignals = signals * static_cast<int>(links);
 
   plan.route.manifestWords = config.localExperts() + 1 + wordsPerRun(config, routeLanes);
   const uint64_t manifests = kBanks * routeLanes * config.ranks * plan.route.manifestWords;

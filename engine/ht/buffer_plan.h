@@ -19,7 +19,6 @@ struct WindowPlan {
   PerPass<PipeLayout> combine{};
   // The memory of all rings, and any more, in which a dispatch by experts stages its batch.
   uint64_t stagingOffset = 0;
-  int laneSignals = 0;        // across teams
   uint64_t controlBytes = 0;  // call counts and flags come first, and start as kCallBeforeFirst
   uint64_t bytes = 0;
 

@@ -48,7 +48,7 @@ Plan::Plan(const GroupConfig& resolved)
   windowBytes = window.bytes;
   controlBytes = window.controlBytes;
   devComm.barrierSessions = barriers.sessionCount();
-  addNetwork(kUsualContexts, config.sms.largest(), window.laneSignals);
+  addNetwork(kUsualContexts, config.sms.largest(), (config.teams() - 1) * railSignals(ordersPuts(config.gin)));
 }
 
 }  // namespace laneway::ht

@@ -18,9 +18,8 @@ Plan::Plan(const GroupConfig& resolved) : GroupPlan(resolved, "jit_templates/ll"
     maskUpdate = addKernel("masks.cu", "mask_update", 1, 1);
     maskClean = addKernel("masks.cu", "mask_clean", 1, 1);
   }
-  // A pair of ranks uses one context, and a few of them reach every NIC of a GPU. All lanes share a signal for each
-  // bank and sender.
-  addNetwork(/*usualContexts=*/4, /*lanes=*/1, static_cast<int>(kCallBanks) * config.ranks);
+  // A sender uses one context, and a few of them reach every NIC of a GPU. All lanes share a signal for each bank.
+  addNetwork(/*usualContexts=*/4, config.ranks - config.teamSize, kCallBanks);
 }
 
 Handle::Handle(Algorithm& algorithm, Group& group, const HandleShape& shape, const ncclEpTensor_t* memory)

@@ -26,8 +26,13 @@ __device__ inline int addInOrder(int* word, int amount) {
   return before;
 }
 __device__ inline unsigned replaceZero(unsigned* word, unsigned value) { return atomicCAS(word, 0U, value); }
+#if __CUDA_ARCH__ >= 900
 __device__ inline void fenceBulkLoads() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 __device__ inline void awaitBulkStores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+#else
+__device__ inline void fenceBulkLoads() {}
+__device__ inline void awaitBulkStores() {}
+#endif
 __device__ inline void pause() { __nanosleep(200); }
 __device__ inline unsigned long long nanoseconds() {
   unsigned long long now = 0;

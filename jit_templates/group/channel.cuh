@@ -1,7 +1,8 @@
-// All that a rank sends to one rank of another team, and how the receiver learns that it has landed.
+// All that a rank sends to one rank of another team.
 //
-// Each put adds 1 to a signal, in any order. So a receiver needs to know the count that a batch of puts ends at. Either
-// both ends know it beforehand (`send`), or the sender says it afterwards (`OpenBatch`).
+// A receiver learns that a batch of puts has landed from the count of a signal. Where the backend orders its puts, one
+// signal follows the batch. On EFA each put has its own, in any order, and a word tells the count that the batch ends
+// at. See ht/rail.cuh and ll/open_batch.cuh.
 #pragma once
 
 #include "jit_templates/group/teams.cuh"
@@ -19,90 +20,49 @@ struct Parcel {
 // One thread's end of a channel, whose signals are numbered from 0.
 //
 // With links between all pairs of ranks, the lanes share one channel to each peer. With links only along rails each
-// lane has its own, and the lanes are dealt over GIN's contexts.
+// lane has its own. Either way a rank's incoming channels are dealt over GIN's contexts, and have their signals there.
 class Channel {
  public:
-  Channel(const Peers& peers, int seat)
-      : peers_(peers),
-        seat_(seat),
-        context_((spec::kAllPairs ? ownSeat(peers) + seat : Lane::number()) % peers.contexts),
-        firstSignal_(spec::kAllPairs ? 0 : Lane::number() / peers.contexts * peers.laneSignals) {}
-  static Channel onRail(const Peers& peers, int team) { return {peers, railSeat(peers, team)}; }
+  Channel(const Peers& peers, int seat) : peers_(peers), seat_(seat), out_(wayOf(peers, ownSeat(peers), seat)) {}
 
-  // Sends `parcelAt(0)` to `parcelAt(count - 1)` from the group's window, which adds exactly `count` to the signal.
-  template <class ParcelAt>
-  void send(int signal, int count, Sharer sharer, ParcelAt parcelAt) const {
-    sharer.deal(count, [&](int index) {
-      if (const Parcel parcel = parcelAt(index); parcel.bytes != 0) put(peers_.window, parcel, signal);
-    });
-    uint32_t empty = 0;
-    Sharer::alone().deal(sharer.leads() ? count : 0, [&](int index) { empty += parcelAt(index).bytes == 0 ? 1 : 0; });
-    raise(signal, empty);
-  }
   void put(void* window, const Parcel& parcel, int signal) const {
-    hw::put(peers_, context_, seat_, window, parcel.to, parcel.from, parcel.bytes, numberOf(signal, ownSeat(peers_)));
+    hw::put(peers_, out_.context, seat_, window, parcel.to, parcel.from, parcel.bytes, out_.firstSignal + signal);
   }
-  void raise(int signal, uint32_t amount) const {
-    if (amount != 0) hw::raise(peers_, context_, seat_, numberOf(signal, ownSeat(peers_)), amount);
+  void queuePut(const Parcel& parcel) const {
+    hw::queuePut(peers_, out_.context, seat_, parcel.to, parcel.from, parcel.bytes);
   }
-  void putWord(uint64_t to, uint64_t value) const { hw::putWord(peers_, context_, seat_, to, value); }
+  void signalAfterPuts(int signal) const {
+    hw::signalAfterPuts(peers_, out_.context, seat_, out_.firstSignal + signal);
+  }
+  void putWord(uint64_t to, uint64_t value) const { hw::putWord(peers_, out_.context, seat_, to, value); }
 
-  // What the other end has added to a signal, and whether that has reached a count, all modulo 2^kSignalBits.
-  uint32_t count(int signal) const { return hw::readSignal(peers_, context_, numberOf(signal, seat_)); }
+  // Whether what the other end has added to a signal has reached a count, modulo 2^kSignalBits.
   bool hasReached(int signal, uint32_t wanted) const {
-    return static_cast<int32_t>((count(signal) - wanted) << (32 - kSignalBits)) >= 0;
+    const Way in = wayOf(peers_, seat_, ownSeat(peers_));
+    const uint32_t count = hw::readSignal(peers_, in.context, in.firstSignal + signal);
+    return static_cast<int32_t>((count - wanted) << (32 - kSignalBits)) >= 0;
   }
 
  private:
-  int numberOf(int signal, int sender) const {
-    return firstSignal_ + (spec::kAllPairs ? signal * spec::kRanks + sender : signal * kTeams + teamOf(sender));
+  struct Way {
+    int context;
+    int firstSignal;
+  };
+
+  // The receiver's own team takes no signals.
+  static Way wayOf(const Peers& peers, int sender, int receiver) {
+    const int team = teamOf(sender) - (sender > receiver ? 1 : 0);
+    if constexpr (spec::kAllPairs) {
+      const int number = seatAt(team, placeOf(sender));
+      return {(number + receiver) % peers.contexts, number / peers.contexts * static_cast<int>(kCallBanks)};
+    }
+    const int turn = Lane::number() / peers.contexts;
+    return {Lane::number() % peers.contexts, (turn * (kTeams - 1) + team) * railSignals(spec::kOrdered)};
   }
 
   const Peers& peers_;
   int seat_;
-  int context_;
-  int firstSignal_;
-};
-
-// The puts of one call to one peer, which all lanes make and count. Signalling lane by lane would take more messages
-// than the rows do. So the last lane sends two words: how many puts this rank has ever sent to the signal, and a flag.
-// Both name the call, so they may overtake the puts and each other. Calls take turns on kCallBanks signals.
-class OpenBatch {
- public:
-  OpenBatch(const Peers& peers, const BatchWords& words, uint32_t call, int seat)
-      : peers_(peers), words_(words), channel_(peers, seat), call_(call), seat_(seat) {}
-
-  void put(void* window, const Parcel& parcel) const {
-    hw::add(sent(), 1);
-    channel_.put(window, parcel, bank());
-  }
-
-  // Follows the last put of all lanes.
-  void close(uint64_t flag) const {
-    const uint64_t own = sizeof(uint64_t) * indexOf(ownSeat(peers_));
-    const uint32_t total = static_cast<uint32_t>(hw::add(sent(), 0)) - kCallBeforeFirst;
-    channel_.putWord(words_.totals + own, flagValue(call_, total));
-    channel_.putWord(words_.flags + own, flag);
-  }
-
-  // The peer's flag. It speaks of another call until all of its puts have landed.
-  uint64_t flag() const {
-    const uint64_t total = wordFrom(words_.totals);
-    const bool landed = total >> 32 == call_ && channel_.hasReached(bank(), static_cast<uint32_t>(total));
-    return landed ? wordFrom(words_.flags) : flagValue(call_ - 1, 0);
-  }
-
- private:
-  int bank() const { return static_cast<int>(call_ % kCallBanks); }
-  int indexOf(int seat) const { return bank() * spec::kRanks + seat; }
-  int32_t* sent() const { return ownWords<int32_t>(peers_, words_.sent) + indexOf(seat_); }
-  uint64_t wordFrom(uint64_t words) const { return hw::loadFlag(ownWords(peers_, words) + indexOf(seat_)); }
-
-  const Peers& peers_;
-  const BatchWords& words_;
-  Channel channel_;
-  uint32_t call_;
-  int seat_;
+  Way out_;
 };
 
 // Stores a word in any rank's part of the group's window. It announces no other data.

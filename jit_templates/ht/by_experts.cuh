@@ -47,9 +47,8 @@ inline void stageRecords(const DispatchCall& call, Copy& copy, const Round& roun
   for (uint32_t step = round.firstStep() + Lane::warp(); step < round.ownEnd(); step += call.byExperts.workers) {
     const Tile tile = tileAt(call.tiling, step);
     makeRecord<Quantized>(call, copy, tray, tile);
-    if (leadsWarp())
-      copy.store(round.record(ownSeat(call.peers), step), tray.tile(), recordBytesOf(call.tiling, tile),
-                 hw::Use::kAgain);
+    copy.store(onceForWarp({round.record(ownSeat(call.peers), step), tray.tile(), recordBytesOf(call.tiling, tile)}),
+               hw::Use::kAgain);
   }
   copy.drain();
 }
@@ -97,9 +96,9 @@ inline void beginPulling(const DispatchCall& call, Copy& copy, const Round& roun
   const uint32_t inputBytes = own.sharer.leads() && pipe().direct && tile.token < input.rows ? tile.bytes : 0;
   const Hop hop = hopTo(call.peers, job.home);
   copy.beginLoads(stagedBytes + inputBytes);
-  if (inputBytes != 0)
-    copy.load(own.tray.tile(), tileIn(input.first, tiling, tile.token, tile), inputBytes, hw::Use::kOnce, hop);
-  copy.load(own.tray.tile() + unstaged, round.record(job.home, job.step), stagedBytes, hw::Use::kOnce, hop);
+  if (pipe().direct)
+    copy.load({own.tray.tile(), tileIn(input.first, tiling, tile.token, tile), inputBytes, hop}, hw::Use::kOnce);
+  copy.load({own.tray.tile() + unstaged, round.record(job.home, job.step), stagedBytes, hop}, hw::Use::kOnce);
 }
 
 // Collective over a worker. Counting a row takes a fence, so a token's rows are counted while the next is on its way.

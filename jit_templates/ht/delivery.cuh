@@ -70,7 +70,8 @@ inline LANEWAY_APART void scatterToRows(Strided to, Span span, const char* from,
   }
 }
 
-// Stores the tray's tile and its scales to the token's rows. Without `kAnyLayout`, both must move by vectors.
+// Collective over the warp. Stores the tray's tile and its scales to the token's rows. Without `kAnyLayout`, both must
+// move by vectors.
 template <bool kAnyLayout>
 void storeRows(const DispatchCall& call, Copy& copy, const Delivery& delivery) {
   const int32_t* columns = delivery.tray.columns();
@@ -80,8 +81,10 @@ void storeRows(const DispatchCall& call, Copy& copy, const Delivery& delivery) {
       return scatterToRows(to, span, from, columns, arrival.several ? call.map.topk : 1, arrival.row, call.rows,
                            delivery.sharer);
     }
-    dealRows(call, columns, arrival, delivery.sharer,
-             [&](int32_t row) { copy.store(to.denseRow(row) + span.offset, from, span.bytes, hw::Use::kOnce); });
+    copy.storeEach(delivery.sharer, arrival.several ? call.map.topk : 1, hw::Use::kOnce, [&](int column) {
+      const int32_t row = arrival.several ? columns[column] : arrival.row;
+      return within(row, call.rows) ? Transfer{to.denseRow(row) + span.offset, from, span.bytes} : Transfer{};
+    });
   };
   store(call.output, delivery.tile, delivery.tray.tile());
   if (call.tiling.scaleRowBytes != 0)

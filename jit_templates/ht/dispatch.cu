@@ -52,10 +52,11 @@ struct Staged {
 // Stores the tile to its row on each rank that the token visits. Each token starts with another, so that none is hot.
 void pushTile(const DispatchCall& call, Copy& copy, const Tray& tray, const Tile& tile) {
   const int terms = termsOf(call.map, 0, tile.token);
-  warpFor(terms, [&](int index) {
+  copy.storeEach(Sharer::among(1), terms, hw::Use::kOnce, [&](int index) {
     const Visit visit = visitOf(call.map, tile.token, (tile.token + index) % terms);
-    if (char* row = offeredRow(call.tiling, visit); row != nullptr)
-      copy.store(row + tile.offset, tray.tile(), tile.bytes, hw::Use::kOnce, hopTo(call.peers, placeVisited(visit)));
+    char* row = offeredRow(call.tiling, visit);
+    if (row == nullptr) return Transfer{};
+    return Transfer{row + tile.offset, tray.tile(), tile.bytes, hopTo(call.peers, placeVisited(visit))};
   });
 }
 
@@ -82,7 +83,7 @@ void stageTokens(const DispatchCall& call) {
     if (!kAcrossTeams && pipe().direct) pushTile(call, copy, tray, tile);
     const Staged staged(call.tiling, transit, tray, tile);
     if (staged.bytes != 0 && !awaitOwnRoom(call, transit.ring, step)) return;
-    if (leadsWarp()) copy.store(recordOf(call, transit.ring, self, step), staged.start, staged.bytes, hw::Use::kAgain);
+    copy.store(onceForWarp({recordOf(call, transit.ring, self, step), staged.start, staged.bytes}), hw::Use::kAgain);
     copy.drain();
     // Finishing now saves the herald a release.
     writtenUpTo(step + call.crew.producers < steps ? step + call.crew.producers : kFinished);
@@ -115,8 +116,9 @@ void pullRows(const DispatchCall& call) {
     const uint32_t bytes = sharer.leads() ? staged.bytes : 0;
     copy.reclaim();
     copy.beginLoads(bytes);
-    copy.load(staged.start, recordOf(call, transit.ring, job.home, job.step), bytes, hw::Use::kAgain,
-              hopTo(call.peers, placeOf(job.home)));
+    copy.load(
+        {staged.start, recordOf(call, transit.ring, job.home, job.step), bytes, hopTo(call.peers, placeOf(job.home))},
+        hw::Use::kAgain);
     fetchColumns(call, tray, job.home, tile, sharer);
     next = walk.next();
     copy.endLoads();

@@ -73,9 +73,9 @@ inline void pushRows(const CombineCall& call) {
       if (round == 0 && !awaitRoomOn(call, job.home, job.step)) return;
       char* records = recordOf(call, call.ring, job.home, job.step);
       const Hop hop = hopTo(call.peers, placeOf(job.home));
-      sharer.deal(pieces.rows, [&](int row) {
-        copy.store(records + termOf(tray.rows()[row]) * call.ring.recordBytes + pieces.offsetIn(round),
-                   tray.tile() + row * pieces.pieceBytes, pieces.bytesIn(round), hw::Use::kKept, hop);
+      copy.storeEach(sharer, pieces.rows, hw::Use::kKept, [&](int row) {
+        return Transfer{records + termOf(tray.rows()[row]) * call.ring.recordBytes + pieces.offsetIn(round),
+                        tray.tile() + row * pieces.pieceBytes, pieces.bytesIn(round), hop};
       });
       if (last) break;
       copy.reclaim();

@@ -57,7 +57,7 @@ inline void deliverGradients(const DispatchCall& call, Copy& copy, const Tray& t
     const float weight = call.forwardWeights[row];
     float product = 0;
     if (arrival.dropped) {
-      if (leadsWarp()) copy.store(output, tray.tile(), tile.bytes, hw::Use::kOnce);
+      copy.store(onceForWarp({output, tray.tile(), tile.bytes}), hw::Use::kOnce);
     } else if (call.dtype == Dtype::kBf16) {
       product = weighTile<Bf16>(tray.tile(), forward, output, tile.bytes, weight);
     } else if (call.dtype == Dtype::kFp16) {

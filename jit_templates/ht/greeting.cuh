@@ -19,7 +19,7 @@ inline LANEWAY_APART void greet(const PipeCall& call, bool publishes) {
       pipe().call, pipe().signature + (offers ? kOffersWindow : 0) + (call.offersByExperts ? kOffersByExperts : 0));
   const int self = ownSeat(call.peers);
   forOtherTeams(call.peers, [&](int team) {
-    Channel::onRail(call.peers, team).putWord(greetingAt(call, Lane::number(), self), flag);
+    Channel(call.peers, railSeat(call.peers, team)).putWord(greetingAt(call, Lane::number(), self), flag);
   });
   paceFlag();
   warpFor(spec::kTeamSize, [&](int place) {

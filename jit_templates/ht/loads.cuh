@@ -41,7 +41,8 @@ inline void compareTables(const RouteCall& call) {
     WaitMeter meter(peers, rankAt(peers, seat), 0);
     const auto relayIsLate = [&] { return isBehindRelay(peers, seat) && digestFrom(call, relayOf(peers, seat)) < 0; };
     const auto came = [&] {
-      if (!meter((digest = digestFrom(call, seat)) >= 0, relayIsLate)) return false;
+      digest = digestFrom(call, seat);
+      if (!meter(digest >= 0, relayIsLate)) return false;
       passOn(seat, digest);
       return true;
     };
@@ -144,7 +145,7 @@ class Loads {
       const uint64_t first = homeLoadAt(self, own_.first);
       const Parcel sums{first, first, static_cast<uint32_t>(sizeof(uint64_t) * own_.tokens)};
       forOtherTeams(peers_, [&](int team) {
-        Channel::onRail(peers_, team).send(kLoadsSignal, 1, Sharer::alone(), [&](int /*index*/) { return sums; });
+        Bank::send(call_, team, &routing().failedEarly, 1, [&](int /*index*/) { return sums; });
       });
     }
     Lane::sync();
@@ -153,9 +154,8 @@ class Loads {
   // A put may land in pieces of any size, so only its signal says that its words are whole.
   void relaySums() const {
     Lane::deal(kTeams - 1, [&](int index) {
-      const Channel channel = Channel::onRail(peers_, nthTeam(peers_, index));
-      if (!await(peers_, [&] { return channel.hasReached(kLoadsSignal, routing().loadsCall - kCallBeforeFirst); }))
-        Bank::timeOut(call_, &routing().failedEarly);
+      const Rail rail = railTo(call_, nthTeam(peers_, index));
+      await(peers_, [&] { return rail.hasLanded(); }) ? rail.take() : Bank::timeOut(call_, &routing().failedEarly);
     });
     Lane::sync();
     LANEWAY_ROLLED

@@ -115,6 +115,7 @@ struct RouteLayout {
   // What the homes on this rail send from the other teams.
   uint64_t relayedFlags;      // uint64_t[bank][team][lane]
   uint64_t relayedManifests;  // uint32_t[bank][team][lane][place][manifestWords]
+  uint64_t rails;             // RailWords[lane][team]
   int32_t manifestWords;
   // In a group with tables; see loads.cuh.
   uint64_t digests;     // uint64_t[seat]
@@ -124,9 +125,16 @@ struct RouteLayout {
   uint64_t groupLoads;  // uint64_t[expert][2]
   uint64_t slots;       // int32_t[picksPerBatch]: the batch's ids as slots
 };
-// A lane's signals for each team: one for each bank, and in a group with tables one for the loads.
-constexpr int kLoadsSignal = 2;
-constexpr int routeSignals(bool tables) { return kLoadsSignal + (tables ? 1 : 0); }
+
+// One end of a lane's channel; see rail.cuh. All of its counts start at kCallBeforeFirst.
+struct RailWords {
+  uint32_t sent;  // batches
+  uint32_t taken;
+  // On EFA, for each signal. The other end stores the last two.
+  uint32_t puts[2];
+  uint64_t totals[2];    // a batch that comes, and the count that it ends at
+  uint64_t receipts[2];  // a batch that has been taken
+};
 
 // The shared memory of quotas; see quotas.cuh.
 constexpr uint32_t quotaWords(const Placement& placement, int ranks) {
@@ -158,10 +166,8 @@ struct Greeting {
   int64_t rows;     // from there to the end of the tensor
 };
 
-// A ring that crosses the network is this many chunks of steps. A lane has, for each team, a signal for each chunk and
-// one for credits; see gateway.cuh.
+// A ring that crosses the network is this many chunks of steps; see gateway.cuh.
 constexpr uint32_t kChunks = 4;
-constexpr int kPipeSignals = kChunks + 1;
 
 // Of an invariant sum, a record on the network has this many bytes for a number of each column, and then the terms.
 constexpr uint32_t columnNumbersBytes(int topk) { return roundUp<uint32_t>(topk * sizeof(float), kLineBytes); }
@@ -181,10 +187,10 @@ struct PipeLayout {
   Rings rings;         // of the homes on this rail
   uint64_t returns;    // combine: float[bank][team][picksPerBatch]; see returns.cuh
   // Across teams.
-  uint64_t signalCounts;  // uint32_t[lane][team][kPipeSignals]: how much of each signal has been acted on
-  Rings outboxes;         // combine: this team's sums for the homes on this rail
-  Rings inboxes;          // combine: the other teams' sums for this rank
-  int32_t firstSignal;
+  uint64_t rails;    // as in RouteLayout
+  uint64_t credits;  // uint64_t[lane][team][chunk]
+  Rings outboxes;    // combine: this team's sums for the homes on this rail
+  Rings inboxes;     // combine: the other teams' sums for this rank
 };
 
 // How one call lays out its records in a lane's ring.

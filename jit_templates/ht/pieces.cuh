@@ -1,6 +1,6 @@
 // Summing rows through a tray: those that a token has on this rank, or in a direct call those on all ranks.
 //
-// Bulk loads bring the same piece of every row into the tray, and the sums go from registers to their place. So the
+// Loads bring the same piece of every row into the tray, and the sums go from registers to their place. So the
 // tray is free for the next piece at once, and never waits for a link.
 #pragma once
 
@@ -44,9 +44,9 @@ void loadPieces(Copy& copy, const Tray& tray, const Pieces& pieces, Sharer share
                 OriginOf originOf) {
   const uint32_t bytes = pieces.bytesIn(round);
   copy.beginLoads(sharer.leads() ? pieces.rows * bytes : 0);
-  sharer.deal(bytes == 0 ? 0 : pieces.rows, [&](int row) {
+  copy.loadEach(sharer, bytes == 0 ? 0 : pieces.rows, use, [&](int row) {
     const Origin origin = originOf(tray.rows()[row]);
-    copy.load(tray.tile() + row * pieces.pieceBytes, origin.tile + pieces.offsetIn(round), bytes, use, origin.hop);
+    return Transfer{tray.tile() + row * pieces.pieceBytes, origin.tile + pieces.offsetIn(round), bytes, origin.hop};
   });
 }
 

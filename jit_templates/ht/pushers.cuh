@@ -116,8 +116,8 @@ void pushTerms(const CombineCall& call) {
       }
       copy.endLoads();
       if (round == 0 && !awaitRoomOn(call, job.home, job.step)) return;
-      if (round == 0 && term.copies && sharer.leads())
-        copy.store(target.record, tray.tile(), term.pieces.tileBytes, hw::Use::kKept, target.hop);
+      const Transfer whole{target.record, tray.tile(), term.pieces.tileBytes, target.hop};
+      if (round == 0) copy.store(whole.onlyIf(term.copies && sharer.leads()), hw::Use::kKept);
       sendSums<Element>(call, copy, first, term, target, sharer.leads(), round);
     }
   }
@@ -179,7 +179,7 @@ inline bool pushRecord(const CombineCall& call, Copy& copy, const Tray& tray, co
   });
   if (!awaitRoomOn(call, job.home, job.step)) return false;
   const Target target(call, job);
-  if (leadsWarp()) copy.store(target.record, tray.spare(), bytes, hw::Use::kAgain, target.hop);
+  copy.store(onceForWarp({target.record, tray.spare(), bytes, target.hop}), hw::Use::kAgain);
   return true;
 }
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "jit_templates/ht/picks.cuh"
+#include "jit_templates/ht/rail.cuh"
 #include "jit_templates/ht/wait.cuh"
 
 namespace laneway::ht {
@@ -27,6 +28,8 @@ inline RouteState& routing() { return Lane::state<RouteState>(); }
 inline int64_t digestFrom(const RouteCall& call, int seat) {
   return progressIn(routing().call, hw::loadFlag(ownWords(call.peers, call.layout.digests) + seat));
 }
+
+inline Rail railTo(const RouteCall& call, int team) { return {call.peers, call.layout.rails, team}; }
 
 // This call's bank.
 class Bank {
@@ -54,7 +57,17 @@ class Bank {
     }
     Lane::deal(spec::kRanks * Lane::kCount, [&](int index) { awaitFlag(index / Lane::kCount, index % Lane::kCount); });
     Lane::sync();
-    return routing().failed == 0;
+    if (routing().failed != 0) return false;
+    if (Lane::warp() == kMaxWarps - 1) forOtherTeams(peers_, [&](int team) { railTo(call_, team).take(); });
+    return true;
+  }
+
+  // For one thread. Sends a batch to a team, or sets `failed`.
+  template <class ParcelAt>
+  static void send(const RouteCall& call, int team, uint32_t* failed, int count, ParcelAt parcelAt) {
+    const Rail rail = railTo(call, team);
+    if (!await(call.peers, [&] { return rail.hasRoom(); })) return timeOut(call, failed);
+    rail.send(count, Sharer::alone(), parcelAt);
   }
 
   // For one thread whose wait has ended in vain. Sets `failed`.
@@ -96,29 +109,26 @@ class Bank {
   int relayedIndex(int team, int lane) const { return (bank_ * kTeams + team) * Lane::kCount + lane; }
   uint64_t picksOf(int team) const { return layout_.picks + sizeof(Pick) * (team * 2 + bank_) * layout_.picksPerBatch; }
 
-  // Two parcels, so the signal of a bank goes up by one for each of the group's calls.
   void sendTo(int team, uint64_t own) const {
-    const Channel channel = Channel::onRail(peers_, team);
     const Run run = Lane::runOf(call_.tokens);
     const uint64_t first = picksOf(ownTeam(peers_)) + sizeof(Pick) * run.first * call_.map.topk;
     const Parcel picks{first, first, static_cast<uint32_t>(sizeof(Pick) * run.tokens * call_.map.topk)};
     const Parcel manifests{relayedManifests(ownTeam(peers_), Lane::number()),
                            ownManifests(Lane::number()) + team * teamsManifestBytes(),
                            static_cast<uint32_t>(teamsManifestBytes())};
-    channel.send(bank_, 2, Sharer::alone(), [&](int index) { return index == 0 ? picks : manifests; });
-    channel.putWord(relayedFlag(ownTeam(peers_)), own);
+    send(call_, team, &routing().failed, 2, [&](int index) { return index == 0 ? picks : manifests; });
+    railTo(call_, team).putWord(relayedFlag(ownTeam(peers_)), own);
   }
 
   // Passes on to one teammate the flag of this rail's home in another team, once its puts have landed.
   void relay(int team, int place) const {
-    const Channel channel = Channel::onRail(peers_, team);
+    const Rail rail = railTo(call_, team);
     const uint64_t* word = at<uint64_t>(ownPlace(peers_), relayedFlag(team));
-    const uint32_t puts = (routing().call - kCallBeforeFirst + 1) / 2 * 2;
     const int home = railSeat(peers_, team);
     WaitMeter meter(peers_, rankAt(peers_, home), place);
     // Inside the poll, since a thread that has left its loop still waits for the rest of its warp.
     const auto passOn = [&] {
-      if (!meter(shapeIn(word) >= 0 && channel.hasReached(bank_, puts))) return false;
+      if (!meter(shapeIn(word) >= 0 && rail.hasLanded())) return false;
       hw::postFlag(flag(place, home, Lane::number()), hw::loadFlag(word));
       return true;
     };

@@ -14,8 +14,8 @@ struct Copied {
   static void beginFilling(const DispatchCall& call, Copy& copy, const Tray& tray, const Tile& tile) {
     const Span scales = scalesOf(call.tiling, tile);
     beginLoads(call, copy, tray, tile, scales.bytes);
-    if (leadsWarp())
-      copy.load(tray.scales(), call.inputScales.denseRow(tile.token) + scales.offset, scales.bytes, hw::Use::kOnce);
+    copy.load(onceForWarp({tray.scales(), call.inputScales.denseRow(tile.token) + scales.offset, scales.bytes}),
+              hw::Use::kOnce);
   }
   static void endFilling(const DispatchCall& /*call*/, Copy& copy, const Tray& /*tray*/, const Tile& /*tile*/) {
     copy.endLoads();
@@ -27,8 +27,8 @@ struct Copied {
   static void beginLoads(const DispatchCall& call, Copy& copy, const Tray& tray, const Tile& tile, uint32_t moreBytes) {
     copy.reclaim();
     copy.beginLoads(leadsWarp() ? tile.bytes + moreBytes : 0);
-    if (leadsWarp())
-      copy.load(tray.tile(), tileIn(call.input, call.tiling, tile.token, tile), tile.bytes, hw::Use::kOnce);
+    copy.load(onceForWarp({tray.tile(), tileIn(call.input, call.tiling, tile.token, tile), tile.bytes}),
+              hw::Use::kOnce);
   }
 };
 

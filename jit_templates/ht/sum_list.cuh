@@ -133,7 +133,7 @@ class SumList {
         from[row] = source.first + (uint64_t{rows()[first + row].row} * source.stride + offset);
       LANEWAY_UNROLL
       for (int index = 0; index < kVectorsInGroup; ++index)
-        hw::fetchVector(fetched(place, index), from[index / kVectors] + index % kVectors * kWarpBytes);
+        hw::fetchVector(fetched(place, index), from[index / kVectors] + index % kVectors * kWarpBytes, hw::Use::kOnce);
     }
     hw::endFetchGroup();
   }

@@ -257,7 +257,7 @@ void reduceTokens(const CombineCall& call, ReduceSlice reduceSlice) {
     const Sum sum(call, sumOf(index));
     const Slice slice(call, sum, sources, recordOf(call, call.ring, railSeat(call.peers, sum.team), step), part);
     if constexpr (kAcrossTeams) {
-      // Even a step without a record needs its credit, since it adds to its chunk's signal.
+      // Even a step without a record needs its credit, since its chunk's next credit takes the same word.
       if (!slice.awaitNetwork()) return;
       if (!slice.needed()) continue;
       slice.passGradients();

@@ -1,8 +1,8 @@
 // Everything that the kernels ask of GIN, NCCL's way across the network. The emulator replaces this file.
 //
-// It uses only what every backend has: weak signals by number. So nothing here orders one message against another.
-// One thread makes each call. A peer is named by its seat, and a signal belongs to one context.
-// A call that sends waits, without a deadline, while the backend's queue is full.
+// Messages land in any order, but for the signal of `signalAfterPuts`, which only a backend with spec::kOrdered has.
+// One thread makes each call. A peer is named by its seat, and a signal belongs to one context. A call that sends
+// waits, without a deadline, while the backend's queue is full.
 #pragma once
 
 #include "jit_templates/hw/hardware.cuh"
@@ -10,13 +10,19 @@
 
 namespace laneway::hw {
 
-// Copies bytes of a window to the same window of a peer, and adds 1 to its signal once they have landed. It sends what
-// this thread has written or observed.
+// Copies bytes of a window to the same window of a peer. It sends what this thread has written or observed. Without
+// spec::kOrdered it then adds 1 to the peer's signal, once they have landed.
 LANEWAY_APART void put(const Peers& peers, int context, int seat, void* window, uint64_t to, uint64_t from,
                        uint32_t bytes, int signal);
 
-// Adds at least 1 to a peer's signal; for 0, EFA would add 1. That costs some backends a message for each unit.
-LANEWAY_APART void raise(const Peers& peers, int context, int seat, int signal, uint32_t amount);
+// The same without a signal, a fence or a doorbell. It sends what this thread had written or observed before its last
+// `releaseToNetwork`, and may not leave before the next `signalAfterPuts` to that peer.
+LANEWAY_APART void queuePut(const Peers& peers, int context, int seat, uint64_t to, uint64_t from, uint32_t bytes);
+
+// Adds 1 to a peer's signal once the context's earlier puts to it have landed, whichever threads made them.
+LANEWAY_APART void signalAfterPuts(const Peers& peers, int context, int seat, int signal);
+
+inline void releaseToNetwork() { __threadfence_system(); }
 
 // Stores a word in a peer's part of the group's window, in one piece. It announces no other data.
 LANEWAY_APART void putWord(const Peers& peers, int context, int seat, uint64_t to, uint64_t value);
@@ -42,6 +48,18 @@ namespace laneway::hw {
 
 using Gin = ncclGin_BackendOne<LANEWAY_GIN_BACKEND>;
 
+#if NCCL_VERSION_CODE < NCCL_VERSION(2, 30, 7)
+using StrongSignal = ncclGin_SignalAdd;
+#else
+using StrongSignal = ncclGin_StrongSignalAdd;
+#endif
+
+#if NCCL_GIN_EFA_GDA_ENABLE
+inline ncclGin_WeakSignalAdd signalOfPut(int signal) { return {static_cast<ncclGinSignal_t>(signal), 1}; }
+#else
+inline ncclGin_None signalOfPut(int /*signal*/) { return {}; }
+#endif
+
 inline const ncclDevComm& devCommOf(const Peers& peers) {
   return *reinterpret_cast<const ncclDevComm*>(peers.state->devComm.bytes);
 }
@@ -51,15 +69,21 @@ LANEWAY_APART void put(const Peers& peers, int context, int seat, void* window, 
                        uint32_t bytes, int signal) {
   const auto known = static_cast<ncclWindow_t>(window);
   ginOf(peers, context)
-      .put(ncclTeamWorld(devCommOf(peers)), seat, known, to, known, from, bytes,
-           ncclGin_WeakSignalAdd{static_cast<ncclGinSignal_t>(signal), 1}, ncclGin_None{}, ncclCoopThread{},
-           ncclGin_None{}, cuda::thread_scope_thread, cuda::thread_scope_system);
+      .put(ncclTeamWorld(devCommOf(peers)), seat, known, to, known, from, bytes, signalOfPut(signal), ncclGin_None{},
+           ncclCoopThread{}, ncclGin_None{}, cuda::thread_scope_thread, cuda::thread_scope_system);
 }
 
-LANEWAY_APART void raise(const Peers& peers, int context, int seat, int signal, uint32_t amount) {
+LANEWAY_APART void queuePut(const Peers& peers, int context, int seat, uint64_t to, uint64_t from, uint32_t bytes) {
+  const auto known = static_cast<ncclWindow_t>(peers.window);
   ginOf(peers, context)
-      .signal(ncclTeamWorld(devCommOf(peers)), seat,
-              ncclGin_WeakSignalAdd{static_cast<ncclGinSignal_t>(signal), amount});
+      .put(ncclTeamWorld(devCommOf(peers)), seat, known, to, known, from, bytes, ncclGin_None{}, ncclGin_None{},
+           ncclCoopThread{}, ncclGin_None{}, cuda::thread_scope_system, cuda::thread_scope_system,
+           ncclGinOptFlagsAggregateRequests);
+}
+
+LANEWAY_APART void signalAfterPuts(const Peers& peers, int context, int seat, int signal) {
+  ginOf(peers, context)
+      .signal(ncclTeamWorld(devCommOf(peers)), seat, StrongSignal{static_cast<ncclGinSignal_t>(signal), 1});
 }
 
 LANEWAY_APART void putWord(const Peers& peers, int context, int seat, uint64_t to, uint64_t value) {

@@ -1,13 +1,23 @@
 // Everything that the kernels ask of the GPU, as PTX. The emulator replaces this file, lsa.cuh and gin.cuh.
+//
+// The kernels use the instructions of LANEWAY_ARCH, which is 90 for sm_90. It is the GPU's own or an earlier one.
 #pragma once
 
+#include "jit_templates/hw/narrow_floats.cuh"
 #include "jit_templates/parameters.h"
+
+// Before sm_90 no kernel is launched early.
+#if __CUDA_ARCH__ >= 900
+#define LANEWAY_AWAIT_EARLIER_WORK asm volatile("griddepcontrol.wait;" ::: "memory")
+#else
+#define LANEWAY_AWAIT_EARLIER_WORK
+#endif
 
 // Defines a kernel whose argument is named `call`. It may be launched early, so it first waits for the work before it.
 #define LANEWAY_KERNEL(name, warps, Call)                                                                              \
   __forceinline__ void name##Body(const Call& call);                                                                   \
   extern "C" __global__ void __launch_bounds__((warps) * kThreadsPerWarp, 1) name(const __grid_constant__ Call call) { \
-    asm volatile("griddepcontrol.wait;" ::: "memory");                                                                 \
+    LANEWAY_AWAIT_EARLIER_WORK;                                                                                        \
     name##Body(call);                                                                                                  \
   }                                                                                                                    \
   __forceinline__ void name##Body(const Call& call)
@@ -16,7 +26,7 @@
   __forceinline__ void name##Body(const Call& call);                                                                   \
   extern "C" __global__ void __launch_bounds__((warps) * kThreadsPerWarp, 1) name(const __grid_constant__ Call call) { \
     name##Body(call);                                                                                                  \
-    asm volatile("griddepcontrol.wait;" ::: "memory");                                                                 \
+    LANEWAY_AWAIT_EARLIER_WORK;                                                                                        \
   }                                                                                                                    \
   __forceinline__ void name##Body(const Call& call)
 #define LANEWAY_UNROLL _Pragma("unroll")
@@ -80,7 +90,11 @@ inline void spin() {}
 constexpr uint32_t kPollsPerCheck = 64;
 // Once every block has called this, the stream's next kernel may take SMs, even if it then waits for this one's end. So
 // call it only once every peer has begun the call, since a peer may share the GPU and need those SMs.
-inline void letNextKernelLaunch() { asm volatile("griddepcontrol.launch_dependents;"); }
+inline void letNextKernelLaunch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 inline void trap() { __trap(); }
 
 // Words that the threads of one GPU share.
@@ -278,11 +292,11 @@ inline uint32_t pollWhole(const uint32_t* at) {
   asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(at) : "memory");
   return value;
 }
-// The same as `loadVector` with kOnce into shared memory, which takes no registers. A thread's fetches form groups, and
+// The same as `loadVector` into shared memory, which takes no registers. A thread's fetches form groups, and
 // it may read those of all but the latest `kPending`.
-inline void fetchVector(Vector* to, const char* at) {
+inline void fetchVector(Vector* to, const char* at, Use use) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(sharedAddress(to)), "l"(at),
-               "l"(cachePolicy(Use::kOnce))
+               "l"(cachePolicy(use))
                : "memory");
 }
 inline void endFetchGroup() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -301,11 +315,15 @@ inline void storeOnce(float* at, float value) {
 }
 // Into L1, where it stays until the next acquire.
 inline void prefetchLine(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
+// Into L2, where one instruction can do that.
 inline void prefetch(const char* at, uint32_t bytes, Use use) {
+#if LANEWAY_ARCH >= 90
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(at), "r"(bytes),
                "l"(cachePolicy(use)));
+#endif
 }
 
+#if LANEWAY_ARCH >= 90
 // Bulk copies go through another proxy than ordinary accesses. These fences order one kind against the other.
 inline void fenceSharedProxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 inline void fenceGlobalProxy() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
@@ -320,10 +338,11 @@ inline void expectLoads(uint64_t* loaded, uint32_t bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(sharedAddress(loaded)), "r"(bytes)
                : "memory");
 }
+// With `shared::cluster` in place of `shared::cta`, sm_120 would call a routine of the driver, which takes gigabytes.
 inline void bulkLoad(char* tray, const char* from, uint32_t bytes, uint64_t* loaded, Use use) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-          "r"(sharedAddress(tray)),
+      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
+          sharedAddress(tray)),
       "l"(from), "r"(bytes), "r"(sharedAddress(loaded)), "l"(cachePolicy(use))
       : "memory");
 }
@@ -349,71 +368,6 @@ inline void bulkStore(char* to, const char* tray, uint32_t bytes, Use use) {
 // are one instruction, so a tray is held for the whole round trip of its store.
 inline void awaitStoresRead() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 inline void awaitStoresLanded() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
-
-// Conversions of a pair of 16-bit values, the first in the low half. They round to nearest even.
-
-inline uint32_t packBf16(float low, float high) {
-  uint32_t pair = 0;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-inline uint32_t packFp16(float low, float high) {
-  uint32_t pair = 0;
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-inline float widenFp16(uint16_t half) {
-  float value = 0;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
-  return value;
-}
-
-// The sums of two pairs, each rounded to nearest even.
-inline uint32_t addBf16(uint32_t a, uint32_t b) {
-  uint32_t pair = 0;
-  asm("add.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
-  return pair;
-}
-inline uint32_t addFp16(uint32_t a, uint32_t b) {
-  uint32_t pair = 0;
-  asm("add.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
-  return pair;
-}
-
-// The larger size in each half of two pairs of BF16 values. NaN is ignored, and the signs mean nothing.
-inline uint32_t largerBf16Sizes(uint32_t a, uint32_t b) {
-  uint32_t pair = 0;
-  asm("max.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
-  return pair;
-}
-
-// A pair of E4M3 values, which saturate.
-inline uint32_t packE4m3(float low, float high) {
-  uint16_t pair = 0;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-inline float widenE4m3(uint16_t pair, int half = 0) {
-  uint32_t halves = 0;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
-  return widenFp16(static_cast<uint16_t>(halves >> 16 * half));
-}
-
-// The same for E2M1, on a GPU that has it. Only code for that very architecture may use it.
-#if __CUDA_ARCH__ >= 1000 && defined(__CUDA_ARCH_SPECIFIC__)
-#define LANEWAY_HAS_E2M1
-inline uint32_t packE2m1(float low, float high) {
-  uint32_t pair = 0;
-  asm("{ .reg .b8 pair; cvt.rn.satfinite.e2m1x2.f32 pair, %1, %2; cvt.u32.u8 %0, pair; }"
-      : "=r"(pair)
-      : "f"(high), "f"(low));
-  return pair;
-}
-inline float widenE2m1(uint8_t pair, int half) {
-  uint32_t halves = 0;
-  asm("{ .reg .b8 pair; cvt.u8.u32 pair, %1; cvt.rn.f16x2.e2m1x2 %0, pair; }" : "=r"(halves) : "r"(uint32_t{pair}));
-  return widenFp16(static_cast<uint16_t>(halves >> 16 * half));
-}
 #endif
 
 // a * b + c, rounded once.

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "jit_templates/ll/exchange.cuh"
+#include "jit_templates/ll/open_batch.cuh"
 
 namespace laneway::ll {
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "jit_templates/rows/codec.cuh"
+#include "jit_templates/rows/e4m3.cuh"
 
 namespace laneway {
 
@@ -21,12 +22,12 @@ struct E4m3Codec {
     uint32_t words[2] = {};
     LANEWAY_UNROLL
     for (int at = 0; at < 8; at += 2)
-      words[at / 4] |= hw::packE4m3(elementOf<Bf16>(vector, at) * factor, elementOf<Bf16>(vector, at + 1) * factor)
+      words[at / 4] |= packE4m3(elementOf<Bf16>(vector, at) * factor, elementOf<Bf16>(vector, at + 1) * factor)
                        << at % 4 * 8;
     return Codes{words[1]} << 32 | words[0];
   }
   static float widen(Codes codes, int value) {
-    return hw::widenE4m3(static_cast<uint16_t>(codes >> value / 2 * 16), value % 2);
+    return widenE4m3(static_cast<uint16_t>(codes >> value / 2 * 16), value % 2);
   }
 
   // The least power of two that covers a size, as UE8M0. Only infinity has the last exponent, and no other value beside

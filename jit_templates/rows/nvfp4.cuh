@@ -2,6 +2,7 @@
 #pragma once
 
 #include "jit_templates/rows/codec.cuh"
+#include "jit_templates/rows/e4m3.cuh"
 
 namespace laneway {
 
@@ -68,8 +69,8 @@ struct Codec<FormatId::kNvFp4> {
   static BlockScale scaleFor(float largest, float rowScale, bool /*roundScales*/) {
     constexpr uint32_t kNan = 0x7F;
     if (!isFinite(largest) || !isFinite(rowScale)) return {kNan, 0};
-    const auto scale = static_cast<uint8_t>(hw::packE4m3(rowScale * (largest / 6), 0));
-    return {scale, scale % 128 == 0 ? 0 : hw::widenE4m3(scale) / rowScale};
+    const auto scale = static_cast<uint8_t>(packE4m3(rowScale * (largest / 6), 0));
+    return {scale, scale % 128 == 0 ? 0 : widenE4m3(scale) / rowScale};
   }
   static Codes narrow(const hw::Vector& vector, float factor) {
     if (factor == 0) return 0;
@@ -84,7 +85,7 @@ struct Codec<FormatId::kNvFp4> {
   static float widen(Codes codes, int value) {
     return widenE2m1(static_cast<uint8_t>(codes >> value / 2 * 8), value % 2);
   }
-  static float widenScale(uint32_t bits) { return hw::widenE4m3(static_cast<uint8_t>(bits)); }
+  static float widenScale(uint32_t bits) { return widenE4m3(static_cast<uint8_t>(bits)); }
 };
 
 }  // namespace laneway

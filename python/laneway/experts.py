@@ -41,8 +41,10 @@ class SwiGluExperts(nn.Module):
         hidden = shape.row_bytes // 2
         if count("inner", inner) % 8 != 0 or hidden % 8 != 0:
             raise Error(f"inner is {inner} and the group's hidden is {hidden}, but both must be multiples of 8.")
+        on_gpu = group.device.type == "cuda"
+        if on_gpu and torch.cuda.get_device_properties(group.device).major not in (9, 10, 11):
+            raise Error("these experts need the bulk copies and the shared memory of sm_90 or sm_100. Use your own.")
         if sms is None:
-            on_gpu = group.device.type == "cuda"
             sms = torch.cuda.get_device_properties(group.device).multi_processor_count if on_gpu else group.sms + 1
         self.group, self.overlap, self.sms = group, overlap, count("sms", sms)
         # Across teams signals give no overlap, and the products would give up SMs for nothing.

@@ -18,8 +18,8 @@ _FIRST_LATE_TILE = tl.constexpr(2)
 
 @triton.jit
 def ptx(instruction: tl.constexpr) -> None:
-    """Run an instruction that only orders others. The interpreter needs none."""
-    if not INTERPRETED:
+    """Run an instruction that only orders bulk copies. The interpreter and GPUs before sm_90 have none."""
+    if not INTERPRETED and tl.target_info.cuda_capability_geq(9, 0):
         tl.inline_asm_elementwise(instruction + "; // $0", "=r", [], dtype=tl.int32, is_pure=False, pack=1)
 
 

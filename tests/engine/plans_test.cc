@@ -285,7 +285,7 @@ TEST_CASE("the DevComm follows the SM count, in one team and across several") {
     const DevCommPlan several = planFor(2).devComm;
     CHECK((one.barrierSessions == sms + 1 && several.barrierSessions == sms + 1));
     CHECK((one.contexts == 0 && several.contexts == std::min(sms, 32)));
-    CHECK(several.signalsPerContext() == (sms > 32 ? 2 : 1) * 4 * (routeSignals(false) + 2 * kPipeSignals));
+    CHECK(several.signalsPerContext() == (sms > 32 ? 2 : 1) * 3);
   }
 }
 
@@ -329,7 +329,7 @@ TEST_CASE("sizes beyond a limit are refused by the plan, before any allocation")
   CHECK_THROWS_WITH(resolvedFor({.ranks = 1025, .experts = 1025}), contains("the limit is 1024"));
   CHECK_THROWS_WITH(resolvedFor({.ranks = 256, .tokens = kMaxTokens, .experts = 16384}),
                     contains("the limit is 1073741824"));
-  CHECK_THROWS_WITH(resolvedFor({}, {}, {108, 80, 166912}), contains("sm_80, but Laneway needs sm_90"));
+  CHECK_THROWS_WITH(resolvedFor({}, {}, {40, 75, 65536}), contains("sm_75, but Laneway needs sm_80"));
   CHECK_THROWS_WITH(Plan(resolvedFor({.experts = 16384}, {}, {132, 120, 101376})), contains("the limit on this GPU"));
 }
 

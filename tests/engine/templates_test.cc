@@ -5,6 +5,7 @@
 #include "runtime/format.h"
 #include "tests/catch.h"
 #include "tests/configs.h"
+#include "tools/case.h"
 
 namespace laneway {
 namespace {
@@ -18,8 +19,13 @@ GroupConfig acrossTeams(ncclGinType_t backend, bool lowLatency, int architecture
   config.teamSize = 8;
   config.gin = backend;
   config.lowLatency = lowLatency;
-  config.device.architecture = architecture;
+  config.actsAs = config.device.architecture = architecture;
   return config;
+}
+
+std::vector<int> knownArchitectures() {
+  if (compilerInfo().version == "12.8") return {80, 86, 89, 90, 100, 120};
+  return {80, 86, 89, 90, 100, 103, 120, 121};
 }
 
 Program programWith(std::string_view entry, const GroupConfig& config) {
@@ -38,6 +44,8 @@ void checkCompiles(const std::vector<Program>& programs, const std::vector<std::
     const std::string cubin = cubins[index].get();
     if (cubin.starts_with("emulated")) return skip("the emulator stands in for NVRTC");
     CHECK(cubin.substr(1, 3) == "ELF");
+    // The driver would keep gigabytes of device memory for such a routine.
+    CHECK(cubin.find("__cuda_syscall") == std::string::npos);
     for (const std::string& symbol : symbols) {
       INFO(symbol);
       CHECK(cubin.find(symbol) != std::string::npos);
@@ -56,7 +64,9 @@ Program callingAllOfGin(ncclGinType_t backend, int architecture, bool ginFirst) 
     __global__ void callAll(laneway::Peers peers, int context, int seat, int signal, uint64_t to, uint32_t* count) {
       using namespace laneway::hw;
       put(peers, context, seat, peers.window, to, windowKey(peers, count), *count, signal);
-      raise(peers, context, seat, signal, *count);
+      releaseToNetwork();
+      queuePut(peers, context, seat, to, to, *count);
+      signalAfterPuts(peers, context, seat, signal);
       putWord(peers, context, seat, to, *count);
       if (flush(peers, context)) *count = readSignal(peers, context, signal);
     })";
@@ -77,7 +87,7 @@ TEST_CASE("every template compiles with the real NVRTC") {
   config.masks = lowLatency && !usual;
   for (const int architecture : {90, 100}) {
     if (!fullTests() && usual != (architecture == 90)) continue;
-    config.device.architecture = architecture;
+    config.actsAs = config.device.architecture = architecture;
     std::vector programs{programWith("combine_bf16", config)};
     if (!lowLatency || config.masks) programs.push_back(programWith(lowLatency ? "mask_clean" : "route", config));
     checkCompiles(programs);
@@ -120,21 +130,53 @@ TEST_CASE("a dispatch that copies narrow rows spills no registers") {
   }
 }
 
-TEST_CASE("FP4 takes the GPU's own instructions from Blackwell on") {
+// `./dev architectures` runs these two with CUDA 12's NVRTCs too.
+TEST_CASE("the hardware layer compiles for every architecture, and uses what each has", "[architectures]") {
   std::vector<Program> programs;
-  for (const int architecture : {90, 100, 103, 120}) {
+  for (const int architecture : knownArchitectures()) {
     Program& program =
-        programs.emplace_back(programWith("dispatch", resolvedFor({}, {}, {132, architecture, kH100.sharedBytes})));
+        programs.emplace_back(programWith("dispatch", resolvedFor({}, {}, modelledGpu(132, architecture))));
     program.files = {"spec.h"};
     program.spec += formatted(R"(
+      #include "jit_templates/rows/copy.cuh"
       #include "jit_templates/rows/nvfp4.cuh"
-      #if defined(LANEWAY_HAS_E2M1) != {:d}
+      #if defined(LANEWAY_HAS_E4M3) != {:d} || defined(LANEWAY_HAS_E2M1) != {:d}
       #error
       #endif
-      __global__ void convert(float* at) {{ *at = laneway::widenE2m1(laneway::packE2m1(at[0], at[1]), 1); }})",
-                              architecture >= 100);
+      using namespace laneway;
+      LANEWAY_KERNEL(useAll, 1, Transfer) {{
+        Copy copy(reinterpret_cast<uint64_t*>(hw::sharedMemory()));
+        char* tray = hw::sharedMemory() + kLineBytes;
+        hw::prefetch(call.from, call.bytes, hw::Use::kAgain);
+        copy.beginLoads(call.bytes);
+        copy.load({{tray, call.from, call.bytes}}, hw::Use::kOnce);
+        copy.endLoads();
+        copy.store({{call.to, tray, call.bytes}}, hw::Use::kKept);
+        copy.reclaim();
+        hw::discardLine(call.from);
+        hw::letNextKernelLaunch();
+        const auto [a, b, c, d] = hw::pollWhole(reinterpret_cast<const hw::Vector*>(call.from)).words;
+        hw::postWhole(reinterpret_cast<hw::Vector*>(call.to),
+                      {{{{hw::addBf16(a, b), hw::largerBf16Sizes(a, b), packE4m3(widenE2m1(c, 1), 0),
+                        packE2m1(widenE4m3(d), 0)}}}});
+      }})",
+                              architecture >= 89, architecture >= 100);
   }
   checkCompiles(programs);
+}
+
+TEST_CASE("both algorithms compile for every architecture", "[architectures]") {
+  const char* wanted = std::getenv("LANEWAY_TEST_NVRTC");
+  if (wanted != nullptr) REQUIRE(compilerInfo().version == wanted);
+  if (!fullTests() && compilerInfo().version != "12.8")
+    return skip("without --full only the oldest NVRTC compiles both algorithms");
+  for (const int architecture : fullTests() ? knownArchitectures() : std::vector{kOldestArchitecture}) {
+    GroupConfig config = resolvedFor(kDeepSeekV3, {}, modelledGpu(132, architecture));
+    std::vector programs{programWith("route", config), programWith("dispatch", config)};
+    config.lowLatency = true;
+    programs.push_back(programWith("dispatch", config));
+    checkCompiles(programs);
+  }
 }
 
 TEST_CASE("line info is compiled in on request") {
@@ -150,7 +192,8 @@ TEST_CASE("every GIN call compiles for every backend, before or after the LSA la
       programs.push_back(callingAllOfGin(kBackends[index], variant < 2 ? 90 : 100, variant % 2 == 0));
     }
   }
-  checkCompiles(programs, {"2hw3put", "2hw5raise", "2hw7putWord", "2hw10readSignal", "2hw5flush"});
+  checkCompiles(programs,
+                {"2hw3put", "2hw8queuePut", "2hw15signalAfterPuts", "2hw7putWord", "2hw10readSignal", "2hw5flush"});
 }
 
 TEST_CASE("the templates compile across teams for every GIN backend") {
@@ -170,18 +213,22 @@ TEST_CASE("the templates compile across teams for every GIN backend") {
   checkCompiles(programs);
 }
 
-TEST_CASE("the templates compile with the headers of the older NCCL") {
+TEST_CASE("the templates compile with the headers of the older NCCLs") {
   if (embeddedSources().nccls.size() == 1) return skip("the build has no older NCCL");
-  std::vector<Program> programs{programWith("combine_bf16", resolvedFor(kDeepSeekV3))};
-  for (const ncclGinType_t backend : kBackends) {
-    if (backend == NCCL_GIN_TYPE_EFA_GDA) continue;
-    programs.push_back(callingAllOfGin(backend, 90, /*ginFirst=*/true));
-    if (fullTests()) programs.push_back(programWith("combine_bf16", acrossTeams(backend, false, 100)));
-  }
-  for (Program& program : programs) {
-    const std::string newer = cacheKey(program);
-    program.ncclVersion = embeddedSources().nccls.back().version;
-    CHECK(cacheKey(program) != newer);
+  std::vector<Program> programs;
+  for (const NcclHeaders& headers : embeddedSources().nccls.subspan(1)) {
+    const auto add = [&](Program program) {
+      const std::string newer = cacheKey(program);
+      program.ncclVersion = headers.version;
+      CHECK(cacheKey(programs.emplace_back(program)) != newer);
+    };
+    if (fullTests() || &headers == &embeddedSources().nccls.back())
+      add(programWith("combine_bf16", resolvedFor(kDeepSeekV3)));
+    for (const ncclGinType_t backend : kBackends) {
+      if (!supportsGin(headers.version, backend)) continue;
+      add(callingAllOfGin(backend, 90, /*ginFirst=*/true));
+      if (fullTests()) add(programWith("combine_bf16", acrossTeams(backend, false, 100)));
+    }
   }
   checkCompiles(programs);
 }

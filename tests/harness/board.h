@@ -21,6 +21,8 @@ struct Target {
   bool roundRobin = false;  // the ranks are dealt over hosts of that many, and otherwise follow each other
   bool ownGpus = false;     // the ranks are told that they have, which is the path of real users
   bool wideWarps = false;   // the emulator's have 32 threads
+  bool efa = false;         // the emulator's backend of GIN, in place of GDAKI
+  bool asAmpere = false;    // the kernels keep to the instructions and the shared memory of sm_80
   bool operator==(const Target&) const = default;
 
   bool acrossTeams() const { return teamSize != 0; }

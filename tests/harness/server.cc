@@ -59,6 +59,8 @@ int serveRanks(const std::vector<std::string>& words) {
   int rank = std::stoi(words[0]);
   if (board->target.acrossTeams()) formTeams(*board, rank);
   if (board->target.wideWarps) setenv("LANEWAY_EMULATOR_WIDE_WARPS", "1", /*overwrite=*/1);
+  if (board->target.efa) setenv("NCCL_GIN_TYPE", "5", /*overwrite=*/1);
+  if (board->target.asAmpere) setenv("LANEWAY_ACT_AS", "80", /*overwrite=*/1);
   if (board->target.ownGpus) setenv("LANEWAY_LINK_GBPS", "370", /*overwrite=*/1);
   if (board->target.emulated) useEmulator();
   std::vector<std::jthread> threads;

@@ -103,7 +103,8 @@ void checkMicroBatches(const Trial& trial, bool masks) {
   trial.rank.meet();
   queue(/*dawdles=*/true);
   for (Layer& layer : layers) layer.checkAll();
-  for (Layer& layer : layers) layer.load(Workload(layer.workload().shape(), trial.seed + 100 + (&layer == &layers[0])));
+  for (Layer& layer : layers)
+    layer.load(Workload(layer.workload().shape(), trial.seed + (&layer == &layers[0] ? 101 : 100)));
   trial.rank.meet();
   const Graph graph(trial.rank, [&] { queue(/*dawdles=*/false); });
   trial.rank.meet();

@@ -75,7 +75,7 @@ void contextsFollowSms(const Trial& trial) {
   checkContexts(trial, 0, 2);
 }
 
-// Every other round of a lane's 64 steps has nothing for another team. Its signals must not be taken for those of the
+// Every other round of a lane's 64 steps has nothing for another team. Its chunks must not be taken for those of the
 // puts before it.
 void roundsWithoutRows(const Trial& trial) {
   const Shape shape = trial.fit({.tokens = 16 * 64 * kUsualSms, .hidden = 8, .experts = 4, .topk = 1});

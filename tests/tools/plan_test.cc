@@ -8,8 +8,8 @@
 namespace laneway {
 namespace {
 
-nlohmann::json resultOf(const std::string& arguments) {
-  const Finished command = laneway(arguments + " --json");
+nlohmann::json resultOf(const std::string& arguments, std::vector<std::string> variables = {}) {
+  const Finished command = laneway(arguments + " --json", std::move(variables));
   INFO(arguments << ": " << command.output);
   REQUIRE(command.status == 0);
   return nlohmann::json::parse(command.output);
@@ -24,10 +24,11 @@ double meanOf(const nlohmann::json& links, std::initializer_list<const char*> ke
 }
 
 // With `lean`, the network may carry 3% more than the rows.
-void checkAgainstEmulator(const std::string& options, bool lean) {
+void checkAgainstEmulator(const std::string& options, bool lean, bool efa = false) {
   INFO(options);
-  const nlohmann::json plan = resultOf("plan " + options);
-  const nlohmann::json run = resultOf("bench --emulate --link 370 " + options);
+  const nlohmann::json plan = resultOf(formatted("plan --gin {} {}", efa ? "efa" : "gdaki", options));
+  const nlohmann::json run =
+      resultOf("bench --emulate --link 370 " + options, {efa ? "NCCL_GIN_TYPE=5" : "NCCL_GIN_TYPE=3"});
   CHECK(plan["buffer_bytes"] == run["buffer_bytes"]);
   for (const char* key : {"team_size", "imbalance", "rank_rows", "rank_rows_before"})
     CHECK(plan.at(key) == run.at(key));
@@ -41,6 +42,11 @@ void checkAgainstEmulator(const std::string& options, bool lean) {
     CHECK(std::abs(meanOf(links, {"loaded_bytes", "stored_bytes"}, run["ranks"]) -
                    plan[operation]["nvlink_bytes"].get<double>()) < 1e-3);
     CHECK(std::abs(meanOf(links, {"put_bytes"}, run["ranks"]) - plan[operation]["network_bytes"].get<double>()) < 1e-3);
+    for (const char* key : {"messages", "atomics"}) {
+      INFO(key);
+      CHECK(std::abs(meanOf(links, {key}, run["ranks"]) - plan[operation][formatted("network_{}", key)].get<double>()) <
+            1e-3);
+    }
     CHECK(meanOf(links, {"polls"}, run["ranks"]) == 0);
     // Each message counts as a word too.
     network += meanOf(links, {"put_bytes"}, run["ranks"]) + 8 * meanOf(links, {"messages"}, run["ranks"]);
@@ -51,7 +57,7 @@ void checkAgainstEmulator(const std::string& options, bool lean) {
 
 }  // namespace
 
-TEST_CASE("the plan has the emulator's bytes and buffers, and the network carries little but rows") {
+TEST_CASE("the plan has the emulator's bytes, messages and buffers, and the network carries little but rows") {
   std::vector<std::string> clusters{"--ranks 4 --team-size 2"};
   if (std::getenv("LANEWAY_FULL_TESTS") != nullptr) {
     clusters.insert(clusters.end(), {"--ranks 4 --team-size 4", "--ranks 8 --team-size 2", "--ranks 64 --team-size 8",
@@ -63,6 +69,8 @@ TEST_CASE("the plan has the emulator's bytes and buffers, and the network carrie
     checkAgainstEmulator(shape + "--layout expert-major --fp8", /*lean=*/false);
     checkAgainstEmulator(shape + "--algorithm ll", /*lean=*/true);
     checkAgainstEmulator(shape + "--algorithm ll --layout expert-major --send-only --mxfp8", /*lean=*/false);
+    for (const char* algorithm : {"ht", "ll"})
+      checkAgainstEmulator(shape + "--algorithm " + algorithm, /*lean=*/true, /*efa=*/true);
   }
 }
 
@@ -81,6 +89,26 @@ TEST_CASE("the plan answers for 1024 ranks, and says that it is a model") {
   CHECK_THAT(plan.output, contains("1024 ranks in 128 teams of 8") && contains("LSA barrier sessions: 25") &&
                               contains("GIN: 24 contexts") && contains("This is a model") &&
                               contains("100 GB/s of network"));
+}
+
+TEST_CASE("at 64 ranks, few rows take an atomic") {
+  const nlohmann::json plan = resultOf("plan --ranks 64 --team-size 8");
+  CHECK(plan["buffer_bytes"] <= 256 << 20);
+  for (const char* operation : {"dispatch", "combine"})
+    CHECK(plan[operation]["network_atomics"] < 0.3 * plan[operation]["network_rows"].get<double>());
+}
+
+TEST_CASE("128 ranks fit EFA's signals, and more are told what would") {
+  const std::string options = "plan --gin efa --team-size 8 --tokens 8 --experts 1024 ";
+  for (const char* algorithm : {"ht", "ll"}) {
+    const nlohmann::json plan = resultOf(options + "--ranks 128 --algorithm " + algorithm);
+    CHECK(plan["gin_contexts"].get<int>() * plan["gin_signals"].get<int>() <= 512);
+    checkRefused(options + "--ranks 144 --algorithm " + algorithm, "at most 136 ranks");
+    CHECK(resultOf(options + "--ranks 136 --algorithm " + algorithm)["ranks"] == 136);
+    CHECK(resultOf(options + "--ranks 256 --algorithm " + algorithm, {"LANEWAY_EFA_SIGNALS=1024"})["ranks"] == 256);
+  }
+  checkRefused(options + "--ranks 256", "or at most 8 SMs");
+  CHECK(resultOf(options + "--ranks 256 --sms 8")["dispatch_sms"] == 8);
 }
 
 TEST_CASE("the plan's times are its bytes over the given speeds") {

@@ -42,7 +42,7 @@ TEST_CASE("warming fails if the kernels do not fit the disk") {
 
 TEST_CASE("warming refuses what it cannot do") {
   for (const auto& [options, variable, words] : {std::tuple("", "NCCL_EP_JIT_CACHE_DIR=/dev/null", "cannot be opened"),
-                                                 {"--arch 80", "A=", "needs sm_90"},
+                                                 {"--arch 75", "A=", "needs sm_80"},
                                                  {"--arch 999", "A=", "does not know sm_999"},
                                                  {"--replicas 24000", "A=", "spare_slots is 24000"}}) {
     const Finished warm = laneway(formatted("warm {}", options), {variable});

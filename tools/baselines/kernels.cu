@@ -10,15 +10,15 @@ namespace laneway::baselines {
 namespace {
 
 // One warp's piece of shared memory.
-char* ownPiece() { return hw::sharedMemory() + Lane::warp() * kLargestPiece; }
+char* ownPiece() { return hw::sharedMemory() + Lane::warp() * spec::kLargestPiece; }
 Copy warpsCopy() {
-  return Copy(reinterpret_cast<uint64_t*>(hw::sharedMemory() + kCopyWarps * kLargestPiece) + Lane::warp());
+  return Copy(reinterpret_cast<uint64_t*>(hw::sharedMemory() + kCopyWarps * spec::kLargestPiece) + Lane::warp());
 }
 
 // Collective over the warp. Starts to fill its piece.
 void beginLoad(Copy& copy, const char* from, uint32_t bytes, Hop hop = {}) {
   copy.beginLoads(leadsWarp() ? bytes : 0);
-  if (leadsWarp()) copy.load(ownPiece(), from, bytes, hw::Use::kOnce, hop);
+  copy.load(onceForWarp({ownPiece(), from, bytes, hop}), hw::Use::kOnce);
 }
 
 // Deals the jobs over the grid so that even a few use every block.
@@ -96,9 +96,8 @@ LANEWAY_KERNEL(spread, kCopyWarps, FanCall) {
     hw::prefetchLine(others);
     const int count = call.counts[row];
     copy.endLoads();
-    warpFor(count, [&](int index) {
-      copy.store(call.output + uint64_t{call.rowBytes} * others[index] + begin, ownPiece(), end - begin,
-                 hw::Use::kOnce);
+    copy.storeEach(Sharer::among(1), count, hw::Use::kOnce, [&](int index) {
+      return Transfer{call.output + uint64_t{call.rowBytes} * others[index] + begin, ownPiece(), end - begin};
     });
   });
 }
@@ -123,7 +122,7 @@ LANEWAY_KERNEL(put_all, kCopyWarps, PutCall) {
     copy.reclaim();
     beginLoad(copy, put.from + begin, size);
     copy.endLoads();
-    if (leadsWarp()) copy.store(put.to + begin, ownPiece(), size, hw::Use::kOnce);
+    copy.store(onceForWarp({put.to + begin, ownPiece(), size}), hw::Use::kOnce);
   });
   copy.drain();
   meet(call);
@@ -139,9 +138,9 @@ LANEWAY_KERNEL(paced_copy, kCopyWarps, PacedCall) {
     copy.reclaim();
     beginLoad(copy, (call.loads ? other : own).source + at, call.pieceBytes, call.loads ? hop : Hop{});
     copy.endLoads();
-    if (leadsWarp())
-      copy.store((call.loads ? own : other).target + at, ownPiece(), call.pieceBytes, hw::Use::kOnce,
-                 call.loads ? Hop{} : hop);
+    copy.store(
+        onceForWarp({(call.loads ? own : other).target + at, ownPiece(), call.pieceBytes, call.loads ? Hop{} : hop}),
+        hw::Use::kOnce);
   });
 }
 

@@ -1,6 +1,7 @@
 #include "tools/baselines/paced_copy.h"
 
 #include <algorithm>
+#include "runtime/error.h"
 
 #include "engine/core/offsets.h"
 #include "tools/workload/owners.h"
@@ -36,6 +37,8 @@ PacedCopies::PacedCopies(const Rank& rank, const Pacing& pacing, size_t mostByte
       source_(rank.stream(), ncclUint8, {mostBytes / kPieceBytes + 1, kPieceBytes}),
       target_(rank.stream(), ncclUint8, {source_.rows(), kPieceBytes}),
       clocks_(upload(rank.stream(), std::vector<LinkClocks>(1))) {
+  requireUsage(copy_.sharedBytes > size_t{baselines::kCopyWarps} * kPieceBytes,
+               "this GPU has too little shared memory for the scale model's paced copies.");
   source_.writeRows([](size_t piece, std::span<char> bytes) { std::ranges::fill(bytes, byteOfPiece(piece)); });
   const baselines::PacedEnd own{source_.data(), target_.data(), reinterpret_cast<LinkClocks*>(clocks_.get())};
   std::vector<baselines::PacedEnd> ends;

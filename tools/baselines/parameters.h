@@ -7,8 +7,6 @@ namespace laneway::baselines {
 
 // Each warp of a copying kernel moves a piece at a time through shared memory.
 constexpr int kCopyWarps = 32;
-constexpr uint32_t kLargestPiece = 7 << 10;
-constexpr uint32_t kCopySharedBytes = kCopyWarps * (kLargestPiece + sizeof(uint64_t));
 constexpr int kSumWarps = 16;
 
 // Ties each of `rows` single rows to at most `fan` rows of another tensor.

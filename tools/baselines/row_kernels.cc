@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "engine/core/offsets.h"
 #include "runtime/format.h"
 #include "runtime/kernel_cache.h"
 #include "tools/case.h"
@@ -10,11 +11,18 @@
 namespace laneway {
 namespace {
 
+constexpr size_t kUnit = 1024;
+
+// As long as a warp's share of shared memory allows, beside the word that counts its loads.
+size_t largestPieceOn(int architecture) {
+  return roundDown(sharedBytesOf(architecture) / baselines::kCopyWarps - sizeof(uint64_t), kUnit);
+}
+
 Program baselineProgram(int blocks, int architecture, const Pacing& pacing) {
   return {{"tools/baselines/kernels.cu"},
           formatted("#pragma once\n#define NBLOCKS {}\nnamespace laneway::spec {{\nconstexpr int kRanks = "
-                    "0;\nconstexpr bool kClip = false;\n{}}}\n",
-                    blocks, pacing.lines()),
+                    "0;\nconstexpr bool kClip = false;\nconstexpr unsigned kLargestPiece = {};\n{}}}\n",
+                    blocks, largestPieceOn(architecture), pacing.lines()),
           architecture,
           NCCL_VERSION_CODE,
           {{"tools/baselines/kernels.cu", baselines::kKernelsText},
@@ -32,7 +40,8 @@ BaselineKernel load(const Device& device, const char* name, int blocks, int warp
 }  // namespace
 
 BaselineKernel BaselineKernel::copying(const Device& device, const char* name, int blocks, const Pacing& pacing) {
-  return load(device, name, blocks, baselines::kCopyWarps, baselines::kCopySharedBytes, pacing);
+  const auto warpsBytes = static_cast<int>(largestPieceOn(device.limits().architecture) + sizeof(uint64_t));
+  return load(device, name, blocks, baselines::kCopyWarps, baselines::kCopyWarps * warpsBytes, pacing);
 }
 
 BaselineKernel BaselineKernel::summing(const Device& device, ncclDataType_t dtype, int blocks) {
@@ -42,11 +51,11 @@ BaselineKernel BaselineKernel::summing(const Device& device, ncclDataType_t dtyp
 BaselineKernel BaselineKernel::ofOneWarp(const Device& device, const char* name) { return load(device, name, 1, 1, 0); }
 
 Pieces piecesFor(const Kernel& kernel, size_t rowBytes, size_t rows) {
-  constexpr size_t kUnit = 1024;
   const size_t warps = static_cast<size_t>(kernel.blocks) * kernel.threads / kThreadsPerWarp;
   const size_t units = (rowBytes + kUnit - 1) / kUnit;
   // Several pieces for each warp even out what the last ones leave over.
-  const size_t bytes = std::clamp<size_t>(units * rows / (4 * warps) * kUnit, kUnit, baselines::kLargestPiece);
+  const size_t bytes =
+      std::clamp<size_t>(units * rows / (4 * warps) * kUnit, kUnit, largestPieceOn(kernel.architecture));
   return {static_cast<uint32_t>((rowBytes + bytes - 1) / bytes), static_cast<uint32_t>(bytes)};
 }
 

@@ -61,7 +61,8 @@ Json linksAsJson(const std::vector<std::vector<LanewayLinkTraffic>>& links) {
                       {"flags", link.flags},
                       {"polls", link.polls},
                       {"put_bytes", link.putBytes},
-                      {"messages", link.messages}});
+                      {"messages", link.messages},
+                      {"atomics", link.atomics}});
     }
   }
   return list;

@@ -15,5 +15,9 @@ enum CUmemLocationType : int { CU_MEM_LOCATION_TYPE_HOST_NUMA = 3 };
 // The GIN backends choose their fences and doorbell stores by it, so it is the version of the NVRTC that is running.
 #define CUDA_VERSION CUDART_VERSION
 
+// That of libcu++ gives no constant.
+#undef offsetof
+#define offsetof(Type, member) ((size_t)__INTADDR__(&((Type*)0)->member))
+
 // Unlike decltype, GCC's typeof never gives a reference.
 #define typeof(...) cuda::std::remove_reference_t<decltype(__VA_ARGS__)>
