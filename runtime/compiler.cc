@@ -103,6 +103,8 @@ std::vector<std::string> optionsFor(const Program& program) {
       "--no-source-include",
       "--split-compile=6",
       formatted("-DLANEWAY_ARCH={}", program.actsAs.value_or(program.architecture))};
+  // Its own cache would start CUDA, and keep a second copy of each program.
+  if (versionOf(nvrtc().library) >= std::pair(12, 9)) options.emplace_back("--no-cache");
   options.insert(options.end(), program.options.begin(), program.options.end());
   return options;
 }
