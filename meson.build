@@ -40,8 +40,15 @@ wheel = get_option('wheel')
 bin_dir = wheel ? python.get_install_dir() / 'laneway/bin' : get_option('bindir')
 lib_dir = wheel ? python.get_install_dir() / 'laneway/lib' : get_option('libdir')
 package_dir = wheel ? python.get_install_dir() / 'laneway' : lib_dir / 'laneway/python/laneway'
-pip_rpath = '@0@/nccl/lib:@0@/cu13/lib:@0@/cuda_nvrtc/lib'
-install_rpath = wheel ? pip_rpath.format('$ORIGIN/../../nvidia') : vendor_rpath
+# A bundle has them in the layout of those packages too.
+bundle = get_option('bundle')
+bundle_dir = lib_dir / 'laneway/nvidia'
+install_rpaths = {}
+foreach name, places : {'lib': [lib_dir, '../..'], 'bin': [bin_dir, '../..'], 'package': [package_dir, '..']}
+  nvidia = '$ORIGIN' / (wheel ? places[1] / 'nvidia' : fs.relative_to(bundle_dir, places[0]))
+  beside = '@0@/nccl/lib:@0@/cu13/lib:@0@/cuda_nvrtc/lib'.format(nvidia)
+  install_rpaths += {name: wheel or bundle ? beside : vendor_rpath}
+endforeach
 
 # These are compiled in, so that the libraries need none of them to load.
 needed_headers = {'fmt/format.h': 'libfmt-dev', 'spdlog/logger.h': 'libspdlog-dev', 'xxhash.h': 'libxxhash-dev'}
@@ -138,7 +145,7 @@ nccl_ep = shared_library(
   build_rpath: vendor_rpath,
   install: true,
   install_dir: lib_dir,
-  install_rpath: install_rpath,
+  install_rpath: install_rpaths['lib'],
 )
 if not wheel
   subdir('packaging')

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "emulator/hardware.cuh"
-#include "spec.h"
 
 namespace laneway::hw {
 
@@ -12,7 +11,7 @@ inline emulator::Link linkOf(const Peers& peers, int context, int seat) {
 
 inline void put(const Peers& peers, int context, int seat, void* window, uint64_t to, uint64_t from, uint32_t bytes,
                 int signal) {
-  emulator::put(linkOf(peers, context, seat), window, to, from, bytes, spec::kOrdered ? emulator::kNoSignal : signal);
+  emulator::put(linkOf(peers, context, seat), window, to, from, bytes, signal);
 }
 inline void queuePut(const Peers& peers, int context, int seat, uint64_t to, uint64_t from, uint32_t bytes) {
   emulator::queuePut(linkOf(peers, context, seat), peers.window, to, from, bytes);

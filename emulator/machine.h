@@ -73,7 +73,6 @@ struct Link {
   int context;
   int peer;
 };
-constexpr int kNoSignal = -1;
 void put(Link link, const void* window, uint64_t to, uint64_t from, uint32_t bytes, int signal);
 void queuePut(Link link, const void* window, uint64_t to, uint64_t from, uint32_t bytes);
 void signalAfterPuts(Link link, int signal);

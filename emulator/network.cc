@@ -66,7 +66,7 @@ Message putOf(Link link, const void* window, uint64_t to, uint64_t from, uint32_
 void put(Link link, const void* window, uint64_t to, uint64_t from, uint32_t bytes, int signal) {
   const DevComm& comm = connecting(link);
   Message message = putOf(link, window, to, from, bytes);
-  if (signal != kNoSignal) message.signal = signalOn(comm, link.peer, link.context, signal);
+  if (!comm.strongSignals) message.signal = signalOn(comm, link.peer, link.context, signal);
   send(comm, link, std::move(message));
 }
 

@@ -2,9 +2,23 @@
 install_subdir('../include', install_dir: get_option('includedir'), strip_directory: true)
 
 # nccl_ep.h includes CUDA's and NCCL's headers. Those of the build come last, so that a program's own win.
+header_folders = vendor_includes
+if bundle
+  header_folders = []
+  foreach name, part : {
+    'nccl': [nccl_dir, ['libnccl.so.2']],
+    'cu13': [toolkit_dir, ['libnvrtc.so.13', 'libnvrtc-builtins.so.13.0']],
+  }
+    install_subdir(part[0] / 'include', install_dir: bundle_dir / name)
+    foreach library : part[1]
+      install_data(part[0] / 'lib' / library, install_dir: bundle_dir / name / 'lib')
+    endforeach
+    header_folders += 'laneway/nvidia' / name / 'include'
+  endforeach
+endif
 vendor_flags = []
-foreach folder : vendor_includes
-  vendor_flags += '-idirafter' + folder.replace(' ', '\\ ')
+foreach folder : header_folders
+  vendor_flags += '-idirafter' + '${libdir}' / folder.replace(' ', '\\ ')
 endforeach
 
 import('pkgconfig').generate(
@@ -25,7 +39,7 @@ configure_file(
   output: 'LanewayConfig.cmake',
   configuration: {
     'include_dir': fs.relative_to(get_option('includedir'), cmake_dir),
-    'vendor_includes': ';'.join(vendor_includes),
+    'vendor_includes': ';'.join(header_folders),
   },
   install_dir: cmake_dir,
 )

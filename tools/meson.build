@@ -51,5 +51,5 @@ laneway = executable(
   build_rpath: vendor_rpath,
   install: true,
   install_dir: bin_dir,
-  install_rpath: install_rpath,
+  install_rpath: install_rpaths['bin'],
 )

@@ -23,7 +23,7 @@ package_files += python.extension_module(
   build_rpath: vendor_rpath,
   install: true,
   install_dir: package_dir,
-  install_rpath: wheel ? pip_rpath.format('$ORIGIN/../nvidia') : vendor_rpath,
+  install_rpath: install_rpaths['package'],
 )
 
 # A wheel has the library and the command inside the package. Elsewhere they are links.

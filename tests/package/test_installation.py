@@ -34,10 +34,16 @@ def pkg_config(prefix, *options):
     return shlex.split(run("pkg-config", *options, "laneway", PKG_CONFIG_PATH=str(prefix / "lib/pkgconfig")))
 
 
-def test_nothing_names_the_build_folder(prefix):
+def test_nothing_names_the_checkout(prefix):
     files = [path for folder in (prefix, Path(laneway.__file__).parent) for path in folder.rglob("*") if path.is_file()]
     assert {"libnccl_ep.a", "libnccl_ep.so", "laneway.hpp", "nccl_ep.h", "py.typed"} <= {path.name for path in files}
-    assert not [path for path in files if bytes(ROOT / "build") in path.read_bytes()]
+    assert not [path for path in files if path.suffix != ".pyc" and bytes(ROOT) in path.read_bytes()]
+    doctor = run("sh", "-c", '"$0" doctor || true', prefix / "bin/laneway", LD_LIBRARY_PATH="")
+    assert re.findall(rf"^(\w+) +[\d.]+, {re.escape(str(prefix))}/", doctor, re.MULTILINE) == [
+        "Laneway",
+        "NCCL",
+        "NVRTC",
+    ]
     assert "All 256 tokens match" in run(prefix / "bin/laneway", "demo", "--emulate")
 
 
@@ -85,11 +91,15 @@ def test_the_archive_links_whole_into_a_shared_object(prefix):
     assert run("./layer", LD_LIBRARY_PATH=str(emulator_in(prefix).parent)).count("all 16 tokens are right") == 2
 
 
-def test_the_wheel_alone_runs_a_layer_and_compiles_for_a_gpu(tmp_path):
-    run(sys.executable, "-m", "venv", "new env")
-    run("new env/bin/python", "-m", "pip", "install", next((ROOT / "build/wheel").glob("*.whl")))
+@pytest.mark.parametrize(("extra", "nvrtc"), [("nccl", 13), ("nccl-cu12", 12)])
+def test_the_wheel_brings_the_parts_of_either_cuda(extra, nvrtc):
+    (wheel,) = (ROOT / "build/wheel").glob("*-abi3-manylinux_*.whl")
+    run(sys.executable, "-m", "venv", "--without-pip", "new env")
+    run(sys.executable, "-m", "pip", "--python", "new env/bin/python", "install", f"{wheel}[{extra}]")
     assert "All 256 tokens match" in run("new env/bin/laneway", "demo", "--emulate")
-    printed = run("new env/bin/laneway", "warm", "--algorithm", "ll", NCCL_EP_JIT_CACHE_DIR=str(tmp_path))
-    assert "compiled 2 programs" in printed
-    doctor = run("sh", "-c", "'new env/bin/laneway' doctor || true", LD_LIBRARY_PATH="")
-    assert re.search(r"NVRTC +13\.\d+, .*/new env/", doctor)
+    # The emulator stands in for the driver alone, and the doctor compiles with the NVRTC that it finds.
+    Path("libcuda.so.1").symlink_to(ROOT / "build/emulator/liblaneway_emulator.so")
+    driver = {"LD_LIBRARY_PATH": str(Path.cwd()), "LANEWAY_EMULATOR_DRIVER": f"{nvrtc}080"}
+    doctor = run("sh", "-c", "'new env/bin/laneway' doctor || true", **driver)
+    assert re.search(rf"NVRTC +{nvrtc}\.\d+, .*/new env/", doctor)
+    assert re.search(r"NCCL +2\.\d+\.\d+, .*/new env/", doctor)

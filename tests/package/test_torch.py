@@ -71,7 +71,7 @@ def test_a_missing_gpu_is_named():
 def test_an_old_nccl_of_pytorch_is_named():
     gpu = torch.cuda.is_available()
     printed = run(sys.executable, "-c", MAKE_A_GROUP if gpu else CHECK_LIBRARIES, succeeds=not gpu)
-    assert "uses NCCL 2.28.9, but this build needs 2.30.7 or newer" in printed
+    assert "uses NCCL 2.28.9, but this build needs 2.30.4 or newer" in printed
     assert "laneway run --nccl" in printed
 
 

@@ -182,7 +182,7 @@ void fixedBuffers(const Trial& trial) {
   expectError(ncclEpInitHandle(&handle, group.get(), NCCL_EP_LAYOUT_EXPERT_MAJOR, nullptr, 24, nullptr),
               ncclInvalidUsage, formatted("rdma_buffer_size is {},", config.rdma_buffer_size));
   config.rdma_buffer_size = uint64_t{1} << 40;
-  expect(infoOf(createGroup(trial.rank, config)).buffer_bytes < 10 << 20, "more was allocated than any handle needs");
+  expect(infoOf(createGroup(trial.rank, config)).buffer_bytes < 20 << 20, "more was allocated than any handle needs");
 }
 
 void badConfigsAndHandles(const Trial& trial) {

@@ -68,7 +68,8 @@ TEST_CASE("the benchmark verifies calls with signals, and names their granularit
 
 TEST_CASE("a benchmark on a GPU gives times", "[gpu]") {
   if (!hasGpu()) return skip("there is no GPU");
-  const Finished bench = laneway(smallBench(GENERATE("--json", "--json --graph", "--json --eager")));
+  const Finished bench =
+      laneway(smallBench(GENERATE("--json", "--json --graph", "--json --graph --replays 2", "--json --eager")));
   INFO(bench.output);
   REQUIRE(bench.status == 0);
   CHECK(nlohmann::json::parse(bench.output)["dispatch"]["median_us"] > 0);
@@ -118,6 +119,7 @@ TEST_CASE("bad options are refused with their cause") {
                                        {"--fp8 --hidden 2884", "a multiple of 8"},
                                        {"--root 127.0.0.1", "needs a launcher"},
                                        {"--eager --graph", "cannot run in a --graph"},
+                                       {"--replays 2", "requires --graph"},
                                        {"--tokens 262144 --hidden 1048576", "Use fewer tokens"}}) {
     checkRefused(std::string("bench --emulate ") + options, words);
   }
