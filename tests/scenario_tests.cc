@@ -52,7 +52,8 @@ constexpr Target asAmpere(Target target) {
 
 constexpr std::array<NamedTarget, 24> kTargets{{
     {"emulator", "[emulator]", emulated(0)},
-    {"emulator with a link", "[emulator][link]", withOwnGpus(emulated(0))},
+    {"emulator with a link", "[emulator][link]", withOwnGpus(emulated(0)), 0,
+     kLowLatency | kProtocol | kProperty | kWideWarps},
     {"emulator with warps of 32", "[emulator][wide]", withWideWarps(emulated(0)), 0, kWideWarps},
     {"emulator with warps of 32 in 2 teams", "[emulator][wide][teams]", withWideWarps(emulated(2)), 4, kWideWarps},
     {"emulator as sm_80", "[emulator][sm80]", asAmpere(withOwnGpus(emulated(0))), 0, kWideWarps},
