@@ -34,14 +34,13 @@ Program programWith(std::string_view entry, const GroupConfig& config) {
   return kernels.at(std::ranges::find(kernels, entry, &KernelSpec::entry) - kernels.begin()).program;
 }
 
-// Each cubin must hold all of `symbols`. Optimizing takes most of the time, so only the full tests and programs with
-// options of their own do that.
+// Each cubin must hold all of `symbols`. Only the full tests and programs with options of their own are optimized as
+// machine code. --Ofast-compile would save more, but it changes what NVRTC makes of the process's later programs.
 void checkCompiles(std::vector<Program> programs, const std::vector<std::string>& symbols = {}) {
   std::vector<std::future<std::string>> cubins;
   cubins.reserve(programs.size());
   for (Program& program : programs) {
-    if (!fullTests() && program.options.empty())
-      program.options = {compilerInfo().version == "12.8" ? "--ptxas-options=-O0" : "--Ofast-compile=max"};
+    if (!fullTests() && program.options.empty()) program.options = {"--ptxas-options=-O0"};
     cubins.push_back(std::async(std::launch::async, compile, program));
   }
   for (size_t index = 0; index < programs.size(); ++index) {
