@@ -1,17 +1,20 @@
 """A Hugging Face MoE model in which each rank holds only its own experts, and Laneway brings it their tokens."""
 
 import contextlib
+import functools
 import importlib
 import re
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from laneway.torch import Group
+from laneway.torch import Group, Placement
 from safetensors import safe_open
 from steps import FAMILIES
 from torch import Tensor
-from torch.nn.functional import linear, silu
+from torch.nn.functional import grouped_mm, silu
 from transformers import AutoModelForCausalLM
 
 
@@ -24,17 +27,30 @@ class SplitExperts(torch.nn.Module):
 
     def __init__(self, _config: object) -> None:
         super().__init__()
-        self.matrices: list[tuple[Tensor, Tensor]] = []
+
+    def load(self, group: Group, read: Callable[[int], tuple[Tensor, Tensor]]) -> None:
+        """Fill this rank's first slots with its experts, whose two matrices `read` gives."""
+        self.placement = Placement(group)
+        self.counts = torch.zeros(group.slots, dtype=torch.int64, device=group.device)
+        self.gate_up, self.down = (
+            torch.zeros(group.slots, *matrix.shape, dtype=group.dtype, device=group.device) for matrix in read(0)
+        )
+        for slot, expert in enumerate(group.local_experts):
+            self.gate_up[slot], self.down[slot] = read(expert)
 
     def forward(self, tokens: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        received = self.group.dispatch(tokens, ids, weights)
-        offsets, counts = torch.stack([received.offsets, received.counts]).tolist()
-        for (gate_up, down), offset, count in zip(self.matrices, offsets, counts, strict=True):
-            if count:
-                rows = received.tokens[offset : offset + count]
-                gate, up = linear(rows, gate_up).chunk(2, dim=-1)
-                rows.copy_(linear(silu(gate) * up, down))
-        return self.group.combine(received.tokens, received)
+        received = self.group.dispatch(tokens, ids, weights, placement=self.placement)
+        self.counts += received.counts
+        ends = (received.offsets + received.counts).int()
+        gate, up = grouped_mm(received.tokens, self.gate_up.mT, offs=ends).chunk(2, dim=-1)
+        return self.group.combine(grouped_mm(silu(gate) * up, self.down.mT, offs=ends), received)
+
+    def rebalance(self) -> list[int]:
+        """Collective. Place the experts by their rows since the last time, and return those that have replicas."""
+        table = self.placement.choose(self.counts)
+        self.placement.move(table, [self.gate_up, self.down])
+        self.counts.zero_()
+        return [expert for expert, copies in Counter(table.flatten().tolist()).items() if expert >= 0 and copies > 1]
 
 
 class Checkpoint:
@@ -76,7 +92,5 @@ def load_split_model(folder: Path, group: Group, dtype: torch.dtype, attention: 
         checkpoint = Checkpoint(folder, opened)
         for name, layer in layers.items():
             number = int(re.findall(r"layers\.(\d+)", name)[0])
-            for expert in group.local_experts:
-                gate_up, down = checkpoint.expert(number, expert)
-                layer.matrices.append((gate_up.to(group.device, dtype), down.to(group.device, dtype)))
+            layer.load(group, functools.partial(checkpoint.expert, number))
     return model.to(group.device), list(layers.values())

@@ -1,7 +1,9 @@
 """A rank: all of the model but the other ranks' experts, and the sequences that the front has given it."""
 
 import collections
+import math
 import os
+import sys
 from datetime import timedelta
 from multiprocessing.connection import Connection
 
@@ -31,7 +33,7 @@ class Rank:
             torch.cuda.set_device(index % torch.cuda.device_count())
         torch.set_num_threads(max(len(os.sched_getaffinity(0)) // setup.ranks, 1))
         dist.init_process_group("gloo", setup.meeting, rank=index, world_size=setup.ranks)
-        self.setup = setup
+        self.setup, self.index, self.steps = setup, index, 0
         self.dtype: torch.dtype = getattr(
             torch, setup.dtype or ("bfloat16" if torch.cuda.is_available() else "float32")
         )
@@ -41,13 +43,20 @@ class Rank:
         self.histories: dict[int, History] = collections.defaultdict(History)
 
     def make_group(self, *, low_latency: bool) -> Group:
+        """Both have rows for any routing, packed by slot, so no layer waits for the host or drops a token."""
+        setup = self.setup
+        slots = math.ceil(setup.experts / setup.ranks) + setup.spare_slots
         return Group(
-            experts=self.setup.experts,
-            topk=self.setup.topk,
-            hidden=self.setup.hidden,
+            experts=setup.experts,
+            topk=setup.topk,
+            hidden=setup.hidden,
             dtype=self.dtype,
             low_latency=low_latency,
-            max_tokens=self.setup.batch if low_latency else PREFILL_TOKENS,
+            layout="packed" if low_latency else "expert_major",
+            capacity=None if low_latency else setup.ranks * PREFILL_TOKENS * min(setup.topk, slots),
+            tables=True,
+            spare_slots=setup.spare_slots,
+            max_tokens=setup.batch if low_latency else PREFILL_TOKENS,
             sms=16 if torch.cuda.is_available() else 1,
             timeout=timedelta(seconds=120),
             zero_unused_rows=False,
@@ -62,7 +71,16 @@ class Rank:
             layer.group = group
         tokens = self.advance(step.pieces) if step.pieces else self.lend_experts()
         group.check()
+        self.steps += 1
+        if self.setup.rebalance != 0 and self.steps % self.setup.rebalance == 0:
+            self.rebalance((self.steps // self.setup.rebalance - 1) % len(self.layers))
         return tokens
+
+    def rebalance(self, layer: int) -> None:
+        """The layers take turns, since moving the weights of all would hold up a step."""
+        hot = self.layers[layer].rebalance()
+        if self.index == 0 and hot:
+            print(f"llm_server: layer {layer} of experts has replicas of {sorted(hot)}", file=sys.stderr)
 
     def advance(self, pieces: list[Piece]) -> list[int]:
         packing = [(self.histories[piece.sequence], len(piece.tokens)) for piece in pieces]

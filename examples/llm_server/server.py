@@ -24,6 +24,8 @@ def parse_arguments() -> argparse.Namespace:
         "port": (8000, 0, 65535, "0 takes a free one"),
         "ranks": (4, 1, 64, "processes, which are dealt over the GPUs"),
         "batch": (16, 1, 256, "the sequences that a rank runs at once"),
+        "spare-slots": (1, 0, 64, "the room on each rank for replicas of hot experts"),
+        "rebalance": (64, 0, 1 << 20, "the steps after which the next layer's experts are placed anew; 0 is never"),
         "queue": (256, 1, 65536, "the requests that may wait or run; more get 429"),
         "context": (8192, 2, 1 << 20, "the most tokens of a prompt and its completion, if the model has as many"),
     }
@@ -31,12 +33,12 @@ def parse_arguments() -> argparse.Namespace:
         parser.add_argument(f"--{name}", type=int, default=usual, help=meaning)
     args = parser.parse_args()
     for name, (_, least, most, _) in numbers.items():
-        if not least <= getattr(args, name) <= most:
+        if not least <= getattr(args, name.replace("-", "_")) <= most:
             parser.error(f"--{name} must be from {least} to {most}")
     return args
 
 
-def find_model(name: str, ranks: int) -> tuple[Path, Any, Any, set[int]]:
+def find_model(name: str) -> tuple[Path, Any, Any, set[int]]:
     """Return the model's folder, config, tokenizer and end tokens. Weights are fetched only if they can be used."""
     # The ranks import this file too, and must be able to end with the front before they spend seconds on these.
     from huggingface_hub import snapshot_download
@@ -47,8 +49,6 @@ def find_model(name: str, ranks: int) -> tuple[Path, Any, Any, set[int]]:
         raise ValueError(
             f"{name} is a {config.model_type} model, but must be one of {', '.join(FAMILIES)}, unquantized."
         )
-    if config.num_local_experts % ranks != 0:
-        raise ValueError(f"{ranks} ranks cannot share {config.num_local_experts} experts evenly. Change --ranks.")
     wanted = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
     folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=wanted))
     has_own = (folder / "generation_config.json").exists()
@@ -77,10 +77,11 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
-        folder, config, tokenizer, end_tokens = find_model(args.model, args.ranks)
+        folder, config, tokenizer, end_tokens = find_model(args.model)
         with tempfile.TemporaryDirectory() as scratch:
             shape = (config.num_local_experts, config.num_experts_per_tok, config.hidden_size)
-            cluster = Cluster(Setup(folder, args.ranks, *shape, args.batch, args.dtype, f"file://{scratch}/store"))
+            options = (args.batch, args.spare_slots, args.rebalance, args.dtype)
+            cluster = Cluster(Setup(folder, args.ranks, *shape, *options, f"file://{scratch}/store"))
             scheduler = Scheduler(cluster, args.batch, args.queue)
             context = min(args.context, config.max_position_embeddings)
             api = Api(scheduler, tokenizer, args.model, config.vocab_size, context, end_tokens)

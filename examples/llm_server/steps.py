@@ -23,6 +23,9 @@ class Setup:
     topk: int
     hidden: int
     batch: int
+    spare_slots: int
+    rebalance: int
+    """The steps between two changes of a layer's placement, or 0 for none."""
     dtype: str | None
     meeting: str
     """Where torch.distributed's ranks find each other."""

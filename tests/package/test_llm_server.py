@@ -60,7 +60,7 @@ def start(target, model, *options):
 
 @pytest.fixture(scope="module")
 def server(target, tiny):
-    with start(target, tiny, "--ranks", 4, "--batch", 2, "--queue", 12) as started:
+    with start(target, tiny, "--ranks", 4, "--batch", 2, "--queue", 12, "--rebalance", 5) as started:
         yield started
 
 
@@ -99,6 +99,7 @@ def test_greedy_text_is_that_of_transformers(server, tiny):
     # Alone, it leaves three ranks without work. Together, they exceed the batch, and one takes two prefills.
     check_greedy(server, tiny, PROMPTS[:1], 12)
     check_greedy(server, tiny, [*PROMPTS, *(prompt[:-3] for prompt in PROMPTS), "long " * 130], 12)
+    assert all(f"layer {layer} of experts has replicas" in server.printed() for layer in range(2))
 
 
 def test_sampling_stops_and_usage(server):
@@ -114,11 +115,12 @@ def test_sampling_stops_and_usage(server):
         assert text_of(server, [PROMPTS[0]], max_tokens=24, **options) == text
 
 
-def test_a_chat_is_that_of_transformers(server, tiny):
+def check_chat(server, model):
     messages = [{"role": "system", "content": "Be {{ brief }}."}, {"role": "user", "content": "Grüß\ndich"}]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     tokens = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
-    made = transformers.AutoModelForCausalLM.from_pretrained(tiny).generate(tokens, max_new_tokens=12, do_sample=False)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    made = plain.generate(tokens, max_new_tokens=12, do_sample=False)
     text = tokenizer.decode(made[0, tokens.shape[1] :], skip_special_tokens=True)
 
     chat = functools.partial(client_of(server).chat.completions.create, model="any", temperature=0)
@@ -131,6 +133,10 @@ def test_a_chat_is_that_of_transformers(server, tiny):
     deltas = [part.choices[0].delta for part in parts]
     assert ("".join(delta.content for delta in deltas), last.usage) == (text, whole.usage)
     assert [delta.role for delta in deltas[:2]] == ["assistant", None]
+
+
+def test_a_chat_is_that_of_transformers(server, tiny):
+    check_chat(server, tiny)
     for sent, words in (([], "messages"), ([{"role": "assistant", "content": "a"}], "the user must begin")):
         status, answer = server.ask(CHATS, {"messages": sent})
         assert (status, words in answer["error"]["message"]) == (400, True), answer
@@ -203,7 +209,7 @@ def test_ctrl_c_answers_and_ends_every_rank(server):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        ("mixtral", {"num_local_experts": 4, "sliding_window": 8}),
+        ("mixtral", {"num_local_experts": 5, "sliding_window": 8}),
         pytest.param("qwen3_moe", {"num_experts": 4, "moe_intermediate_size": 16, "mlp_only_layers": [0]}, marks=FULL),
         pytest.param("olmoe", {"num_experts": 4}, marks=FULL),
     ],
@@ -218,8 +224,7 @@ def test_other_families_and_the_death_of_a_rank(tmp_path, family, options):
         assert server.printed().endswith("llm_server: rank 1 has ended.\n")
 
 
-def test_a_model_that_cannot_be_split_says_why(tiny, tmp_path):
-    assert "3 ranks cannot share 8" in run(sys.executable, SERVER, "--model", tiny, "--ranks", "3", succeeds=False)
+def test_a_model_that_cannot_be_split_says_why(tmp_path):
     transformers.GPT2Config().save_pretrained(tmp_path)
     assert "must be one of granitemoe" in run(sys.executable, SERVER, "--model", tmp_path, succeeds=False)
 
@@ -242,5 +247,7 @@ def test_a_recorded_trace_and_the_shipped_one_run_in_the_benchmark(tiny, tmp_pat
 
 @FULL
 def test_the_default_model_on_four_ranks():
-    with Server(ROOT / "dev", "llm-server", "--emulate") as server:
-        check_greedy(server, "ibm-granite/granite-3.1-1b-a400m-instruct", PROMPTS, 32)
+    model = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    with Server(ROOT / "dev", "llm-server", "--emulate", "--rebalance", 4) as server:
+        check_greedy(server, model, PROMPTS, 32)
+        check_chat(server, model)
