@@ -334,7 +334,8 @@ ncclResult_t ncclEpAfReturn(ncclEpHandle_t handle, const ncclEpCombineInputs_t* 
                             cudaStream_t stream);
 
 /* Finishes an LL call made with `send_only`. The work is ordered on both `stream` and the stream of that call. A group
- * has at most one pending call. With nothing pending, as always in HT, it succeeds and does nothing. */
+ * may have two pending calls, on different handles. With nothing pending on this handle, as always in HT, it succeeds
+ * and does nothing. */
 ncclResult_t ncclEpComplete(ncclEpHandle_t handle, const ncclEpCompleteConfig_t* config, cudaStream_t stream);
 
 /* With enable_mask: copies the mask to `mask_status`, int[R] on the device. 1 is active and 0 is masked. */
