@@ -18,7 +18,8 @@ if bundle
 endif
 vendor_flags = []
 foreach folder : header_folders
-  vendor_flags += '-idirafter' + '${libdir}' / folder.replace(' ', '\\ ')
+  # pkgconf would not escape a blank in the prefix after -idirafter, which means the same.
+  vendor_flags += '--include-directory-after=' + '${libdir}' / folder.replace(' ', '\\ ')
 endforeach
 
 import('pkgconfig').generate(
