@@ -1,11 +1,12 @@
 // A table as text, with a line for each token.
 #include <csv.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
+#include <functional>
 #include <memory>
-#include <span>
+#include <utility>
 
-#include "runtime/error.h"
 #include "tools/trace/table.h"
 
 namespace laneway {
@@ -16,70 +17,73 @@ std::string_view trimmed(std::string_view text, std::string_view padding) {
   return text.substr(0, text.find_last_not_of(padding) + 1);
 }
 
-// A spreadsheet's errors, such as #N/A and #REF!, start like a comment.
-bool isComment(std::string_view line) {
-  const std::string_view word = line.substr(0, line.find_first_of(" \t,;|"));
-  return line.starts_with('#') && word != "#N/A" && !word.ends_with('!') && !word.ends_with('?');
-}
+struct Record {
+  char separator;
+  size_t line = 1;
+  bool startsLikeComment = false;
+  bool ended = true;
+  Cells cells{};
+  size_t open = 0;  // the number, from 1, of the cell with a bracket that has not been closed
 
-// A run of spaces is one separator, and a list in brackets is one cell. There are none if a quote is left open.
-Cells split(std::string_view record, char separator) {
+  // A run of spaces is one separator, and a list in brackets is one cell.
+  void add(std::string_view field) {
+    if (separator == ' ' && field.empty()) return;
+    cells.emplace_back(trimmed(field, " \t\"'"));
+    if (field.find('[') != field.npos) open = cells.size();
+    if (field.find(']') == field.npos || open == 0) return;
+    cells[open - 1] = formatted("{}", fmt::join(cells.begin() + static_cast<int>(open) - 1, cells.end(), ","));
+    cells.resize(std::exchange(open, 0));
+  }
+};
+
+// Leaves out blank lines and Markdown's fences. A token's text may hold line breaks, unless the file is `declared`.
+void split(std::string_view text, Record& record, bool declared, const std::function<void()>& visit) {
   csv_parser parser{};
-  csv_init(&parser, 0);
+  csv_init(&parser, CSV_REPALL_NL);
   const std::unique_ptr<csv_parser, decltype(&csv_free)> owner(&parser, csv_free);
-  csv_set_delim(&parser, separator);
-  csv_set_blk_size(&parser, record.size() + 1);
-  const auto take = [](void* text, size_t size, void* to) {
-    static_cast<Cells*>(to)->emplace_back(trimmed({static_cast<char*>(text), size}, " \t\"'"));
+  csv_set_delim(&parser, record.separator);
+  const auto take = [](void* field, size_t size, void* to) {
+    static_cast<Record*>(to)->add({static_cast<char*>(field), size});
   };
-  Cells fields;
-  csv_parse(&parser, record.data(), record.size(), take, nullptr, &fields);
-  csv_set_opts(&parser, CSV_STRICT | CSV_STRICT_FINI);
-  if (csv_fini(&parser, take, nullptr, &fields) != 0) return {};
-  if (separator == ' ') std::erase(fields, "");
-  Cells cells;
-  for (auto field = fields.begin(); field != fields.end(); ++field) {
-    cells.push_back(*field);
-    if (!field->starts_with('[') || field->find(']') != std::string::npos) continue;
-    const auto last = std::find_if(field + 1, fields.end(), [](const std::string& text) {
-      return text.starts_with('[') || text.find(']') != std::string::npos;
-    });
-    while (last != fields.end() && !last->starts_with('[') && field != last) cells.back() += "," + *++field;
+  const auto end = [](int /*last*/, void* to) { static_cast<Record*>(to)->ended = true; };
+  for (size_t number = 1, bytes = 0; !text.empty(); ++number) {
+    const std::string_view whole = text.substr(0, text.find_first_of("\r\n"));
+    text.remove_prefix(std::min(text.size(), whole.size() + (text.substr(whole.size()).starts_with("\r\n") ? 2 : 1)));
+    const std::string line = std::string(trimmed(whole, " ")) + '\n';
+    bytes = (record.ended ? 0 : bytes) + line.size();
+    require(bytes <= 1 << 20, "line {} is above the limit of 1 MiB. Give each token a line.", number);
+    if (record.ended) {
+      if (trimmed(line, " \t,;|\"[]\n").empty() && (declared || line != "\"\n")) continue;
+      if (line.starts_with("```") && line.find_first_of("0123456789") == line.npos) continue;
+      // A spreadsheet's errors, such as #N/A and #REF!, are no comments.
+      const std::string word = line.substr(0, line.find_first_of(" \t,;|\n"));
+      const bool comment = word.starts_with('#') && word != "#N/A" && !word.ends_with('!') && !word.ends_with('?');
+      record = {record.separator, number, comment, false};
+    }
+    const bool single = declared || record.startsLikeComment;
+    csv_parse(&parser, line.data(), line.size() - (single ? 1 : 0), take, end, &record);
+    if (single) csv_fini(&parser, take, end, &record);
+    if (record.ended) visit();
   }
-  return cells;
-}
-
-// It has only separators, or is Markdown's fence.
-bool isBlank(std::string_view line) {
-  return trimmed(line, " \t,;|\"[]").empty() ||
-         (line.starts_with("```") && line.find_first_of("0123456789") == line.npos);
-}
-
-std::vector<std::string_view> linesOf(std::string_view text) {
-  std::vector<std::string_view> lines;
-  while (!text.empty()) {
-    const std::string_view line = text.substr(0, text.find_first_of("\r\n"));
-    text.remove_prefix(std::min(text.size(), line.size() + (text.substr(line.size()).starts_with("\r\n") ? 2 : 1)));
-    require(line.size() <= 1 << 20, "line {} is above the limit of 1 MiB. Give each token a line.", lines.size() + 1);
-    lines.push_back(trimmed(line, " "));
-  }
-  return lines;
-}
-
-char separatorIn(std::span<const std::string_view> lines) {
-  const auto last =
-      std::find_if(lines.rbegin(), lines.rend(), [](auto line) { return !isBlank(line) && !isComment(line); });
-  for (const char separator : {'\t', ';', ',', '|'}) {
-    // The line may be the end of a quoted cell.
-    if (last != lines.rend() && split(last->substr(last->starts_with("\",") ? 1 : 0), separator).size() > 1)
-      return separator;
-  }
-  return ' ';
 }
 
 // Numbers with commas count too, so that their line is refused and not taken for a title.
 bool isNumeric(const std::string& cell) {
   return !numbersIn(cell).value_or(Numbers()).empty() || (!cell.empty() && trimmed(cell, "0123456789,").empty());
+}
+
+// The last token near the top decides, since a title may hold any of them. So may a quoted cell.
+char separatorIn(std::string_view text, bool declared) {
+  for (const char separator : {'\t', ';', ',', '|'}) {
+    Record record{separator};
+    Cells last;
+    split(text.substr(0, text.find_first_of("\r\n", 1 << 16)), record, declared, [&] {
+      if (!record.startsLikeComment || last.empty()) last = record.cells;
+    });
+    if (last.size() > 1 && (last[0].find('"') == last[0].npos || std::ranges::any_of(last, isNumeric)))
+      return separator;
+  }
+  return ' ';
 }
 
 // The header that pandas gives to columns without names, after that of its index if it writes one.
@@ -95,67 +99,44 @@ bool numbersTheColumns(const Cells& cells, bool declared) {
   return sure;
 }
 
-// Whether a line above the cells can be their header, and not a title.
-bool holdsNames(const Cells& header, const Cells& cells) {
-  return header.size() == cells.size() && header.size() > 1 && !header[1].empty();
-}
-
-// The cells of the record that starts at `index`, which moves to its last line. A token's text may hold line breaks.
-Cells nextRecord(std::span<const std::string_view> lines, size_t& index, char separator) {
-  constexpr size_t kMostLines = 64;
-  std::string record;
-  for (size_t last = index; last < std::min(lines.size(), index + kMostLines); ++last) {
-    const Cells cells = split(record.append(lines[last]), separator);
-    if (cells.empty() && record.find('"') != std::string::npos) {
-      record += '\n';
-      continue;
-    }
-    // Then two stray quotes have met.
-    if (std::ranges::any_of(cells, [&](const std::string& cell) {
-          return cell.find('\n') != cell.npos && cell.find(separator) != cell.npos;
-        }))
-      break;
-    index = last;
-    return cells;
-  }
-  return split(std::string(lines[index]) + '"', separator);
-}
-
 }  // namespace
 
 void readCsv(std::string_view text, Table& table) {
-  const std::vector<std::string_view> lines = linesOf(text);
-  const char separator = separatorIn(lines);
-  Cells header;
-  for (size_t index = 0; index < lines.size(); ++index) {
-    const std::string_view line = lines[index];
-    if (line.starts_with(kVersionComment)) {
-      require(trimmed(line.substr(kVersionComment.size()), ",;\t") == "1",
-              "line {} names a later version of the format than 1. Update Laneway.", index + 1);
-      table.declared = true;
-    }
-    const size_t number = index + 1;
-    const Cells cells = isComment(line) ? split(line, separator) : nextRecord(lines, index, separator);
-    if (index + 1 == number && isBlank(line)) continue;
-    const bool numeric = std::ranges::any_of(cells, isNumeric);
-    // A token's text may start with # too.
-    const bool comment =
-        isComment(line) &&
-        (table.declared || !numeric || !holdsNames(header, cells) ||
-         (isNumeric(std::string(trimmed(cells[0], "# "))) && (table.firstRow.empty() || isNumeric(table.firstRow[0]))));
-    if (table.firstRow.empty()) {
-      if (comment || !numeric || (!holdsNames(header, cells) && numbersTheColumns(cells, table.declared))) {
-        // NumPy writes its header as a comment.
-        header = comment ? split(trimmed(line, "# "), separator) : cells;
-        continue;
-      }
-      if (holdsNames(header, cells))
-        table.name(header);
-      else
-        header.clear();
-    }
-    if (!comment) table.add(cells, number);
+  if (const size_t at = text.find(kVersionComment); at != text.npos) {
+    const std::string_view version = text.substr(at + kVersionComment.size());
+    require(trimmed(version.substr(0, version.find_first_of("\r\n")), " ,;\t\"") == "1",
+            "it names a later version of the format than 1. Update Laneway.");
+    table.declared = true;
   }
+  Record record{separatorIn(text, table.declared)};
+  Cells header;
+  const auto spansRecords = [&](const std::string& cell) {
+    return cell.find('\n') != cell.npos && cell.find(record.separator) != cell.npos;
+  };
+  split(text, record, table.declared, [&] {
+    const Cells& cells = record.cells;
+    require(std::ranges::none_of(cells, spansRecords), "line {} has a stray quote. Write it as \"\"\"\".", record.line);
+    const bool numeric = std::ranges::any_of(cells, isNumeric);
+    // Otherwise the line above is a title.
+    const bool named = header.size() == cells.size() && header.size() > 1 && !header[1].empty();
+    // A token's text may start with # too.
+    const std::string first(trimmed(cells.empty() ? "" : std::string_view(cells[0]), "# "));
+    const bool comment =
+        record.startsLikeComment && (table.declared || !numeric || !named ||
+                                     (isNumeric(first) && (table.firstRow.empty() || isNumeric(table.firstRow[0]))));
+    if (table.firstRow.empty() && (comment || !numeric || (!named && numbersTheColumns(cells, table.declared)))) {
+      header = cells;
+      // NumPy writes its header as a comment.
+      if (comment && record.separator == ' ' && first.empty())
+        header.erase(header.begin());
+      else if (comment)
+        header[0] = first;
+    } else if (!comment) {
+      if (table.firstRow.empty()) named ? table.name(header) : header.clear();
+      table.add(cells, record.line);
+    }
+  });
+  require(record.ended, "line {} has a stray quote. Write it as \"\"\"\".", record.line);
 }
 
 }  // namespace laneway

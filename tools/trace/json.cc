@@ -2,7 +2,6 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
-#include "runtime/error.h"
 #include "tools/trace/table.h"
 
 namespace laneway {

@@ -1,41 +1,22 @@
 // NumPy's .npy: a header that is a Python dict, and then the elements.
-#include <algorithm>
-#include <array>
 #include <bit>
-#include <cstring>
-#include <map>
 #include <regex>
 
-#include "runtime/error.h"
 #include "tools/trace/table.h"
 
 namespace laneway {
 namespace {
 
-struct Element {
-  size_t bytes;
-  double (*read)(const char* at, bool bigEndian);
-};
-
-template <class Number>
-constexpr Element elementOf() {
-  return {sizeof(Number), [](const char* at, bool bigEndian) {
-            std::array<char, sizeof(Number)> bytes{};
-            std::memcpy(bytes.data(), at, bytes.size());
-            if (bigEndian) std::ranges::reverse(bytes);
-            return static_cast<double>(std::bit_cast<Number>(bytes));
-          }};
-}
-
-Element elementNamed(std::string_view dtype) {
-  const std::map<std::string_view, Element> elements{{"i1", elementOf<int8_t>()},   {"i2", elementOf<int16_t>()},
-                                                     {"i4", elementOf<int32_t>()},  {"i8", elementOf<int64_t>()},
-                                                     {"u1", elementOf<uint8_t>()},  {"u2", elementOf<uint16_t>()},
-                                                     {"u4", elementOf<uint32_t>()}, {"u8", elementOf<uint64_t>()},
-                                                     {"f4", elementOf<float>()},    {"f8", elementOf<double>()}};
-  const auto found = elements.find(dtype.substr(std::min<size_t>(1, dtype.size())));
-  require(found != elements.end(), "its elements are not plain numbers. Save it after astype('int32').");
-  return found->second;
+// A dtype such as <i8 has the order of the bytes, the kind and the size.
+double numberIn(std::string_view bytes, std::string_view dtype) {
+  const size_t size = bytes.size();
+  uint64_t bits = 0;
+  for (size_t at = 0; at < size; ++at) bits = bits << 8 | (bytes[dtype[0] == '>' ? at : size - 1 - at] & 0xFF);
+  if (dtype[1] == 'f')
+    return size == 8 ? std::bit_cast<double>(bits) : std::bit_cast<float>(static_cast<uint32_t>(bits));
+  const size_t unused = 64 - 8 * size;
+  return dtype[1] == 'u' ? static_cast<double>(bits)
+                         : static_cast<double>(static_cast<int64_t>(bits << unused) >> unused);
 }
 
 std::string valueOf(const std::string& header, const std::string& key, const char* pattern) {
@@ -61,22 +42,23 @@ void readNpy(std::string_view bytes, Table& table) {
   const std::string header(bytes.substr(0, headerEnd));
   const std::string_view data = bytes.substr(headerEnd + 1);
   const std::string dtype = valueOf(header, "descr", ".([^']*)");
-  const Element element = elementNamed(dtype);
+  require(std::regex_match(dtype, std::regex(".([iu][1248]|f[48])")),
+          "its elements are not plain numbers. Save it after astype('int32').");
+  const size_t size = dtype[2] - '0';
   const bool columnMajor = valueOf(header, "fortran_order", "(.)") == "T";
   const Numbers sizes = numbersIn("[" + valueOf(header, "shape", "[(]([0-9, ]*)")).value_or(Numbers());
 
   double count = 1;
-  for (const double size : sizes) count *= size;
-  require(count * static_cast<double>(element.bytes) == static_cast<double>(data.size()),
-          "its shape has {} elements, but it holds {}. Save one array with numpy.save.", count,
-          data.size() / element.bytes);
+  for (const double extent : sizes) count *= extent;
+  require(count * static_cast<double>(size) == static_cast<double>(data.size()),
+          "its shape has {} elements, but it holds {}. Save one array with numpy.save.", count, data.size() / size);
   if (data.empty()) return;
   const std::vector<size_t> axes(sizes.begin(), sizes.end());
   table.unit = "row";
   Numbers row(axes.size() < 2 ? 1 : axes.back());
-  for (size_t index = 0; index < data.size() / element.bytes; ++index) {
+  for (size_t index = 0; index < data.size() / size; ++index) {
     const size_t place = columnMajor ? transposed(index, axes) : index;
-    row[index % row.size()] = element.read(&data[place * element.bytes], dtype[0] == '>');
+    row[index % row.size()] = numberIn(data.substr(place * size, size), dtype);
     if ((index + 1) % row.size() == 0) table.add(row, index / row.size());
   }
 }

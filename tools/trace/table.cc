@@ -7,7 +7,6 @@
 #include <regex>
 
 #include "jit_templates/parameters.h"
-#include "runtime/error.h"
 
 namespace laneway {
 namespace {

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "runtime/error.h"
 #include "tools/trace/trace.h"
 
 namespace laneway {

@@ -8,7 +8,6 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "runtime/error.h"
 #include "tools/trace/table.h"
 
 namespace laneway {
@@ -52,8 +51,8 @@ void read(std::string bytes, Table& table) {
   require(text.find('\0') == std::string::npos,
           "it is neither text nor a .npy file. Save it as CSV, or with numpy.save.");
   const char first = text[std::min(text.find_first_not_of(" \t\r\n"), text.size())];
-  first == '{' || (first == '[' && nlohmann::json::accept(text)) ? readJson(std::move(text), table)
-                                                                 : readCsv(text, table);
+  const bool json = first == '{' || (first == '[' ? nlohmann::json::accept(text) : text.find("\n{\"") != text.npos);
+  json ? readJson(std::move(text), table) : readCsv(text, table);
 }
 
 }  // namespace
