@@ -10,16 +10,14 @@ from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
 from aiohttp import web
-from request import Generation, Kind, Refusal, read_request
+from limits import IDLE_SECONDS, Intake
+from request import Generation, Kind, Refusal, parse_request
 from routes import Chats, Completions, Json, Route
 from scheduler import Scheduler, Sequence
 from text import TextStream
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
-
-MOST_BODY_BYTES = 1 << 20
-BODY_SECONDS = 10
 
 
 class Api:
@@ -34,7 +32,8 @@ class Api:
     ) -> None:
         self.scheduler, self.tokenizer, self.name = scheduler, tokenizer.backend_tokenizer, name
         self.vocabulary, self.context, self.end_tokens = vocabulary, context, end_tokens
-        self.app = web.Application(client_max_size=MOST_BODY_BYTES)
+        self.intake = Intake()
+        self.app = web.Application()
         self.app.router.add_post("/v1/completions", functools.partial(self.complete, Completions(tokenizer)))
         self.app.router.add_post("/v1/chat/completions", functools.partial(self.complete, Chats(tokenizer)))
         self.app.router.add_get("/v1/models", self.models)
@@ -51,32 +50,32 @@ class Api:
         """aiohttp cancels this when the client goes, and the sequence then leaves its rank at the next step."""
         sequence = None
         try:
-            wanted = await asyncio.wait_for(read_request(request, route.kind), BODY_SECONDS)
-            prompt, most = await asyncio.to_thread(route.prompt_of, wanted)
-            most = most or max(self.context - len(prompt), 1)
-            self.check(prompt, most)
+            wanted, prompt, most = await self.intake.decode(request, functools.partial(self.decode, route))
             ends = set() if wanted.ignore_eos else self.end_tokens
             sequence = Sequence(prompt, most, ends, wanted.temperature, wanted.top_p, random.Random(wanted.seed))
             if not self.scheduler.submit(sequence):
                 raise Refusal(429, "the queue is full; try again soon.")
             return await self.answer(route, request, wanted, sequence, prompt)
-        except asyncio.TimeoutError:
-            return Refusal(408, f"the body did not arrive in {BODY_SECONDS} s.").response()
         except Refusal as refusal:
             return refusal.response()
         finally:
             if sequence is not None:
                 sequence.ended = True
 
-    def check(self, tokens: list[int], max_tokens: int) -> None:
+    def decode(self, route: Route[Kind], body: bytes) -> tuple[Kind, list[int], int]:
+        """Return the request, its prompt's tokens and the most tokens to make."""
+        wanted = parse_request(body, route.kind)
+        tokens, most = route.prompt_of(wanted)
+        most = most or max(self.context - len(tokens), 1)
         if not tokens:
             raise Refusal(400, "prompt: it is empty.")
-        if not all(0 <= token < self.vocabulary for token in tokens):
-            raise Refusal(400, f"prompt: each token must be from 0 to {self.vocabulary - 1}.")
-        if len(tokens) + max_tokens > self.context:
+        if len(tokens) + most > self.context:
             raise Refusal(
                 400, f"the prompt's {len(tokens)} tokens and max_tokens exceed the context of {self.context}."
             )
+        if not all(0 <= token < self.vocabulary for token in tokens):
+            raise Refusal(400, f"prompt: each token must be from 0 to {self.vocabulary - 1}.")
+        return wanted, tokens, most
 
     async def texts(
         self, wanted: Generation, sequence: Sequence, prompt: list[int], usage: dict[str, int]
@@ -112,7 +111,7 @@ class Api:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
 
         async def send(data: str) -> None:
-            await response.write(f"data: {data}\n\n".encode())
+            await asyncio.wait_for(response.write(f"data: {data}\n\n".encode()), IDLE_SECONDS)
 
         try:
             await response.prepare(request)
@@ -123,6 +122,7 @@ class Api:
             await send("[DONE]")
         except Refusal as refusal:
             await send(refusal.body)
-        except ConnectionError:
-            pass
+        except (ConnectionError, asyncio.TimeoutError):
+            if request.transport:
+                request.transport.abort()
         return response

@@ -20,6 +20,8 @@ class Refusal(Exception):
 
 
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
+# Without fail_fast each wrong item of a list would make an error of its own.
+Tokens = Annotated[list[int], Field(fail_fast=True)]
 
 
 class StreamOptions(BaseModel):
@@ -36,7 +38,7 @@ class Generation(BaseModel):
     temperature: float = Field(1, ge=0, le=2)
     top_p: float = Field(1, ge=0, le=1)
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=16)] = []
+    stop: Stop | Annotated[list[Stop], Field(max_length=16, fail_fast=True)] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     model: str = ""
@@ -50,7 +52,7 @@ class Generation(BaseModel):
 
 
 class Completion(Generation):
-    prompt: str | Annotated[list[str], Field(min_length=1, max_length=1)] | list[int]
+    prompt: str | Annotated[list[str], Field(min_length=1, max_length=1, fail_fast=True)] | Tokens
     max_tokens: int | None = Field(16, ge=1)
     best_of: Literal[1] = 1
     echo: Literal[False] = False
@@ -63,7 +65,7 @@ class TextPart(BaseModel):
 
 class Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)]
 
     def for_template(self) -> dict[str, str]:
         text = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
@@ -71,23 +73,19 @@ class Message(BaseModel):
 
 
 class Chat(Generation):
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
     max_completion_tokens: int | None = Field(None, ge=1)
 
 
 Kind = TypeVar("Kind", bound=Generation)
 
 
-async def read_request(request: web.Request, kind: type[Kind]) -> Kind:
+def parse_request(body: bytes, kind: type[Kind]) -> Kind:
     try:
-        fields = json.loads(await request.read())
+        fields = json.loads(body)
         # This finds lone surrogates, which JSON allows and tokenizers do not.
         json.dumps(fields, ensure_ascii=False).encode()
-    except web.HTTPRequestEntityTooLarge:
-        raise Refusal(413, f"the body is above the limit of {request.client_max_size} bytes.") from None
-    except ConnectionError:
-        raise Refusal(400, "the body did not arrive whole.") from None
-    except (ValueError, RecursionError, web.RequestPayloadError) as error:
+    except (ValueError, RecursionError) as error:
         raise Refusal(400, f"the body is not JSON: {error}") from None
     if not isinstance(fields, dict):
         raise Refusal(400, "the body must be a JSON object.")

@@ -11,6 +11,11 @@ if TYPE_CHECKING:
 Json = dict[str, Any]
 
 
+def tokens_of(tokenizer: "PreTrainedTokenizerFast", text: str, *, add_special_tokens: bool = True) -> list[int]:
+    """Unlike `encode`, the call for a batch lets the other threads run."""
+    return list(tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+
 class Route(Protocol[Kind]):
     kind: type[Kind]
     id_prefix: str
@@ -30,11 +35,11 @@ class Completions:
     id_prefix = "cmpl"
 
     def __init__(self, tokenizer: "PreTrainedTokenizerFast") -> None:
-        self.tokenizer = tokenizer.backend_tokenizer
+        self.tokenizer = tokenizer
 
     def prompt_of(self, wanted: Completion) -> tuple[list[int], int | None]:
         given: Any = [wanted.prompt] if isinstance(wanted.prompt, str) else wanted.prompt
-        return self.tokenizer.encode(given[0]).ids if given and isinstance(given[0], str) else given, wanted.max_tokens
+        return tokens_of(self.tokenizer, given[0]) if given and isinstance(given[0], str) else given, wanted.max_tokens
 
     def whole(self, text: str) -> tuple[str, Json]:
         return "text_completion", {"text": text}
@@ -59,7 +64,7 @@ class Chats:
         except TemplateError as error:
             raise Refusal(400, f"messages: the model's chat template refuses them: {error}") from None
         # The template has written the special tokens.
-        tokens = self.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
+        tokens = tokens_of(self.tokenizer, text, add_special_tokens=False)
         return tokens, wanted.max_completion_tokens or wanted.max_tokens
 
     def whole(self, text: str) -> tuple[str, Json]:

@@ -11,6 +11,7 @@ from typing import Any
 from aiohttp import web
 from api import Api
 from cluster import Cluster, ClusterError
+from limits import limited_runner
 from scheduler import Scheduler
 from steps import FAMILIES, Setup
 
@@ -60,7 +61,7 @@ def find_model(name: str) -> tuple[Path, Any, Any, set[int]]:
 
 
 async def serve(args: argparse.Namespace, cluster: Cluster, api: Api) -> None:
-    runner = web.AppRunner(api.app, handler_cancellation=True, shutdown_timeout=1)
+    runner = limited_runner(api.app)
     await runner.setup()
     try:
         await cluster.await_start()

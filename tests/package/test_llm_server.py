@@ -1,10 +1,13 @@
 """examples/llm_server, through OpenAI's client, against plain transformers."""
 
+import contextlib
 import functools
+import gzip
 import json
 import os
 import runpy
 import signal
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -174,6 +177,30 @@ def test_bad_requests_are_named_and_stall_nobody(server):
         found, answer = server.ask(COMPLETIONS, body)
         assert (found, words in answer["error"]["message"]) == (status, True), answer
     assert text_of(server, [5, 6, 7], max_tokens=4) == before
+
+
+@pytest.mark.parametrize("route", [COMPLETIONS, CHATS, "/health", "/mistyped"])
+def test_no_route_holds_more_than_its_limits(server, route):
+    before = server.peak_mib()
+    expected = {"/health": 405, "/mistyped": 404}.get(route)
+    assert server.ask(route, gzip.compress(bytes(200 << 20), 1), Content_Encoding="gzip")[0] == (expected or 415)
+    assert server.ask(route, b"{}", X_Long="a" * 5000)[0] == 400
+    wrong = [None] * 200_000
+    for body in ({"prompt": wrong}, {"messages": wrong}, {"messages": [{"role": "user", "content": wrong}]}):
+        assert server.ask(route, json.dumps(body, separators=(",", ":")))[0] == (expected or 400)
+    assert server.peak_mib() < before + 64
+
+
+def test_slow_clients_starve_nobody(server):
+    with contextlib.ExitStack() as stack:
+        for _ in range(600):
+            stack.enter_context(socket.create_connection(("127.0.0.1", server.port))).sendall(b"GET /health ")
+        large = {"prompt": "a" * 100_000}
+        for _ in range(32):
+            stack.enter_context(server.begin(COMPLETIONS, large, missing=3))
+        wait_until(lambda: server.ask(COMPLETIONS, large)[0] == 429, 8)
+        assert complete(server, "a", max_tokens=1).usage.completion_tokens == 1
+    wait_until(lambda: server.ask(COMPLETIONS, large)[0] == 400)
 
 
 def test_a_full_queue_answers_429_and_abandoned_requests_leave_it(server):
