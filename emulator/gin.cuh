@@ -26,6 +26,15 @@ inline void putWord(const Peers& peers, int context, int seat, uint64_t to, uint
 inline uint32_t readSignal(const Peers& peers, int context, int signal) {
   return observe(emulator::ownSignal(peers.state->devComm.bytes, context, signal)) % (1U << kSignalBits);
 }
+inline int queueDepth(const Peers& peers, int context, int seat) {
+  return emulator::queueDepth(linkOf(peers, context, seat));
+}
+inline QueueMark markQueue(const Peers& peers, int context, int seat) {
+  return {{static_cast<uint64_t>(seat), emulator::markQueue(linkOf(peers, context, seat))}};
+}
+inline bool hasPassed(const Peers& peers, int context, QueueMark mark) {
+  return emulator::hasPassed(linkOf(peers, context, static_cast<int>(mark.words[0])), mark.words[1]);
+}
 inline bool flush(const Peers& peers, int context) { return emulator::flush(peers.state->devComm.bytes, context); }
 
 }  // namespace laneway::hw

@@ -67,7 +67,8 @@ struct Session {
 Session openSession(const void* devComm, int session);
 uint32_t* sessionInbox(const void* devComm, int session, int owner, int sender);
 
-// Messages land late and in any order. These refuse a peer, context, signal or byte that the DevComm or window lacks.
+// Messages land late and in any order. These refuse a peer, context, signal or byte that the DevComm or window lacks,
+// and a message for a full queue.
 struct Link {
   const void* devComm;
   int context;
@@ -78,6 +79,9 @@ void queuePut(Link link, const void* window, uint64_t to, uint64_t from, uint32_
 void signalAfterPuts(Link link, int signal);
 void putWord(Link link, const void* window, uint64_t to, uint64_t value);
 const uint32_t* ownSignal(const void* devComm, int context, int signal);
+int queueDepth(Link link);
+uint64_t markQueue(Link link);
+bool hasPassed(Link link, uint64_t mark);
 bool flush(const void* devComm, int context);
 
 }  // namespace laneway::emulator

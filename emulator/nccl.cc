@@ -4,6 +4,8 @@
 #include <nccl_device/host.h>
 #pragma GCC visibility pop
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 #include <list>
@@ -26,6 +28,14 @@ constexpr uint32_t kFirstEpoch = 0xFFFFFFFD;
 int claimedVersion() { return numberIn("LANEWAY_EMULATOR_NCCL", NCCL_VERSION_CODE); }
 
 ncclGinType_t backend() { return static_cast<ncclGinType_t>(numberIn("NCCL_GIN_TYPE", NCCL_GIN_TYPE_GDAKI)); }
+
+// The proxy has the depth that AWS's plugin gives it. LANEWAY_EMULATOR_QUEUE_DEPTH replaces a backend's own.
+Nic::Backend queuesFor(const ncclDevCommRequirements_t& asked) {
+  const auto depth = [](int usual) { return numberIn("LANEWAY_EMULATOR_QUEUE_DEPTH", usual); };
+  if (backend() == NCCL_GIN_TYPE_PROXY) return {.depth = depth(32), .queuePerPeer = true, .endsAtFailure = true};
+  if (backend() != NCCL_GIN_TYPE_GDAKI) return {.depth = depth(4096)};
+  return {.depth = asked.ginQueueDepth != 0 ? asked.ginQueueDepth : depth(128), .queuePerPeer = true, .batches = true};
+}
 
 // As NCCL does, this refuses the structs of a later release.
 template <class Struct>
@@ -246,13 +256,14 @@ ncclResult_t ncclDevCommCreate(ncclComm_t comm, const ncclDevCommRequirements_t*
     const size_t signalWords = static_cast<size_t>(contexts) * asked.ginSignalCount;
     const auto own = SharedMemory::create((barrierWords + signalWords + 1) * sizeof(uint32_t));
     std::fill_n(reinterpret_cast<uint32_t*>(own->data()), barrierWords, kFirstEpoch);
+    reinterpret_cast<uint32_t*>(own->data())[barrierWords + signalWords] = getpid();
     auto* made = new DevComm{.window = comm->share(*own, own->bytes()),
                              .sessions = std::vector<SessionOwner>(asked.lsaBarrierCount),
                              .contexts = contexts,
                              .signals = asked.ginSignalCount,
                              .railsOnly = railsOnly,
                              .strongSignals = asked.ginStrongSignalsRequired,
-                             .nic = crosses ? std::make_unique<Nic>() : nullptr};
+                             .nic = crosses ? std::make_unique<Nic>(queuesFor(asked)) : nullptr};
     devComm->ginContextCount = contexts;
     std::memcpy(static_cast<void*>(devComm), static_cast<const void*>(&made), sizeof(void*));
   });

@@ -1,4 +1,6 @@
 // The rules that a running kernel must keep when it reaches for another team.
+#include <unistd.h>
+
 #include "emulator/grid.h"
 #include "emulator/machine.h"
 #include "emulator/traffic.h"
@@ -47,7 +49,9 @@ void send(const DevComm& comm, Link link, Message message) {
   if (grid.oneIn(4)) message.readSource();
   // Now and then a message is overtaken by many.
   message.delay = std::chrono::microseconds(grid.below(grid.oneIn(32) ? 4000 : 200));
-  comm.nic->send(std::move(message));
+  // A process that has ended has no program, even before its parent has reaped it.
+  message.lost = access(formatted("/proc/{}/exe", *comm.process(link.peer)).c_str(), F_OK) != 0;
+  if (!comm.nic->send(std::move(message))) refuse("a message is sent to a full queue, where it would spin");
   progress();
 }
 
@@ -93,6 +97,15 @@ void putWord(Link link, const void* window, uint64_t to, uint64_t value) {
 const uint32_t* ownSignal(const void* devComm, int context, int signal) {
   const DevComm& comm = withContext(devComm, context);
   return signalOn(comm, comm.window.rank, context, signal);
+}
+
+int queueDepth(Link link) { return connecting(link).nic->backend().depth; }
+
+uint64_t markQueue(Link link) { return connecting(link).nic->mark(); }
+
+bool hasPassed(Link link, uint64_t mark) {
+  pause();
+  return connecting(link).nic->hasPassed(link.context, link.peer, mark);
 }
 
 bool flush(const void* devComm, int context) {

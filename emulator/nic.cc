@@ -17,7 +17,7 @@ void Message::land() {
   if (signal != nullptr) std::atomic_ref(*signal).fetch_add(1, std::memory_order_release);
 }
 
-Nic::Nic() : thread_([this] { deliver(); }) {}
+Nic::Nic(Backend backend) : backend_(backend), thread_([this] { deliver(); }) {}
 
 Nic::~Nic() {
   {
@@ -31,10 +31,16 @@ Nic::~Nic() {
   }
 }
 
-void Nic::send(Message message) {
+bool Nic::send(Message message) {
   const std::scoped_lock lock(mutex_);
+  std::set<uint64_t>& entries = entriesOf(message.context, message.peer);
+  if (std::ssize(entries) >= backend_.depth) return false;
+  message.number = sent_++;
+  entries.insert(message.number);
+  ended_ = ended_ || (message.lost && backend_.endsAtFailure);
+  if (message.lost || ended_) return true;
   Queue& queue = queues_[{message.context, message.peer}];
-  if (!queue.unrung.emplace_back(std::move(message)).rings) return;
+  if (!queue.unrung.emplace_back(std::move(message)).rings && backend_.batches) return true;
   for (Message& rung : queue.unrung) {
     const Time own = std::chrono::steady_clock::now() + rung.delay;
     queue.lastDue = std::max(queue.lastDue, own);
@@ -43,6 +49,18 @@ void Nic::send(Message message) {
     if (added == due_.begin()) changed_.notify_all();
   }
   queue.unrung.clear();
+  return true;
+}
+
+uint64_t Nic::mark() {
+  const std::scoped_lock lock(mutex_);
+  return sent_;
+}
+
+bool Nic::hasPassed(int context, int peer, uint64_t mark) {
+  const std::scoped_lock lock(mutex_);
+  const std::set<uint64_t>& entries = entriesOf(context, peer);
+  return entries.empty() || (backend_.queuePerPeer && *entries.begin() >= mark);
 }
 
 bool Nic::flush(int context) {
@@ -50,14 +68,17 @@ bool Nic::flush(int context) {
   for (auto entry = due_.begin(); entry != due_.end();) {
     Message& message = entry->second;
     const bool covered = message.context == context;
-    if (covered) message.readSource();
+    if (covered) {
+      message.readSource();
+      entriesOf(context, message.peer).erase(message.number);
+    }
     message.left = message.left || covered;
     const bool lands = covered && message.word != nullptr;
     if (lands) message.land();
     entry = lands ? due_.erase(entry) : std::next(entry);
   }
-  return std::ranges::all_of(
-      queues_, [&](const auto& entry) { return entry.first.first != context || entry.second.unrung.empty(); });
+  return std::ranges::all_of(entries_,
+                             [&](const auto& queue) { return queue.first.first != context || queue.second.empty(); });
 }
 
 void Nic::deliver() {
@@ -68,7 +89,9 @@ void Nic::deliver() {
     } else if (const auto time = due_.begin()->first; time > std::chrono::steady_clock::now()) {
       changed_.wait_until(lock, time);
     } else {
-      due_.extract(due_.begin()).mapped().land();
+      Message message = std::move(due_.extract(due_.begin()).mapped());
+      message.land();
+      entriesOf(message.context, message.peer).erase(message.number);
     }
   }
 }

@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <thread>
 #include <vector>
 
@@ -31,6 +32,8 @@ struct Message {
   bool strong = false;  // it lands after the earlier messages of its queue
   bool rings = true;    // otherwise it waits in its queue for one that does
   bool left = false;    // its sender
+  bool lost = false;    // its peer is dead
+  uint64_t number = 0;  // among the NIC's
 
   void readSource();
   void land();
@@ -38,15 +41,28 @@ struct Message {
 
 class Nic {
  public:
-  Nic();
+  struct Backend {
+    int depth;
+    bool queuePerPeer = false;   // otherwise the peers of a context share the depth
+    bool batches = false;        // otherwise every message rings the doorbell
+    bool endsAtFailure = false;  // once a message is lost, so are all later ones
+  };
+
+  explicit Nic(Backend backend);
   Nic(const Nic&) = delete;
   Nic& operator=(const Nic&) = delete;
   // Messages that no flush has covered are lost.
   ~Nic();
 
-  void send(Message message);
+  const Backend& backend() const { return backend_; }
+
+  // Returns false if the queue is full. A message holds its entry until it has left, and a lost one for ever.
+  bool send(Message message);
+  // A place behind all messages so far, and whether those of one queue before it have left.
+  uint64_t mark();
+  bool hasPassed(int context, int peer, uint64_t mark);
   // Reads the sources of a context's puts, which may still land later. Its words land now. Returns false if a message
-  // still waits for its doorbell.
+  // is lost, or still waits for its doorbell.
   bool flush(int context);
 
  private:
@@ -57,12 +73,18 @@ class Nic {
     Time lastDue;
   };
 
+  // The numbers of the messages that hold an entry.
+  std::set<uint64_t>& entriesOf(int context, int peer) { return entries_[{context, backend_.queuePerPeer ? peer : 0}]; }
   void deliver();
 
+  Backend backend_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::map<std::pair<int, int>, Queue> queues_;
   std::multimap<Time, Message> due_;
+  std::map<std::pair<int, int>, std::set<uint64_t>> entries_;
+  uint64_t sent_ = 0;
+  bool ended_ = false;
   bool closing_ = false;
   std::thread thread_;
 };

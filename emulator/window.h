@@ -32,7 +32,7 @@ struct SessionOwner {
 };
 
 // An ncclDevComm starts with a pointer to one of these. Each rank's window has, for each session, its epoch and then
-// an inbox for each teammate. The signals of each context follow.
+// an inbox for each teammate. The signals of each context follow, and then the id of its process.
 struct DevComm {
   Window window;
   std::vector<SessionOwner> sessions;
@@ -53,6 +53,7 @@ struct DevComm {
   uint32_t* signal(int rank, int context, int number) const {
     return wordsOf(rank) + sessions.size() * (1 + window.teamSize) + context * signals + number;
   }
+  uint32_t* process(int rank) const { return signal(rank, contexts, 0); }
   uint32_t* wordsOf(int rank) const { return reinterpret_cast<uint32_t*>(window.peers[rank]->data()); }
 };
 

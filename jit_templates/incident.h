@@ -20,7 +20,8 @@ enum class IncidentKind : int32_t {
   kLeft,
   kOverlap,
   kLongBatch,
-  kBadTable
+  kBadTable,
+  kNetwork
 };
 
 // A bad table differs from that of `peer`, or lacks the expert `found`, or has the id `found` minus this.

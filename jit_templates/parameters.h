@@ -100,9 +100,25 @@ constexpr uint32_t kFirstLateTile = 2;
 // See ht/signal.cuh.
 constexpr int kRowCounters = 4096;
 
-// A rank's own device state. A count of tokens for each local expert follows it.
+// A place in one of GIN's queues. It is NCCL's ncclGinRequest_t.
+struct QueueMark {
+  uint64_t words[2];
+};
+
+// All are 0 at first; see send_queue.cuh. The counts are of entries.
+struct QueueWords {
+  QueueMark mark;
+  int32_t used;         // reserved, and not known to be free again
+  int32_t marked;       // of those, the ones before the mark
+  int32_t posted;       // and the ones that have been posted since
+  uint32_t reclaiming;  // a lock on `mark` and `marked`
+  uint32_t shut;        // see channel.cuh
+};
+
+// A rank's own device state. A count of tokens for each local expert follows it, and then `queues`.
 struct RankState {
   DevCommBytes devComm;
+  QueueWords* queues;
   char* windows[kMaxRanks];   // [place]: where each teammate's window lies in this rank's address space
   uint16_t seats[kMaxRanks];  // [rank]; see teams.cuh
   uint16_t ranks[kMaxRanks];  // [seat]
@@ -167,8 +183,16 @@ constexpr uint64_t drainingNs(const Peers& peers) {
   return peers.timeoutNs < kLongestNs ? peers.timeoutNs : kLongestNs;
 }
 
+// The time that a healthy peer's queue is given to make room, and the most that a failed rank gives its last messages.
+constexpr uint64_t sendingNs(const Peers& peers) { return peers.timeoutNs / 16; }
+constexpr uint64_t kLastWordsNs = 200'000'000;
+
 // The signals of a lane's channel along a rail; see ht/rail.cuh.
 constexpr int railSignals(bool ordered) { return ordered ? 1 : 2; }
+
+// The most messages that a lane has under way along a rail: a ring of 64 rows with their signals, the credits for the
+// other direction, a greeting or routing's few, and the words of a rank that is stalled or has failed.
+constexpr int kRailMessages = 128;
 
 // Backends count signals in at least this many bits.
 constexpr int kSignalBits = 31;

@@ -23,6 +23,7 @@ ncclDevComm createDevComm(const Communicator& comm, const DevCommPlan& plan) {
     requirements.ginConnectionType = plan.railsOnly ? NCCL_GIN_CONNECTION_RAIL : NCCL_GIN_CONNECTION_FULL;
     requirements.ginContextCount = plan.contexts;
     requirements.ginSignalCount = plan.signalsPerContext();
+    requirements.ginQueueDepth = plan.sourcesPerContext() * plan.messagesEach;
     requirements.ginStrongSignalsRequired = ordersPuts(plan.gin);
     requirements.ginVaSignalsRequired = false;
   }

@@ -39,6 +39,12 @@ class Window {
 
 // Whether a GIN backend has strong signals, which land after the puts before them.
 constexpr bool ordersPuts(ncclGinType_t gin) { return gin != NCCL_GIN_TYPE_EFA_GDA; }
+// Whether a context has a queue for each peer, and not one for all.
+constexpr bool hasQueuePerPeer(ncclGinType_t gin) { return gin == NCCL_GIN_TYPE_GDAKI || gin == NCCL_GIN_TYPE_PROXY; }
+// Whether a dead peer holds up only the messages for it. The proxy ends at its first failed put.
+constexpr bool isolatesPeers(ncclGinType_t gin) { return gin == NCCL_GIN_TYPE_GDAKI; }
+// Whether a queue gets the depth that is asked for.
+constexpr bool sizesQueues(ncclGinType_t gin) { return gin == NCCL_GIN_TYPE_GDAKI; }
 
 struct DevCommPlan {
   int barrierSessions = 0;
@@ -48,9 +54,11 @@ struct DevCommPlan {
   int contexts = 0;
   int sources = 0;
   int signalsEach = 0;
+  int messagesEach = 0;  // that a queue must hold for a source, or 0 for the backend's own depth
 
   bool needed() const { return barrierSessions != 0 || contexts != 0; }
-  int signalsPerContext() const { return contexts == 0 ? 0 : (sources + contexts - 1) / contexts * signalsEach; }
+  int sourcesPerContext() const { return contexts == 0 ? 0 : (sources + contexts - 1) / contexts; }
+  int signalsPerContext() const { return sourcesPerContext() * signalsEach; }
 };
 
 class DevComm {

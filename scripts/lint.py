@@ -30,6 +30,9 @@ constexpr int kByExpertsWarps = 16, kByColumnsWarps = 24;
 constexpr int kBf16Warps = 24, kFp16Warps = 24, kFp32Warps = 24, kAddedLatencyNs = 1500;
 constexpr bool kClip = true, kAllPairs = true, kMasks = true, kPaced = true, kTables = true, kInvariant = true;
 constexpr bool kOrdered = false;
+constexpr bool kQueuePerPeer = false;
+constexpr bool kIsolatesPeers = false;
+constexpr bool kQueuesSuffice = false;
 constexpr unsigned kLargestPiece = 7168;
 constexpr float kLinkNsPerByte = 0.02F;
 }

@@ -81,6 +81,7 @@ constexpr std::array<NamedTarget, 24> kTargets{{
 bool fits(const Scenario& scenario, const NamedTarget& named) {
   if (!named.target.acrossTeams()) return !scenario.has(kSeveralTeams);
   if (scenario.has(kOneTeam) || (named.target.roundRobin && named.target.threads)) return false;
+  if (scenario.has(kNotOnEfa) && named.target.efa) return false;
   if (scenario.has(kHeavy) && named.ranks > 8) return false;
   // Two teams of one are there only for the scenarios that fit nothing larger.
   if (scenario.has(kFixedRanks)) return scenario.ranks == named.ranks;

@@ -13,7 +13,7 @@ namespace laneway {
 namespace {
 
 static_assert(static_cast<int>(IncidentKind::kShortTensor) == LANEWAY_INCIDENT_SHORT_TENSOR &&
-              static_cast<int>(IncidentKind::kBadTable) == LANEWAY_INCIDENT_BAD_TABLE);
+              static_cast<int>(IncidentKind::kNetwork) == LANEWAY_INCIDENT_NETWORK);
 
 // A caller with a newer header has a longer struct, whose tail is left alone.
 template <class Struct>

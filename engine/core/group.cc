@@ -115,6 +115,7 @@ void Group::connect(uint64_t id) {
 
   const auto state = std::make_unique<RankState>();
   if (devComm_) state->devComm = devComm();
+  state->queues = reinterpret_cast<QueueWords*>(local_->state.get() + plan().queuesOffset());
   for (int place = 0; place < config().teamSize; ++place) state->windows[place] = local_->window.peer(place);
   sitting_ = digestOf(topology_.rank);
   for (int rank = 0; rank < topology_.ranks; ++rank) {

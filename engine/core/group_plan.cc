@@ -25,6 +25,11 @@ std::string ginLines(ncclGinType_t gin) {
 
 }  // namespace
 
+size_t GroupPlan::stateBytes() const {
+  const int queues = devComm.contexts == 0 ? 0 : std::max(config.ranks, devComm.contexts * config.teams());
+  return queuesOffset() + queues * sizeof(QueueWords);
+}
+
 uint64_t GroupPlan::groupBytes() const {
   return Mailbox::deviceBytes(config.ranks) + Window::bytesFor(windowBytes) + stateBytes();
 }
@@ -33,9 +38,10 @@ Program GroupPlan::programOf(std::vector<std::string> files, int blocks, const s
   const std::string spec = formatted(
       "#pragma once\n#define NBLOCKS {}\n{}namespace laneway::spec {{\nconstexpr int kRanks = {};\n"
       "constexpr int kTeamSize = {};\nconstexpr bool kAllPairs = {};\nconstexpr bool kOrdered = {};\n"
+      "constexpr bool kQueuePerPeer = {};\nconstexpr bool kIsolatesPeers = {};\nconstexpr bool kQueuesSuffice = {};\n"
       "constexpr bool kMasks = {};\n{}}}\n",
-      blocks, ginLines(config.gin), config.ranks, config.teamSize, allPairs_, ordersPuts(config.gin), config.masks,
-      constants);
+      blocks, ginLines(config.gin), config.ranks, config.teamSize, allPairs_, ordersPuts(config.gin),
+      hasQueuePerPeer(config.gin), isolatesPeers(config.gin), queuesSuffice(), config.masks, constants);
   Program program{std::move(files), spec, config.device.architecture, config.ncclVersion};
   if (config.actsAs != config.device.architecture) program.actsAs = config.actsAs;
   if (config.lineInfo) program.options.emplace_back("--generate-line-info");
@@ -88,6 +94,7 @@ void GroupPlan::addNetwork(int usualContexts, int sources, int signalsEach) {
   devComm.contexts = std::min(config.sms.largest(), config.mostContexts != 0 ? config.mostContexts : usualContexts);
   devComm.sources = sources;
   devComm.signalsEach = signalsEach;
+  devComm.messagesEach = queuesSuffice() ? kRailMessages : 0;
   if (!ordersPuts(config.gin)) fitSignals();
 }
 

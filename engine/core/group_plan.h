@@ -42,7 +42,9 @@ constexpr Entry combineEntry(Dtype dtype, FormatId format) {
 
 class GroupPlan {
  public:
-  size_t stateBytes() const { return sizeof(RankState) + config.localExperts() * sizeof(uint64_t); }
+  // Of RankState and what follows it.
+  size_t queuesOffset() const { return sizeof(RankState) + config.localExperts() * sizeof(uint64_t); }
+  size_t stateBytes() const;
   // The device memory of the group itself, without its handles and inboxes.
   uint64_t groupBytes() const;
 
@@ -71,6 +73,8 @@ class GroupPlan {
  private:
   Program programOf(std::vector<std::string> files, int blocks, const std::string& constants) const;
   Program rowProgram(int blocks, const std::string& constants) const;
+  // Along a rail a lane has at most kRailMessages under way, so a queue that holds them needs no check for room.
+  bool queuesSuffice() const { return !allPairs_ && sizesQueues(config.gin); }
   KernelId add(KernelSpec kernel);
   void fitSignals();
 

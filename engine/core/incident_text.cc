@@ -87,6 +87,8 @@ std::string predicateOf(const Incident& incident, double timeoutSeconds) {
     case IncidentKind::kBadTable:
       return formatted("has {} (call {}). All ranks need the same table, with each expert in some slot.",
                        badTable(incident), call);
+    case IncidentKind::kNetwork:
+      return "has messages for other teams that no longer leave. A rank there has died, or the network is down.";
     case IncidentKind::kLeft: break;
   }
   return "has failed.";
@@ -121,6 +123,7 @@ std::string causeOf(const Incident& notice) {
       return formatted("{} has a handle whose max_tokens is below the {} tokens of rank {}", subject, notice.found,
                        notice.peer);
     case IncidentKind::kBadTable: return formatted("{} has {}", subject, badTable(notice));
+    case IncidentKind::kNetwork: return subject + " has messages for other teams that no longer leave";
     case IncidentKind::kMasked:
     case IncidentKind::kLeft: break;
   }
@@ -131,7 +134,8 @@ std::string causeOf(const Incident& notice) {
 
 int culpritOf(const Incident& incident, int rank) {
   const bool waitedForAnother = incident.kind == IncidentKind::kTimeout && incident.peer >= 0 && incident.peer != rank;
-  return incident.origin < 0 || waitedForAnother ? incident.peer : incident.origin;
+  const bool innocent = waitedForAnother || incident.kind == IncidentKind::kNetwork;
+  return incident.origin < 0 || innocent ? incident.peer : incident.origin;
 }
 
 }  // namespace laneway

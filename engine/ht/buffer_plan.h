@@ -39,6 +39,7 @@ RingRule sumsRule(const GroupConfig& config);
 
 // Narrow rows would make a ring thousands of steps deep, for no gain.
 constexpr uint64_t kDeepestRing = 64;
+static_assert(2 * kDeepestRing <= kRailMessages);
 
 uint32_t weightBytesFor(int topk);
 // The most terms that a token gets from one team, and the most other teams that it visits.

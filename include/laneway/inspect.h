@@ -39,7 +39,8 @@ typedef enum {
   LANEWAY_INCIDENT_PEER_LEFT = 10,   /* a peer destroyed its group while this rank needed it */
   LANEWAY_INCIDENT_OVERLAP = 11,     /* two calls of the group ran at once on one rank */
   LANEWAY_INCIDENT_LONG_BATCH = 12,  /* a rank had more tokens than a handle's own `max_tokens` */
-  LANEWAY_INCIDENT_BAD_TABLE = 13    /* a placement table lacked an expert, named none, or differed between ranks */
+  LANEWAY_INCIDENT_BAD_TABLE = 13,   /* a placement table lacked an expert, named none, or differed between ranks */
+  LANEWAY_INCIDENT_NETWORK = 14      /* a rank's messages to other teams no longer left it */
 } lanewayIncident_t;
 
 /* What has failed a group, or else a masking. */

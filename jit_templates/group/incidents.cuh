@@ -4,8 +4,7 @@
 // for a while, so a healthy call pays nothing for them. Without masks it then fails with the same cause.
 #pragma once
 
-#include "jit_templates/group/channel.cuh"
-#include "jit_templates/group/poll.cuh"
+#include "jit_templates/group/send_queue.cuh"
 
 namespace laneway {
 
@@ -40,13 +39,12 @@ inline LANEWAY_APART void sendNotices(const Peers& peers, uint64_t notice) {
 
 // Tells the host and the peers. It then waits for the host's log, since the program may end with the kernel.
 inline void reportFailure(const Peers& peers, const Incident& incident) {
-  constexpr uint64_t kPatienceNs = 200'000'000;
   constexpr uint64_t kLoggingNs = 1'000'000'000;
   IncidentRecord& record = peers.records[kFailureRecord];
   record.incident = incident;
   hw::postFlag(&record.posted, 1);
   sendNotices(peers, noticeOf(incident, incident.origin < 0 ? peers.rank : incident.origin));
-  if constexpr (kAcrossTeams) flushAll(peers, kPatienceNs);
+  if constexpr (kAcrossTeams) flushAll(peers, kLastWordsNs);
   pollAtMost(kLoggingNs, [&] { return hw::loadFlag(&record.logged) != 0; });
 }
 

@@ -7,6 +7,7 @@
 // A call across teams is never direct.
 #pragma once
 
+#include "jit_templates/group/channel.cuh"
 #include "jit_templates/ht/pipe.cuh"
 #include "jit_templates/hw/lsa.cuh"
 

@@ -19,7 +19,7 @@ inline bool beginCountedCall(const Peers& peers, Operation operation, uint64_t c
   return healthy;
 }
 
-// Another team finds the word at this rank's relay. Only changes go there, since a dead peer's queue must not fill up.
+// Another team finds the word at this rank's relay. Only changes go there; see kRailMessages.
 inline LANEWAY_APART void tellStalled(const Peers& peers, bool stalled) {
   const uint32_t word = stalled ? 1 : 0;
   const uint64_t offset = WindowHead{spec::kRanks}.stalled(ownSeat(peers));

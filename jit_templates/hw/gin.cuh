@@ -2,7 +2,8 @@
 //
 // Messages land in any order, but for the signal of `signalAfterPuts`, which only a backend with spec::kOrdered has.
 // One thread makes each call. A peer is named by its seat, and a signal belongs to one context. A call that sends
-// waits, without a deadline, while the backend's queue is full.
+// takes one entry of a queue, and waits without a deadline while that is full. A context has one queue for each peer
+// with spec::kQueuePerPeer, and otherwise one for all.
 #pragma once
 
 #include "jit_templates/hw/hardware.cuh"
@@ -29,6 +30,13 @@ LANEWAY_APART void putWord(const Peers& peers, int context, int seat, uint64_t t
 
 // The low kSignalBits of one of this rank's signals, which start at 0. It acquires the puts that it counts.
 LANEWAY_APART uint32_t readSignal(const Peers& peers, int context, int signal);
+
+// The entries that a queue has for these calls.
+LANEWAY_APART int queueDepth(const Peers& peers, int context, int seat);
+
+// Marks the end of a queue, and tells whether all before a mark has left it. That takes a few milliseconds at most.
+LANEWAY_APART QueueMark markQueue(const Peers& peers, int context, int seat);
+LANEWAY_APART bool hasPassed(const Peers& peers, int context, QueueMark mark);
 
 // Waits a few milliseconds at most for the messages so far to leave this rank, and says whether they have.
 LANEWAY_APART bool flush(const Peers& peers, int context);
@@ -95,22 +103,60 @@ LANEWAY_APART uint32_t readSignal(const Peers& peers, int context, int signal) {
   return static_cast<uint32_t>(ginOf(peers, context).readSignal(static_cast<ncclGinSignal_t>(signal), kSignalBits));
 }
 
-LANEWAY_APART bool flush(const Peers& peers, int context) {
+// NCCL has no call for this, so it is read from the backend's own state.
+LANEWAY_APART int queueDepth(const Peers& peers, int context, [[maybe_unused]] int seat) {
+  const auto backend = ginOf(peers, context)._makeCtx();
+#if NCCL_GIN_PROXY_ENABLE
+  return static_cast<const ncclGinProxyGpuCtx_t*>(backend.handle)[backend.contextId].queueSize;
+#elif NCCL_GIN_GDAKI_ENABLE
+  // Only low latency asks, and there a peer's number in the backend is its seat.
+  return static_cast<const ncclGinGdakiGPUContext*>(backend.handle)[backend.contextId].gdqp[seat].sq_wqe_num;
+#elif NCCL_GIN_GPI_ENABLE
+  // Its flushes take entries too.
+  return (1 << nccl::gin::gpi::gpi_gpu_channel_get_ptr(backend)->queue_.log_depth) / 2;
+#else
+  return nccl::gin::efa_gda::getDevHandle(backend)->data.sq_size;
+#endif
+}
+
 #if NCCL_VERSION_CODE < NCCL_VERSION(2, 32, 0)
-  // These headers have no deadline, but with the abort flag set a wait gives up, silently, after 10,000 polls. Each of
-  // those is a load from beyond L1, so a wait that was much shorter than that has succeeded.
+// These headers have no deadline, but with the abort flag set a wait gives up, silently, after 10,000 polls. Each of
+// those is a load from beyond L1, so a wait that was much shorter than that has succeeded.
+inline bool endsInTime(const Peers& peers, int context, ncclGinRequest_t& request) {
   constexpr uint64_t kSureNs = 500'000;
   ncclDevComm aborted = devCommOf(peers);
   aborted.abortFlag = &peers.state->one;
-  const Gin gin(aborted, context);
+  const uint64_t start = nanoseconds();
+  Gin(aborted, context).wait(request);
+  return nanoseconds() - start <= kSureNs;
+}
+#endif
+
+LANEWAY_APART QueueMark markQueue(const Peers& peers, int context, int seat) {
+  ncclGinRequest_t request{};
+  if constexpr (spec::kQueuePerPeer) ginOf(peers, context).flushAsync(ncclTeamWorld(devCommOf(peers)), seat, &request);
+  return bitCast<QueueMark>(request);
+}
+
+LANEWAY_APART bool hasPassed(const Peers& peers, int context, QueueMark mark) {
+  if constexpr (!spec::kQueuePerPeer) return flush(peers, context);
+  auto request = bitCast<ncclGinRequest_t>(mark);
+#if NCCL_VERSION_CODE < NCCL_VERSION(2, 32, 0)
+  return endsInTime(peers, context, request);
+#else
+  return ginOf(peers, context).wait(request, ncclCoopThread{}, ncclGin_None{}, cuda::memory_order_acquire, 0) ==
+         ncclSuccess;
+#endif
+}
+
+LANEWAY_APART bool flush(const Peers& peers, int context) {
+#if NCCL_VERSION_CODE < NCCL_VERSION(2, 32, 0)
   for (int seat = 0; seat < spec::kRanks; ++seat) {
     if (seat / spec::kTeamSize == peers.seat / spec::kTeamSize) continue;
     if (!spec::kAllPairs && seat % spec::kTeamSize != peers.seat % spec::kTeamSize) continue;
-    const uint64_t start = nanoseconds();
     ncclGinRequest_t request;
-    gin.flushAsync(ncclTeamWorld(aborted), seat, &request);
-    gin.wait(request);
-    if (nanoseconds() - start > kSureNs) return false;
+    ginOf(peers, context).flushAsync(ncclTeamWorld(devCommOf(peers)), seat, &request);
+    if (!endsInTime(peers, context, request)) return false;
   }
   return true;
 #else

@@ -79,7 +79,10 @@ inline void awaitFlag(const ExchangeCall& call, int sender, int lane, bool greet
     // A combine needs them only to learn who has masked it, and its other warps may still be reading those it sends to.
     if (lane == Lane::number() && (spec::kMasks || call.operation == Operation::kDispatch))
       exchange().batches[sender] = batchIn(call, flag);
-  } else if (spec::kMasks && !hasFailed(call.peers)) {
+    return;
+  }
+  if constexpr (spec::kMasks && kAcrossTeams && !spec::kIsolatesPeers) suspectNetwork(call, sender, !came);
+  if (spec::kMasks && !hasFailed(call.peers)) {
     hw::setBits(&exchange().late[sender], 1);
   } else {
     failCall(call, came ? IncidentKind::kMismatch : IncidentKind::kTimeout, came ? sender : suspectFor(call, sender));

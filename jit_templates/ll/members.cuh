@@ -1,7 +1,6 @@
 // Who takes part in a call: telling a slow rank from a dead one and, with masks, going on without the dead.
 #pragma once
 
-#include "jit_templates/group/wait.cuh"
 #include "jit_templates/ll/inbox.cuh"
 
 namespace laneway::ll {
@@ -24,7 +23,7 @@ inline Clock inNewestEra(const ExchangeCall& call, Clock clock) {
   return era == clock.era ? clock : Clock{era * 0x9E3779B1, era};
 }
 
-// Tells the others that this rank is alive. Few pulses cross the network, since a dead peer's queue must not fill up.
+// Tells the others that this rank is alive. Few pulses cross the network, where each to a dead peer may have to wait.
 inline void sendPulses(const ExchangeCall& call) {
   const Peers& peers = call.peers;
   const uint64_t now = hw::nanoseconds();
@@ -61,6 +60,19 @@ bool awaitWhileAlive(const ExchangeCall& call, int sender, Ready ready) {
 inline bool isGivenUp(const ExchangeCall& call, int sender) {
   return spec::kMasks && (hw::peek(&exchange().late[sender]) != 0 ||
                           forsakes(noticeFrom(call.peers, seatOf(call.peers, sender)), sender, exchange().call));
+}
+
+// With masks, for a sender that is about to be masked. Where a dead peer holds up the messages for others too, the
+// sender may be healthy. So this fails the group if this rank's messages do not leave, or if the sender says so of its
+// own.
+inline LANEWAY_APART void suspectNetwork(const ExchangeCall& call, int sender, bool silent) {
+  const Peers& peers = call.peers;
+  const uint64_t notice = noticeFrom(peers, seatOf(peers, sender));
+  if (notice != kUnwritten) {
+    if (incidentIn(notice).kind == IncidentKind::kNetwork) failGroup(peers, incidentIn(notice));
+  } else if (silent && !isNear(call, sender) && !flushAll(peers, peers.timeoutNs / 4)) {
+    failToSend(peers);
+  }
 }
 
 // The first lane to get here decides for all whether the sender counts in this call. It says so only if it has seen

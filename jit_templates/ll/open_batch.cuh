@@ -21,10 +21,13 @@ class OpenBatch {
   void close(uint64_t flag) const {
     const uint64_t own = sizeof(uint64_t) * indexOf(ownSeat(peers_));
     constexpr uint32_t kOwnSignals = spec::kOrdered ? 1 : 0;
-    const uint32_t total = hw::add(sent(), kOwnSignals) + kOwnSignals - kCallBeforeFirst;
-    if constexpr (spec::kOrdered) channel_.signalAfterPuts(bank());
-    channel_.putWord(words_.totals + own, flagValue(call_, total));
-    channel_.putWord(words_.flags + own, flag);
+    channel_.send(kOwnSignals + 2, [&](const SendQueue& queue) {
+      const uint32_t total = hw::add(sent(), kOwnSignals) + kOwnSignals - kCallBeforeFirst;
+      if constexpr (spec::kOrdered) queue.signalAfterPuts(bank());
+      queue.putWord(words_.totals + own, flagValue(call_, total));
+      queue.putWord(words_.flags + own, flag);
+    });
+    channel_.reopen();
   }
 
   // The peer's flag. It speaks of another call until all of its puts have landed.

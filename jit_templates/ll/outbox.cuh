@@ -24,14 +24,14 @@ void sendThroughOutbox(const CombineCall& call, int home, uint64_t to, uint32_t 
       return hasFailed(peers);
     };
     if (hasFailed(peers) || !pollFor(peers, kNoLimit, allSent) || !flushAll(peers, peers.timeoutNs, forsaken))
-      failCall(call, IncidentKind::kTimeout);
+      failCall(call, IncidentKind::kNetwork);
   }
   hw::syncWarp();
   const uint64_t from = outboxOffset(call) + ticket % capacity * call.recordBytes;
   make(exchange().inboxes[peers.rank] + from);
   hw::syncWarp();
   if (!leadsWarp()) return;
-  if (earlier == 0 || !hasFailed(peers)) batchTo(call, home).put(call.inbox.window, {to, from, bytes});
+  batchTo(call, home).put(call.inbox.window, {to, from, bytes});
   hw::countFinished(&state.outboxSent);
 }
 

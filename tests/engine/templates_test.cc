@@ -72,6 +72,7 @@ Program callingAllOfGin(ncclGinType_t backend, int architecture, bool ginFirst) 
       queuePut(peers, context, seat, to, to, *count);
       signalAfterPuts(peers, context, seat, signal);
       putWord(peers, context, seat, to, *count);
+      *count = hasPassed(peers, context, markQueue(peers, context, seat)) + queueDepth(peers, context, seat);
       if (flush(peers, context)) *count = readSignal(peers, context, signal);
     })";
   return program;
@@ -197,7 +198,7 @@ TEST_CASE("every GIN call compiles for every backend, before or after the LSA la
     }
   }
   checkCompiles(programs,
-                {"2hw3put", "2hw8queuePut", "2hw15signalAfterPuts", "2hw7putWord", "2hw10readSignal", "2hw5flush"});
+                {"2hw3put", "2hw8queuePut", "2hw15signalAfterPuts", "2hw7putWord", "2hw10readSignal", "2hw5flush", "2hw10queueDepth", "2hw9hasPassed"});
 }
 
 TEST_CASE("the templates compile across teams for every GIN backend") {

@@ -65,6 +65,7 @@ enum Trait : uint16_t {
   kHeavy = 2048,      // more than 8 ranks of it do not fit one machine
   kRankOrder = 4096,  // is about ranks that are out of host order
   kWideWarps = 8192,  // takes other paths with warps of 32 threads than with 2
+  kNotOnEfa = 16384,  // goes on without a dead rank, or chooses the backend itself
 };
 
 struct Scenario {

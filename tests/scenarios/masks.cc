@@ -3,14 +3,20 @@
 
 #include <algorithm>
 #include <csignal>
+#include <filesystem>
 #include <thread>
 
 #include "tests/scenarios/common.h"
+#include "tools/workload/graph.h"
 
 namespace laneway {
 namespace {
 
 constexpr int kVictim = 2;
+// As NCCL_GIN_TYPE has them.
+constexpr const char* kProxy = "2";
+constexpr const char* kGdaki = "3";
+constexpr const char* kEfa = "5";
 
 // A group with masks, and a layer that gets new data at every step.
 class MaskedRun {
@@ -171,6 +177,33 @@ void killedRank(const Trial& trial, bool expertMajor) {
   run.expectVictimNamed();
 }
 
+// The victim dies between calls, and then the others have more messages for it than its queue holds.
+void queueFillsBehindDeadRank(const Trial& trial, const char* backend) {
+  const Variable type(trial, "NCCL_GIN_TYPE", backend);
+  const Variable depth(trial, "LANEWAY_EMULATOR_QUEUE_DEPTH", "4");
+  MaskedRun run(trial, /*expertMajor=*/true, trial.shortTimeout());
+  run.step(0);
+  const Graph calls(trial.rank, [&] { run.layer.queueAll(run.handle); });
+  const int64_t victim = trial.sum(run.isVictim() ? getpid() : 0);
+  if (run.isVictim()) {
+    trial.pass();
+    raise(SIGKILL);
+  }
+  while (std::filesystem::exists(formatted("/proc/{}/exe", victim))) std::this_thread::yield();
+  if (std::string_view(backend) == kGdaki) {
+    for (int step = 1; step < 4; ++step) run.step(step);
+    run.expectVictimNamed();
+  } else if (std::string_view(backend) == kEfa || trial.rank.teams[trial.rank.index()] != trial.rank.teams[kVictim]) {
+    // The victim's teammates send it nothing, and a proxy that has ended cannot tell them.
+    calls.launch();
+    trial.rank.stream().synchronize();
+    expectIncident(run.group, LANEWAY_INCIDENT_NETWORK, 1, -1);
+  }
+  // The variables would meet the victim as they end.
+  trial.pass();
+  std::this_thread::sleep_for(std::chrono::hours(1));
+}
+
 // Once woken, the victim writes its late rows into the others' inboxes while they go on without it.
 void stoppedRank(const Trial& trial) {
   MaskedRun run(trial, /*expertMajor=*/true, trial.shortTimeout());
@@ -223,14 +256,21 @@ void cleaningDropsAPendingCall(const Trial& trial) {
 
 std::vector<Scenario> maskScenarios() {
   constexpr int kDeadly = kLowLatency | kProcessesOnly | kFatal;
+  constexpr int kFillsQueue = kDeadly | kSeveralTeams | kEmulatorOnly | kNotOnEfa;
   return {
       {"a rank is masked by hand and comes back", 4, maskedByHand, kLowLatency | kProtocol},
       {"cleaning drops a pending call", 4, cleaningDropsAPendingCall, kLowLatency},
       {"a late rank is masked and rejoins", 4, lateRankRejoins, kLowLatency},
-      {"a rank is killed in rank-major", 4, [](const Trial& trial) { killedRank(trial, false); }, kDeadly,
+      {"a rank is killed in rank-major", 4, [](const Trial& trial) { killedRank(trial, false); }, kDeadly | kNotOnEfa,
        "masked rank 2"},
-      {"a rank is killed in expert-major", 4, [](const Trial& trial) { killedRank(trial, true); }, kDeadly,
+      {"a rank is killed in expert-major", 4, [](const Trial& trial) { killedRank(trial, true); }, kDeadly | kNotOnEfa,
        "masked rank 2"},
+      {"GDAKI goes on when a dead rank's queue is full", 4,
+       [](const Trial& trial) { queueFillsBehindDeadRank(trial, kGdaki); }, kFillsQueue, "masked rank 2"},
+      {"the proxy fails the group for a dead rank, and blames no other", 4,
+       [](const Trial& trial) { queueFillsBehindDeadRank(trial, kProxy); }, kFillsQueue, "no longer leave"},
+      {"EFA fails the group for a dead rank, and blames no other", 4,
+       [](const Trial& trial) { queueFillsBehindDeadRank(trial, kEfa); }, kFillsQueue, "no longer leave"},
       {"a rank is stopped and rejoins", 4, stoppedRank, kLowLatency | kProcessesOnly},
       {"a rank's last call reaches only one peer", 4, lastCallReachesOneRank, kLowLatency},
   };

@@ -98,6 +98,15 @@ void outboxIsReused(const Trial& trial) {
   checkOn(trial, createGroup(trial.rank, testConfigFor(shape)), workload);
 }
 
+// The emulator refuses a message for a full queue.
+void queuesAreShort(const Trial& trial) {
+  const Variable depth(trial, "LANEWAY_EMULATOR_QUEUE_DEPTH", "4");
+  // On GDAKI high throughput asks for deep queues, so it takes the proxy's.
+  const Variable proxy(trial, "NCCL_GIN_TYPE", "2", !trial.target().efa && !trial.lowLatency);
+  const Shape shape = trial.fit({.tokens = 40, .hidden = 16});
+  checkOn(trial, createGroup(trial.rank, testConfigFor(shape)), Workload(shape, trial.seed));
+}
+
 // A rank's calls end when it has heard from all, which is before all have heard from it.
 void groupEndsAtOnce(const Trial& trial) {
   const Layer layer(trial.rank, Workload(trial.fit(), trial.seed));
@@ -151,6 +160,7 @@ std::vector<Scenario> teamScenarios() {
       {"contexts and signals follow the SM count", 4, contextsFollowSms, kBoth},
       {"rounds of a ring have no rows for the other team", 4, roundsWithoutRows, kSeveralTeams | kFixedRanks},
       {"the outbox is used again", 4, outboxIsReused, kSeveralTeams | kLowLatency | kProtocol},
+      {"a call has more messages than a queue holds", 4, queuesAreShort, kBoth | kEmulatorOnly},
       {"a group is destroyed right after its last call", 4, groupEndsAtOnce, kBoth},
       {"a rank is lost in another team", 4, rankIsLost, kBoth | kProcessesOnly | kFatal},
   };
