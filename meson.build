@@ -79,12 +79,14 @@ foreach folder : [nccl_dir] + (folders['older_nccl_dir'] == '' ? [] : folders['o
   ]
     numbers += cpp.compute_int(
       expression,
-      args: ['-I' + folder / 'include', '-I' + toolkit_dir / 'include'],
-      prefix: '#include <nccl.h>\n#include <nccl_device/impl/comm__types.h>\n' +
-        '#if __has_include(<nccl_device/host.h>)\n#include <nccl_device/host.h>\n#endif',
+      args: ['-I' + folder / 'include', '-I' + toolkit_dir / 'include', '-I' + meson.project_source_root()],
+      prefix: '#include "runtime/nccl_device_host.h"\n#include <nccl_device/impl/comm__types.h>',
     ).to_string()
   endforeach
-  assert('-1' not in numbers, 'The headers in @0@ do not compile; the log says why.'.format(folder))
+  assert(
+    '-1' not in numbers,
+    'The headers in @0@ do not compile, or are older than NCCL 2.30.4; the log says why. Set -Dnccl_dir.'.format(folder),
+  )
   assert(
     numbers[0].to_int() >= 23004 and numbers[0].to_int() <= 23207,
     'The kernels compile with the headers of NCCL 2.30.4 to 2.32.7, but those in @0@ are others. '.format(folder) +

@@ -1,7 +1,6 @@
 // The calls of NCCL that the project makes.
 #pragma GCC visibility push(default)
-#include <nccl.h>
-#include <nccl_device/host.h>
+#include "runtime/nccl_device_host.h"
 #pragma GCC visibility pop
 
 #include <unistd.h>
@@ -17,7 +16,9 @@
 #include "emulator/stream.h"
 #include "emulator/variables.h"
 #include "jit_templates/parameters.h"
+#include "runtime/gin_backend.h"
 
+using laneway::GinBackend;
 using namespace laneway::emulator;  // NOLINT(google-build-using-namespace): the entry points must be global
 
 namespace {
@@ -27,13 +28,13 @@ constexpr uint32_t kFirstEpoch = 0xFFFFFFFD;
 
 int claimedVersion() { return numberIn("LANEWAY_EMULATOR_NCCL", NCCL_VERSION_CODE); }
 
-ncclGinType_t backend() { return static_cast<ncclGinType_t>(numberIn("NCCL_GIN_TYPE", NCCL_GIN_TYPE_GDAKI)); }
+GinBackend backend() { return static_cast<GinBackend>(numberIn("NCCL_GIN_TYPE", NCCL_GIN_TYPE_GDAKI)); }
 
 // The proxy has the depth that AWS's plugin gives it. LANEWAY_EMULATOR_QUEUE_DEPTH replaces a backend's own.
 Nic::Backend queuesFor(const ncclDevCommRequirements_t& asked) {
   const auto depth = [](int usual) { return numberIn("LANEWAY_EMULATOR_QUEUE_DEPTH", usual); };
-  if (backend() == NCCL_GIN_TYPE_PROXY) return {.depth = depth(32), .queuePerPeer = true, .endsAtFailure = true};
-  if (backend() != NCCL_GIN_TYPE_GDAKI) return {.depth = depth(4096)};
+  if (backend() == GinBackend::kProxy) return {.depth = depth(32), .queuePerPeer = true, .endsAtFailure = true};
+  if (backend() != GinBackend::kGdaki) return {.depth = depth(4096)};
   return {.depth = asked.ginQueueDepth != 0 ? asked.ginQueueDepth : depth(128), .queuePerPeer = true, .batches = true};
 }
 
@@ -43,6 +44,18 @@ bool serves(const Struct& given) {
   const bool whole = given.size == sizeof(Struct);
   return given.magic == NCCL_API_MAGIC && std::cmp_less_equal(given.version, claimedVersion()) &&
          whole == (given.version == NCCL_VERSION_CODE);
+}
+
+// Older headers lack the fields of these two.
+void giveHash(auto& properties, uint64_t hash) {
+  if constexpr (requires { properties.commHash; }) {
+    if (properties.version == NCCL_VERSION_CODE) properties.commHash = hash;
+  }
+}
+bool hasSignalsFor(const auto& asked) {
+  if constexpr (requires { asked.ginVaSignalsRequired; })
+    return !asked.ginVaSignalsRequired && (ordersPuts(backend()) || !asked.ginStrongSignalsRequired);
+  return true;
 }
 
 // The group that this thread has begun.
@@ -78,9 +91,9 @@ struct ncclComm : Communicator {
   }
 
   // As in NCCL, two variables take GIN away: all of it, or that between the rails.
-  ncclGinType_t gin(bool railsOnly) const {
+  GinBackend gin(bool railsOnly) const {
     const bool connected = numberIn("NCCL_GIN_ENABLE", 1) != 0 && (railsOnly || numberIn("NCCL_CROSS_NIC", 1) != 0);
-    return connected && teamSize() < ranks() ? backend() : NCCL_GIN_TYPE_NONE;
+    return connected && teamSize() < ranks() ? backend() : GinBackend::kNone;
   }
 
   std::list<Window>::iterator find(ncclWindow_t handle) {
@@ -195,10 +208,10 @@ ncclResult_t ncclCommQueryProperties(ncclComm_t comm, ncclCommProperties_t* prop
   properties->nRanks = comm->ranks();
   properties->cudaDev = comm->device;
   properties->nLsaTeams = comm->ranks() / comm->teamSize();
-  properties->ginType = comm->gin(/*railsOnly=*/false);
-  properties->railedGinType = comm->gin(/*railsOnly=*/true);
+  properties->ginType = static_cast<ncclGinType_t>(comm->gin(/*railsOnly=*/false));
+  properties->railedGinType = static_cast<ncclGinType_t>(comm->gin(/*railsOnly=*/true));
   properties->deviceApiSupport = properties->nLsaTeams == 1 || properties->railedGinType != NCCL_GIN_TYPE_NONE;
-  if (properties->version == NCCL_VERSION_CODE) properties->commHash = comm->hash();
+  giveHash(*properties, comm->hash());
   return ncclSuccess;
 }
 
@@ -245,10 +258,9 @@ ncclResult_t ncclDevCommCreate(ncclComm_t comm, const ncclDevCommRequirements_t*
   if (!serves(*requirements)) return ncclInvalidUsage;
   const bool crosses = requirements->ginConnectionType != NCCL_GIN_CONNECTION_NONE;
   const bool railsOnly = requirements->ginConnectionType == NCCL_GIN_CONNECTION_RAIL;
-  if (crosses && (comm->gin(railsOnly) == NCCL_GIN_TYPE_NONE || requirements->ginVaSignalsRequired))
+  if (crosses && (comm->gin(railsOnly) == GinBackend::kNone || !hasSignalsFor(*requirements)))
     return ncclInvalidArgument;
-  if (crosses && backend() == NCCL_GIN_TYPE_EFA_GDA &&
-      (requirements->ginStrongSignalsRequired || requirements->ginContextCount * requirements->ginSignalCount > 512))
+  if (crosses && backend() == GinBackend::kEfa && requirements->ginContextCount * requirements->ginSignalCount > 512)
     return ncclSystemError;
   return comm->progress.run([=, asked = *requirements] {
     const int contexts = crosses ? numberIn("LANEWAY_EMULATOR_CONTEXTS", asked.ginContextCount) : 0;
@@ -262,7 +274,7 @@ ncclResult_t ncclDevCommCreate(ncclComm_t comm, const ncclDevCommRequirements_t*
                              .contexts = contexts,
                              .signals = asked.ginSignalCount,
                              .railsOnly = railsOnly,
-                             .strongSignals = asked.ginStrongSignalsRequired,
+                             .strongSignals = ordersPuts(backend()),
                              .nic = crosses ? std::make_unique<Nic>(queuesFor(asked)) : nullptr};
     devComm->ginContextCount = contexts;
     std::memcpy(static_cast<void*>(devComm), static_cast<const void*>(&made), sizeof(void*));

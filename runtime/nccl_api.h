@@ -1,13 +1,11 @@
 // The NCCL calls that the library makes.
 #pragma once
 
-#include <nccl.h>
-#include <nccl_device/host.h>
-
 #include <string>
 #include <string_view>
 
 #include "runtime/embedded_sources.h"
+#include "runtime/nccl_device_host.h"
 #include "runtime/shared_library.h"
 
 namespace laneway {

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "runtime/communicator.h"
+#include "runtime/gin_backend.h"
 
 namespace laneway {
 
@@ -11,8 +12,8 @@ namespace laneway {
 struct Wiring {
   int ranks = 0;
   int teamSize = ranks;
-  ncclGinType_t fullGin = NCCL_GIN_TYPE_NONE;  // the backend that connects every pair of ranks
-  ncclGinType_t railGin = NCCL_GIN_TYPE_NONE;  // and those with the same place in their teams
+  GinBackend fullGin = GinBackend::kNone;  // the backend that connects every pair of ranks
+  GinBackend railGin = GinBackend::kNone;  // and those with the same place in their teams
   int ncclVersion = NCCL_VERSION_CODE;
   int gpus = ranks;  // fewer if ranks share them, which NCCL does not tell
 

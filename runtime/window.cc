@@ -12,6 +12,15 @@ namespace {
 // The driver maps shareable memory in pages of this size, so a window costs whole pages anyway.
 constexpr size_t kPageBytes = size_t{2} << 20;
 
+// With headers that lack these fields, NCCL takes its default backend, which is the one that the communicator reports.
+void askForBackend(auto& requirements, GinBackend gin) {
+  if constexpr (requires { requirements.ginType; }) requirements.ginType = static_cast<ncclGinType_t>(gin);
+  if constexpr (requires { requirements.ginStrongSignalsRequired; }) {
+    requirements.ginStrongSignalsRequired = ordersPuts(gin);
+    requirements.ginVaSignalsRequired = false;
+  }
+}
+
 ncclDevComm createDevComm(const Communicator& comm, const DevCommPlan& plan) {
   ncclDevCommRequirements requirements = NCCL_DEV_COMM_REQUIREMENTS_INITIALIZER;
   // Releases only append to this struct.
@@ -19,13 +28,11 @@ ncclDevComm createDevComm(const Communicator& comm, const DevCommPlan& plan) {
   requirements.version = nccl().headers.version;
   requirements.lsaBarrierCount = plan.barrierSessions;
   if (plan.contexts != 0) {
-    requirements.ginType = plan.gin;
+    askForBackend(requirements, plan.gin);
     requirements.ginConnectionType = plan.railsOnly ? NCCL_GIN_CONNECTION_RAIL : NCCL_GIN_CONNECTION_FULL;
     requirements.ginContextCount = plan.contexts;
     requirements.ginSignalCount = plan.signalsPerContext();
     requirements.ginQueueDepth = plan.sourcesPerContext() * plan.messagesEach;
-    requirements.ginStrongSignalsRequired = ordersPuts(plan.gin);
-    requirements.ginVaSignalsRequired = false;
   }
   const auto held = std::make_shared<std::pair<ncclDevCommRequirements, ncclDevComm>>(requirements, ncclDevComm{});
   comm.run("create the device communicator",

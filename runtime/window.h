@@ -6,6 +6,7 @@
 #include <span>
 
 #include "runtime/communicator.h"
+#include "runtime/gin_backend.h"
 
 namespace laneway {
 
@@ -37,19 +38,10 @@ class Window {
   ncclWindow_t window_ = nullptr;
 };
 
-// Whether a GIN backend has strong signals, which land after the puts before them.
-constexpr bool ordersPuts(ncclGinType_t gin) { return gin != NCCL_GIN_TYPE_EFA_GDA; }
-// Whether a context has a queue for each peer, and not one for all.
-constexpr bool hasQueuePerPeer(ncclGinType_t gin) { return gin == NCCL_GIN_TYPE_GDAKI || gin == NCCL_GIN_TYPE_PROXY; }
-// Whether a dead peer holds up only the messages for it. The proxy ends at its first failed put.
-constexpr bool isolatesPeers(ncclGinType_t gin) { return gin == NCCL_GIN_TYPE_GDAKI; }
-// Whether a queue gets the depth that is asked for.
-constexpr bool sizesQueues(ncclGinType_t gin) { return gin == NCCL_GIN_TYPE_GDAKI; }
-
 struct DevCommPlan {
   int barrierSessions = 0;
   // Across teams. The sources, which are lanes or peers, are dealt over the contexts, and each has signals of its own.
-  ncclGinType_t gin = NCCL_GIN_TYPE_NONE;
+  GinBackend gin = GinBackend::kNone;
   bool railsOnly = false;
   int contexts = 0;
   int sources = 0;

@@ -10,7 +10,7 @@ PYPROJECT = Path(__file__).resolve().parent.parent / "pyproject.toml"
 # A file that shows a folder to be the right one.
 MARKERS = {
     "toolkit_dir": "include/cccl/cuda/atomic",
-    "nccl_dir": "include/nccl_device/host.h",
+    "nccl_dir": "include/nccl_device/core.h",
     "older_nccl_dir": "include/nccl_device/core.h",
 }
 

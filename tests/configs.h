@@ -23,7 +23,7 @@ inline Settings settingsWith(std::map<std::string, std::string> variables) {
 inline GroupConfig resolvedFor(const Shape& shape, std::map<std::string, std::string> variables = {},
                                const DeviceLimits& device = kH100, int teamSize = 0) {
   Settings settings = settingsWith(std::move(variables));
-  const Wiring wiring{shape.ranks, teamSize == 0 ? shape.ranks : teamSize, NCCL_GIN_TYPE_GDAKI, NCCL_GIN_TYPE_GDAKI};
+  const Wiring wiring{shape.ranks, teamSize == 0 ? shape.ranks : teamSize, GinBackend::kGdaki, GinBackend::kGdaki};
   return resolveGroupConfig(groupConfigFor(shape), wiring, device, settings, groupOptionsFor(shape));
 }
 

@@ -4,15 +4,15 @@
 #include <map>
 #include <string>
 
-#include "runtime/nccl_api.h"
+#include "runtime/gin_backend.h"
 
 namespace laneway {
 
-inline std::map<std::string, ncclGinType_t> ginNames() {
-  return {{"proxy", NCCL_GIN_TYPE_PROXY},
-          {"gdaki", NCCL_GIN_TYPE_GDAKI},
-          {"gpi", NCCL_GIN_TYPE_GPI},
-          {"efa", NCCL_GIN_TYPE_EFA_GDA}};
+inline std::map<std::string, GinBackend> ginNames() {
+  return {{"proxy", GinBackend::kProxy},
+          {"gdaki", GinBackend::kGdaki},
+          {"gpi", GinBackend::kGpi},
+          {"efa", GinBackend::kEfa}};
 }
 
 }  // namespace laneway

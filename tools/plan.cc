@@ -16,7 +16,7 @@ namespace {
 constexpr int kFormatVersion = 1;
 
 GroupConfig configFor(const PlanOptions& options) {
-  const ncclGinType_t gin = ginNames().at(options.gin);
+  const GinBackend gin = ginNames().at(options.gin);
   const Wiring wiring{options.shape.ranks, options.teamSize, gin, gin};
   Settings settings;
   GroupConfig config = options.resolve(wiring, modelledGpu(options.gpuSms), settings);

@@ -32,7 +32,7 @@ int WarmCommand::warm(const Case& chosen, const std::filesystem::path& cache) co
   int compiled = 0;
   for (const NcclHeaders& headers : embeddedSources().nccls) {
     for (const std::string& backend : backends_) {
-      const ncclGinType_t gin = ginNames().at(backend);
+      const GinBackend gin = ginNames().at(backend);
       if (teamSize < ranks && !supportsGin(headers.version, gin)) continue;
       Settings settings;
       const auto algorithm = algorithmFor(chosen.resolve({ranks, teamSize, gin, gin, headers.version},

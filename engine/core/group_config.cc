@@ -47,24 +47,29 @@ void resolveModes(const ncclEpGroupConfig_t& given, GroupConfig& config) {
                "alloc has only one of alloc_fn and free_fn. Pass both or neither.");
 }
 
+// Of the releases whose device headers the kernels have been compiled with.
+constexpr int kFirstNcclWithGpi = NCCL_VERSION(2, 30, 7);
+constexpr int kFirstNcclWithEfa = NCCL_VERSION(2, 32, 3);
+
 // High throughput crosses the network only on rails. Low latency sends each result straight to its home.
 void resolveNetwork(const ncclEpGroupConfig_t& given, const Wiring& wiring, Settings& settings, GroupConfig& config) {
   const bool railsSuffice = !config.lowLatency || config.teamSize == 1;
-  config.railsOnly = railsSuffice && wiring.railGin != NCCL_GIN_TYPE_NONE;
+  config.railsOnly = railsSuffice && wiring.railGin != GinBackend::kNone;
   config.gin = config.railsOnly ? wiring.railGin : wiring.fullGin;
-  requireUsage(config.gin != NCCL_GIN_TYPE_NONE,
+  requireUsage(config.gin != GinBackend::kNone,
                "the low-latency algorithm needs GIN between every pair of ranks, but NCCL has it only along rails. "
                "Check NCCL_CROSS_NIC, or use the high-throughput algorithm.");
-  requireUsage(config.gin <= NCCL_GIN_TYPE_EFA_GDA,
+  requireUsage(config.gin <= GinBackend::kEfa,
                "NCCL uses GIN backend {}, which is newer than this build. Choose another with NCCL_GIN_TYPE.",
                static_cast<int>(config.gin));
   const int headers = ncclHeadersFor(wiring.ncclVersion).version;
-  const bool efa = config.gin == NCCL_GIN_TYPE_EFA_GDA;
+  const bool efa = config.gin == GinBackend::kEfa;
+  const int needed = std::max(NCCL_VERSION_CODE, efa ? kFirstNcclWithEfa : kFirstNcclWithGpi);
   requireUsage(supportsGin(wiring.ncclVersion, config.gin),
-               "the process uses NCCL {}, but with GIN's {} backend this build needs {}{}. Or choose another backend "
+               "the process uses NCCL {}, but with GIN's {} backend this build needs {}{}{}. Or choose another backend "
                "with NCCL_GIN_TYPE.",
-               ncclVersionText(wiring.ncclVersion), efa ? "EFA" : "GPI", ncclVersionText(NCCL_VERSION_CODE),
-               efa ? " or newer" : "");
+               ncclVersionText(wiring.ncclVersion), efa ? "EFA" : "GPI", ncclVersionText(needed),
+               efa ? " or newer" : "", needed > NCCL_VERSION_CODE ? ", and must be made again with its headers" : "");
   if (const auto signals = settings.count("LANEWAY_EFA_SIGNALS", 1 << 20, std::to_string(config.mostEfaSignals)))
     config.mostEfaSignals = static_cast<int>(*signals);
   // That variable makes GIN take the kernels to have the loaded release's headers.
@@ -148,10 +153,10 @@ uint64_t resolveTimeout(uint64_t givenNs, uint64_t defaultNs, Settings& settings
 }  // namespace
 
 // GPI came with 2.30.7, and has changed its descriptors between releases that tell its plugin the same version.
-bool supportsGin(int ncclVersion, ncclGinType_t gin) {
+bool supportsGin(int ncclVersion, GinBackend gin) {
   const int headers = ncclHeadersFor(ncclVersion).version;
-  if (gin == NCCL_GIN_TYPE_GPI) return headers == ncclVersion && headers >= NCCL_VERSION(2, 30, 7);
-  return gin != NCCL_GIN_TYPE_EFA_GDA || headers == NCCL_VERSION_CODE;
+  if (gin == GinBackend::kGpi) return headers == ncclVersion && headers >= kFirstNcclWithGpi;
+  return gin != GinBackend::kEfa || headers >= kFirstNcclWithEfa;
 }
 
 bool wantsSummary(Settings& settings) {

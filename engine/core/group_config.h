@@ -57,7 +57,7 @@ struct GroupConfig {
   ncclEpHtFlow_t flow = NCCL_EP_HT_FLOW_AUTO;
   ncclEpMetaExchangePolicy_t counterPolicy = NCCL_EP_META_EXCHANGE_AUTO;
   // Across teams.
-  ncclGinType_t gin = NCCL_GIN_TYPE_NONE;
+  GinBackend gin = GinBackend::kNone;
   bool railsOnly = false;
   int mostEfaSignals = 512;
   int mostContexts = 0;  // 0 leaves it to the library
@@ -76,7 +76,7 @@ struct GroupConfig {
 };
 
 // Whether the device headers that go with that NCCL have the backend.
-bool supportsGin(int ncclVersion, ncclGinType_t gin);
+bool supportsGin(int ncclVersion, GinBackend gin);
 
 // Whether the user has asked for a line about each new group.
 bool wantsSummary(Settings& settings);

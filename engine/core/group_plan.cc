@@ -10,13 +10,13 @@ namespace laneway {
 namespace {
 
 // Only the backend in use is compiled.
-std::string ginLines(ncclGinType_t gin) {
-  if (gin == NCCL_GIN_TYPE_NONE) return "";
+std::string ginLines(GinBackend gin) {
+  if (gin == GinBackend::kNone) return "";
   std::string lines;
-  for (const auto& [type, name] : {std::pair(NCCL_GIN_TYPE_PROXY, "PROXY"),
-                                   {NCCL_GIN_TYPE_GDAKI, "GDAKI"},
-                                   {NCCL_GIN_TYPE_GPI, "GPI"},
-                                   {NCCL_GIN_TYPE_EFA_GDA, "EFA_GDA"}}) {
+  for (const auto& [type, name] : {std::pair(GinBackend::kProxy, "PROXY"),
+                                   {GinBackend::kGdaki, "GDAKI"},
+                                   {GinBackend::kGpi, "GPI"},
+                                   {GinBackend::kEfa, "EFA_GDA"}}) {
     lines += formatted("#define NCCL_GIN_{}_ENABLE {:d}\n", name, type == gin);
     if (type == gin) lines += formatted("#define LANEWAY_GIN_BACKEND NCCL_NET_DEVICE_GIN_{}\n", name);
   }
@@ -88,7 +88,7 @@ void GroupPlan::addRowKernels(const std::vector<int>& warps, const std::string& 
 void GroupPlan::addNetwork(int usualContexts, int sources, int signalsEach) {
   constexpr int kProxysContexts = 4;
   if (!config.acrossTeams()) return;
-  if (config.gin == NCCL_GIN_TYPE_PROXY) usualContexts = kProxysContexts;
+  if (config.gin == GinBackend::kProxy) usualContexts = kProxysContexts;
   devComm.gin = config.gin;
   devComm.railsOnly = config.railsOnly;
   devComm.contexts = std::min(config.sms.largest(), config.mostContexts != 0 ? config.mostContexts : usualContexts);

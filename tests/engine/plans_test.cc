@@ -262,7 +262,7 @@ TEST_CASE("pacing is compiled in only on request, and only for one team on one G
   CHECK_THAT(specWith("", {.ranks = 8, .gpus = 1}), contains("kPaced = false"));
   CHECK_THAT(specWith("46", {.ranks = 8, .gpus = 1}), contains("kPaced = true"));
   CHECK_THROWS_WITH(specWith("46", {.ranks = 8}), contains("the group has 8 GPUs"));
-  CHECK_THROWS_WITH(specWith("46", {.ranks = 8, .teamSize = 4, .fullGin = NCCL_GIN_TYPE_PROXY, .gpus = 1}),
+  CHECK_THROWS_WITH(specWith("46", {.ranks = 8, .teamSize = 4, .fullGin = GinBackend::kProxy, .gpus = 1}),
                     contains("in 2 teams"));
 }
 

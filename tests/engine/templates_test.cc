@@ -10,11 +10,11 @@
 namespace laneway {
 namespace {
 
-constexpr std::array kBackends{NCCL_GIN_TYPE_PROXY, NCCL_GIN_TYPE_GDAKI, NCCL_GIN_TYPE_GPI, NCCL_GIN_TYPE_EFA_GDA};
+constexpr std::array kBackends{GinBackend::kProxy, GinBackend::kGdaki, GinBackend::kGpi, GinBackend::kEfa};
 
 bool fullTests() { return std::getenv("LANEWAY_FULL_TESTS") != nullptr; }
 
-GroupConfig acrossTeams(ncclGinType_t backend, bool lowLatency, int architecture) {
+GroupConfig acrossTeams(GinBackend backend, bool lowLatency, int architecture) {
   GroupConfig config = resolvedFor({.ranks = 32, .tokens = 128, .hidden = 7168, .experts = 256, .topk = 8});
   config.teamSize = 8;
   config.gin = backend;
@@ -58,7 +58,7 @@ void checkCompiles(std::vector<Program> programs, const std::vector<std::string>
 }
 
 // Only embedded files can be compiled, so the kernel is part of the spec.
-Program callingAllOfGin(ncclGinType_t backend, int architecture, bool ginFirst) {
+Program callingAllOfGin(GinBackend backend, int architecture, bool ginFirst) {
   Program program = programWith("route", acrossTeams(backend, false, architecture));
   program.files = {"spec.h"};
   for (const bool gin : {ginFirst, !ginFirst}) {
@@ -197,17 +197,17 @@ TEST_CASE("every GIN call compiles for every backend, before or after the LSA la
       programs.push_back(callingAllOfGin(kBackends[index], variant < 2 ? 90 : 100, variant % 2 == 0));
     }
   }
-  checkCompiles(programs,
-                {"2hw3put", "2hw8queuePut", "2hw15signalAfterPuts", "2hw7putWord", "2hw10readSignal", "2hw5flush", "2hw10queueDepth", "2hw9hasPassed"});
+  checkCompiles(programs, {"2hw3put", "2hw8queuePut", "2hw15signalAfterPuts", "2hw7putWord", "2hw10readSignal",
+                           "2hw5flush", "2hw10queueDepth", "2hw9hasPassed"});
 }
 
 TEST_CASE("the templates compile across teams for every GIN backend") {
-  const ncclGinType_t backend = GENERATE(from_range(kBackends));
+  const GinBackend backend = GENERATE(from_range(kBackends));
   std::vector<Program> programs;
   for (const int architecture : {90, 100}) {
     if (!fullTests() && architecture != 90) continue;
     programs.push_back(programWith("route", acrossTeams(backend, false, architecture)));
-    if (!fullTests() && backend != NCCL_GIN_TYPE_GDAKI) continue;
+    if (!fullTests() && backend != GinBackend::kGdaki) continue;
     for (const bool lowLatency : {false, true}) {
       programs.push_back(programWith("combine_bf16", acrossTeams(backend, lowLatency, architecture)));
     }
@@ -229,7 +229,7 @@ TEST_CASE("the templates compile with the headers of the older NCCLs") {
     };
     if (fullTests() || &headers == &embeddedSources().nccls.back())
       add(programWith("combine_bf16", resolvedFor(kDeepSeekV3)));
-    for (const ncclGinType_t backend : kBackends) {
+    for (const GinBackend backend : kBackends) {
       if (!supportsGin(headers.version, backend)) continue;
       add(callingAllOfGin(backend, 90, /*ginFirst=*/true));
       if (fullTests()) add(programWith("combine_bf16", acrossTeams(backend, false, 100)));

@@ -241,7 +241,7 @@ Growth keptByNccl(const Trial& trial) {
   constexpr int kCycles = 5;
   const Growth found = growthOver(trial, kCycles, [&] {
     const DevComm bare(Communicator(trial.rank.comm()),
-                       {.gin = NCCL_GIN_TYPE_PROXY, .contexts = kUsualSms, .sources = 1, .signalsEach = 1});
+                       {.gin = GinBackend::kProxy, .contexts = kUsualSms, .sources = 1, .signalsEach = 1});
   });
   return {std::max<int64_t>(found.host, 0) / kCycles, found.device / kCycles};
 }
