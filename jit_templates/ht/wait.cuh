@@ -52,7 +52,8 @@ bool await(const Peers& peers, Ready ready) {
 constexpr int64_t kAbsent = -1;
 
 // The rank to blame for a timeout, or -1: the one that is furthest behind by `progress(seat, lane)`, among those that
-// are not stalled if there are any. A relay goes before those behind it, whose flags it may have held up.
+// are not stalled if there are any. A relay goes before those behind it, whose flags it may have held up. Unless it is
+// stalled itself they count as stalled, since their word does not reach a dead relay.
 template <class Progress>
 int suspect(const Peers& peers, Progress progress) {
   constexpr int64_t kExcuse = int64_t{1} << 48;
@@ -61,7 +62,8 @@ int suspect(const Peers& peers, Progress progress) {
   LANEWAY_ROLLED
   for (int seat = 0; seat < spec::kRanks; ++seat) {
     if (seat == ownSeat(peers)) continue;
-    const int64_t excuse = (isStalled(peers, seat) ? kExcuse : 0) + (isTeammate(peers, seat) ? 0 : 1);
+    const bool unheard = isBehindRelay(peers, seat) && !isStalled(peers, relayOf(peers, seat));
+    const int64_t excuse = (unheard || isStalled(peers, seat) ? kExcuse : 0) + (isTeammate(peers, seat) ? 0 : 1);
     LANEWAY_ROLLED
     for (int lane = 0; lane < Lane::kCount; ++lane) {
       const int64_t standing = 2 * progress(seat, lane) + excuse;
