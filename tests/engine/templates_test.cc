@@ -83,7 +83,8 @@ Program callingAllOfGin(GinBackend backend, int architecture, bool ginFirst) {
 // NVRTC is given no folder, so this also shows that every header is embedded.
 TEST_CASE("every template compiles with the real NVRTC") {
   const bool lowLatency = GENERATE(false, true);
-  const bool usual = GENERATE(true, false);
+  // The tests for spills compile the usual shape too.
+  const bool usual = fullTests() && GENERATE(true, false);
   GroupConfig config =
       usual ? resolvedFor(kDeepSeekV3)
             : resolvedFor({.ranks = 256, .experts = 256}, {{"NCCL_EP_COMM_SMS", "132"}, {"LANEWAY_CLIP", "1"}});
@@ -91,7 +92,7 @@ TEST_CASE("every template compiles with the real NVRTC") {
 
   config.masks = lowLatency && !usual;
   for (const int architecture : {90, 100}) {
-    if (!fullTests() && usual != (architecture == 90)) continue;
+    if (!fullTests() && architecture == 90) continue;
     config.actsAs = config.device.architecture = architecture;
     std::vector programs{programWith("combine_bf16", config)};
     if (!lowLatency || config.masks) programs.push_back(programWith(lowLatency ? "mask_clean" : "route", config));

@@ -104,7 +104,7 @@ void wideRowsAndManyColumns(const Trial& trial) {
 
 std::vector<Scenario> invarianceScenarios() {
   return {
-      {"invariance: the same bits under any placement, batch and algorithm", 4, sameBitsEverywhere, kProtocol},
+      {"invariance: the same bits under any placement, batch and algorithm", 4, sameBitsEverywhere},
       {"invariance: wide rows and many columns", 4, wideRowsAndManyColumns, kHeavy},
   };
 }
