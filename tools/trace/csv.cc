@@ -51,7 +51,8 @@ void split(std::string_view text, Record& record, bool declared, const std::func
     text.remove_prefix(std::min(text.size(), whole.size() + (text.substr(whole.size()).starts_with("\r\n") ? 2 : 1)));
     const std::string line = std::string(trimmed(whole, " ")) + '\n';
     bytes = (record.ended ? 0 : bytes) + line.size();
-    require(bytes <= 1 << 20, "line {} is above the limit of 1 MiB. Give each token a line.", number);
+    require(bytes <= 1 << 20, "line {} is above the limit of 1 MiB, or has a stray quote. Give each token a line.",
+            record.ended ? number : record.line);
     if (record.ended) {
       if (trimmed(line, " \t,;|\"[]\n").empty() && (declared || line != "\"\n")) continue;
       if (line.starts_with("```") && line.find_first_of("0123456789") == line.npos) continue;
