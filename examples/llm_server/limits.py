@@ -1,12 +1,14 @@
 """What clients may take of the front's memory and time. docs/servers.md states these limits."""
 
 import asyncio
+import logging
 import resource
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from request import Refusal
 
 MOST_OPEN_FILES = 4096
@@ -19,10 +21,16 @@ IDLE_SECONDS = 30
 Result = TypeVar("Result")
 
 
+def is_own_fault(record: logging.LogRecord) -> bool:
+    """A malformed request has had its answer, and its traceback would only let clients fill the log."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
 def limited_runner(app: web.Application) -> web.AppRunner:
     """Each connection is an open file, and the usual 1024 are soon taken by idle ones."""
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(MOST_OPEN_FILES, hard), hard))
+    logging.getLogger("aiohttp.server").addFilter(is_own_fault)
     return web.AppRunner(
         app,
         handler_cancellation=True,
@@ -36,7 +44,7 @@ def limited_runner(app: web.Application) -> web.AppRunner:
 
 
 class Intake:
-    """Reads bodies and decodes them off the event loop. Large ones take turns on a thread that small ones do not need."""
+    """Reads bodies and decodes them off the event loop. Large ones take turns on a thread of their own."""
 
     def __init__(self) -> None:
         self.small_thread, self.large_thread = ThreadPoolExecutor(1), ThreadPoolExecutor(1)

@@ -64,7 +64,7 @@ class Chats:
         except TemplateError as error:
             raise Refusal(400, f"messages: the model's chat template refuses them: {error}") from None
         # The template has written the special tokens.
-        tokens = tokens_of(self.tokenizer, text, add_special_tokens=False)
+        tokens = tokens_of(self.tokenizer, str(text), add_special_tokens=False)
         return tokens, wanted.max_completion_tokens or wanted.max_tokens
 
     def whole(self, text: str) -> tuple[str, Json]:

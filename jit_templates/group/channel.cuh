@@ -29,7 +29,11 @@ inline LANEWAY_APART bool awaitRoom(const Peers& peers, int seat, int messages) 
   uint32_t* shut = &queue.words().shut;
   const uint64_t limitNs = spec::kIsolatesPeers ? sendingNs(peers) : peers.timeoutNs / (spec::kMasks ? 2 : 1);
   bool room = false;
-  pollFor(peers, limitNs, [&] { return hasFailed(peers) || hw::peek(shut) != 0 || (room = queue.reserve(messages)); });
+  pollFor(peers, limitNs, [&] {
+    if (hasFailed(peers) || hw::peek(shut) != 0) return true;
+    room = queue.reserve(messages);
+    return room;
+  });
   if (!room) spec::kIsolatesPeers ? hw::setBits(shut, 1) : failToSend(peers);
   return room;
 }
