@@ -68,6 +68,13 @@ TEST_CASE("a trace reads the same however it was saved") {
       "expert0 expert1 expert2 text\n5 1 7 a\n2 -1 30 \"b,c\"\n",
       "token topk_idx\n0 [5,1,7]\n1 [2, -1, 30]\n",
       "token|topk_idx\n0|\"[5, 1, 7]\"\n1|\"[2, -1, 30]\"\n",
+      "topk_ids|weights\n[5, 1, 7]|[0.5, 0.3, 0.2]\n[2, -1, 30]|[0.5, 0, 0.5]\n",
+      "weights topk_ids\n[0.5, 0.3, 0.2] [ 5  1  7]\n[0.5, 0, 0.5] [ 2 -1 30]\n",
+      "text topk_ids\n[ \"[5, 1, 7]\"\n] \"[2, -1, 30]\"\n",
+      "text expert0 expert1 expert2\n\"\" 5 1 7\nb 2 -1 30\n",
+      "topk_ids|text\n[5 1 7]|a\n[2 -1 30]|,\n",
+      "# laneway routing trace, version 1\nexpert0 expert1 expert2 text\n5 1 7 \"\n2 -1 30 \",\n",
+      "# laneway routing trace, version 1\nRun 4\nLayer 3\n5,1,7\n2,-1,30\n",
       "text,e0_expert,e1_expert,e2_expert\n#,5,1,7\n# a comment\n##ing,2,-1,30\n",
       "text,expert0,expert1,expert2\n\"\n\n\",5,1,7\nb,2,-1,30\n",
       "token,e0,e1,e2\n0,5,1,7\n#1,9,9,9\n2,2,-1,30\n",
@@ -122,6 +129,10 @@ TEST_CASE("a trace that cannot be read is refused with the place and the fix") {
     CHECK_THROWS_WITH(readTrace(TraceFile(content).path()), contains(words));
   }
   CHECK_THROWS_WITH(readTrace(ScratchFolder().path() / "none"), contains("none: No such file"));
+}
+
+TEST_CASE("a first id of 0 under a header is a token") {
+  CHECK(readTrace(TraceFile("expert\n0\n17\n").path()).ids == std::vector<int64_t>{0, 17});
 }
 
 TEST_CASE("the user can say what is ambiguous in a trace") {

@@ -1,8 +1,8 @@
 // A table as text, with a line for each token.
 #include <csv.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <memory>
 #include <utility>
@@ -12,10 +12,15 @@
 namespace laneway {
 namespace {
 
+constexpr char kHidden = '\0';  // which no text holds
+constexpr const char* kStrayQuote = R"(line {} has a stray quote. Write it as """", or start with the line '{}1'.)";
+
 std::string_view trimmed(std::string_view text, std::string_view padding) {
   text.remove_prefix(std::min(text.find_first_not_of(padding), text.size()));
   return text.substr(0, text.find_last_not_of(padding) + 1);
 }
+
+bool hasDigit(std::string_view text) { return text.find_first_of("0123456789") != text.npos; }
 
 struct Record {
   char separator;
@@ -23,47 +28,60 @@ struct Record {
   bool startsLikeComment = false;
   bool ended = true;
   Cells cells{};
-  size_t open = 0;  // the number, from 1, of the cell with a bracket that has not been closed
 
-  // A run of spaces is one separator, and a list in brackets is one cell.
-  void add(std::string_view field) {
-    if (separator == ' ' && field.empty()) return;
-    cells.emplace_back(trimmed(field, " \t\"'"));
-    if (field.find('[') != field.npos) open = cells.size();
-    if (field.find(']') == field.npos || open == 0) return;
-    cells[open - 1] = formatted("{}", fmt::join(cells.begin() + static_cast<int>(open) - 1, cells.end(), ","));
-    cells.resize(std::exchange(open, 0));
+  // A run of spaces is one separator. libcsv gives null for an empty field without quotes.
+  void add(const char* field, size_t size) {
+    if (separator == ' ' && field == nullptr) return;
+    std::ranges::replace(cells.emplace_back(trimmed({field, size}, " \t\"'")), kHidden, separator);
   }
 };
+
+// A list is one cell, which CSV does not know. A token's text may be a lone bracket, so only pairs make one.
+// In version 1 of the format a quote may also begin in the middle of a cell.
+void hideSeparators(std::string& line, char separator, bool quoted, bool declared) {
+  std::vector<char*> separators;
+  std::array<std::vector<size_t>, 2> opened;  // outside quotes and inside: how many separators precede each bracket
+  for (char& letter : line) {
+    std::vector<size_t>& open = opened[quoted ? 1 : 0];
+    if (letter == separator) separators.push_back(&letter);
+    if (letter == separator && quoted && declared) letter = kHidden;
+    if (letter == '[') open.push_back(separators.size());
+    if (letter == '"' && std::exchange(quoted, !quoted)) open.clear();
+    if (letter != ']' || open.empty()) continue;
+    for (; separators.size() > open.back(); separators.pop_back()) *separators.back() = kHidden;
+    open.pop_back();
+  }
+}
 
 // Leaves out blank lines and Markdown's fences. A token's text may hold line breaks, unless the file is `declared`.
 void split(std::string_view text, Record& record, bool declared, const std::function<void()>& visit) {
   csv_parser parser{};
-  csv_init(&parser, CSV_REPALL_NL);
+  csv_init(&parser, CSV_REPALL_NL | CSV_EMPTY_IS_NULL);
   const std::unique_ptr<csv_parser, decltype(&csv_free)> owner(&parser, csv_free);
   csv_set_delim(&parser, record.separator);
   const auto take = [](void* field, size_t size, void* to) {
-    static_cast<Record*>(to)->add({static_cast<char*>(field), size});
+    static_cast<Record*>(to)->add(static_cast<char*>(field), size);
   };
   const auto end = [](int /*last*/, void* to) { static_cast<Record*>(to)->ended = true; };
   for (size_t number = 1, bytes = 0; !text.empty(); ++number) {
     const std::string_view whole = text.substr(0, text.find_first_of("\r\n"));
     text.remove_prefix(std::min(text.size(), whole.size() + (text.substr(whole.size()).starts_with("\r\n") ? 2 : 1)));
-    const std::string line = std::string(trimmed(whole, " ")) + '\n';
+    std::string line = std::string(trimmed(whole, " ")) + '\n';
     bytes = (record.ended ? 0 : bytes) + line.size();
     require(bytes <= 1 << 20, "line {} is above the limit of 1 MiB, or has a stray quote. Give each token a line.",
             record.ended ? number : record.line);
-    if (record.ended) {
+    const bool continued = !record.ended;
+    if (!continued) {
       if (trimmed(line, " \t,;|\"[]\n").empty() && (declared || line != "\"\n")) continue;
-      if (line.starts_with("```") && line.find_first_of("0123456789") == line.npos) continue;
+      if (line.starts_with("```") && !hasDigit(line)) continue;
       // A spreadsheet's errors, such as #N/A and #REF!, are no comments.
       const std::string word = line.substr(0, line.find_first_of(" \t,;|\n"));
       const bool comment = word.starts_with('#') && word != "#N/A" && !word.ends_with('!') && !word.ends_with('?');
       record = {record.separator, number, comment, false};
     }
-    const bool single = declared || record.startsLikeComment;
-    csv_parse(&parser, line.data(), line.size() - (single ? 1 : 0), take, end, &record);
-    if (single) csv_fini(&parser, take, end, &record);
+    hideSeparators(line, record.separator, continued, declared);
+    csv_set_quote(&parser, declared || record.startsLikeComment ? '\r' : '"');  // no line holds a \r
+    csv_parse(&parser, line.data(), line.size(), take, end, &record);
     if (record.ended) visit();
   }
 }
@@ -73,16 +91,20 @@ bool isNumeric(const std::string& cell) {
   return !numbersIn(cell).value_or(Numbers()).empty() || (!cell.empty() && trimmed(cell, "0123456789,").empty());
 }
 
-// The last token near the top decides, since a title may hold any of them. So may a quoted cell.
+// A title or a token's text may hold any of them, so it has to split the last line near the top, and most others
+// with a digit.
 char separatorIn(std::string_view text, bool declared) {
   for (const char separator : {'\t', ';', ',', '|'}) {
     Record record{separator};
     Cells last;
+    int votes = declared ? 4 : 0;  // version 1 allows more titles than tokens
     split(text.substr(0, text.find_first_of("\r\n", 1 << 16)), record, declared, [&] {
       if (!record.startsLikeComment || last.empty()) last = record.cells;
+      if (!record.startsLikeComment && std::ranges::any_of(record.cells, hasDigit))
+        votes += record.cells.size() > 1 ? 1 : -1;
     });
-    if (last.size() > 1 && (last[0].find('"') == last[0].npos || std::ranges::any_of(last, isNumeric)))
-      return separator;
+    if (last.size() < 2 || votes <= 0) continue;
+    if (declared || last[0].find('"') == last[0].npos || std::ranges::any_of(last, isNumeric)) return separator;
   }
   return ' ';
 }
@@ -116,16 +138,17 @@ void readCsv(std::string_view text, Table& table) {
   };
   split(text, record, table.declared, [&] {
     const Cells& cells = record.cells;
-    require(std::ranges::none_of(cells, spansRecords), "line {} has a stray quote. Write it as \"\"\"\".", record.line);
+    require(std::ranges::none_of(cells, spansRecords), kStrayQuote, record.line, kVersionComment);
     const bool numeric = std::ranges::any_of(cells, isNumeric);
     // Otherwise the line above is a title.
     const bool named = header.size() == cells.size() && header.size() > 1 && !header[1].empty();
+    const bool headed = named || (header.size() == 1 && cells.size() == 1);
     // A token's text may start with # too.
     const std::string first(trimmed(cells.empty() ? "" : std::string_view(cells[0]), "# "));
     const bool comment =
         record.startsLikeComment && (table.declared || !numeric || !named ||
                                      (isNumeric(first) && (table.firstRow.empty() || isNumeric(table.firstRow[0]))));
-    if (table.firstRow.empty() && (comment || !numeric || (!named && numbersTheColumns(cells, table.declared)))) {
+    if (table.firstRow.empty() && (comment || !numeric || (!headed && numbersTheColumns(cells, table.declared)))) {
       header = cells;
       // NumPy writes its header as a comment.
       if (comment && record.separator == ' ' && first.empty())
@@ -137,7 +160,7 @@ void readCsv(std::string_view text, Table& table) {
       table.add(cells, record.line);
     }
   });
-  require(record.ended, "line {} has a stray quote. Write it as \"\"\"\".", record.line);
+  require(record.ended, kStrayQuote, record.line, kVersionComment);
 }
 
 }  // namespace laneway

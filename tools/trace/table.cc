@@ -26,7 +26,7 @@ bool any(const std::vector<bool>& flags) { return std::ranges::count(flags, true
 }  // namespace
 
 std::optional<Numbers> numbersIn(std::string_view cell) {
-  const std::string_view between = cell.starts_with('[') ? " [],\n\r" : " ";
+  const std::string_view between = cell.starts_with('[') ? " [],;|\t\n\r" : " ";
   Numbers numbers;
   for (size_t at = 0; (at = cell.find_first_not_of(between, at)) != std::string_view::npos;) {
     const auto [end, error] = std::from_chars(&cell[at], cell.data() + cell.size(), numbers.emplace_back());
