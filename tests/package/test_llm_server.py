@@ -203,6 +203,14 @@ def test_slow_clients_starve_nobody(server):
     wait_until(lambda: server.ask(COMPLETIONS, large)[0] == 400)
 
 
+def test_clients_that_stall_are_sent_away(server):
+    with socket.create_connection(("127.0.0.1", server.port), timeout=90) as in_headers:
+        in_headers.sendall(b"GET /health ")
+        with server.begin(COMPLETIONS, {"prompt": "a"}, missing=3) as in_body:
+            assert in_body.recv(1024).startswith(b"HTTP/1.1 408")
+        assert in_headers.recv(1024) == b""
+
+
 def test_a_full_queue_answers_429_and_abandoned_requests_leave_it(server):
     def requests():
         return server.ask("/health")[1]["requests"]
