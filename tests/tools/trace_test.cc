@@ -118,6 +118,7 @@ TEST_CASE("a trace that cannot be read is refused with the place and the fix") {
            {R"({"topk_ids": [1, 2]} {"topk_ids": [3,)", "JSON is damaged"},
            {"# a run\n{\"topk_ids\": [1, 2]}\n", "JSON is damaged after 0 tokens"},
            {"text,experts\n\",1\nb,2\n", "line 2 has a stray quote"},
+           {"expert\ttext\n30\t\"\n0\t\"\n13\ta\n", "line 2 has a stray quote"},
            {"[[1, 2], [3, null]]", "token 2 has more than numbers"},
            {std::string(100'000, '[') + std::string(100'000, ']'), "nested too deeply"},
            {"w\texpert0\texpert1\na\t0\t9\n\"\t1\t2\nb\t3\t4\n\"\t5\t6\nc\t7\t8\n", "line 3 has"},

@@ -27,12 +27,15 @@ struct Record {
   size_t line = 1;
   bool startsLikeComment = false;
   bool ended = true;
+  bool spansTokens = false;  // a cell holds a line break and a separator
   Cells cells{};
 
   // A run of spaces is one separator. libcsv gives null for an empty field without quotes.
   void add(const char* field, size_t size) {
     if (separator == ' ' && field == nullptr) return;
-    std::ranges::replace(cells.emplace_back(trimmed({field, size}, " \t\"'")), kHidden, separator);
+    const std::string_view cell(field, size);
+    spansTokens = spansTokens || (cell.find('\n') != cell.npos && cell.find(separator) != cell.npos);
+    std::ranges::replace(cells.emplace_back(trimmed(cell, " \t\"'")), kHidden, separator);
   }
 };
 
@@ -133,12 +136,9 @@ void readCsv(std::string_view text, Table& table) {
   }
   Record record{separatorIn(text, table.declared)};
   Cells header;
-  const auto spansRecords = [&](const std::string& cell) {
-    return cell.find('\n') != cell.npos && cell.find(record.separator) != cell.npos;
-  };
   split(text, record, table.declared, [&] {
     const Cells& cells = record.cells;
-    require(std::ranges::none_of(cells, spansRecords), kStrayQuote, record.line, kVersionComment);
+    require(!record.spansTokens, kStrayQuote, record.line, kVersionComment);
     const bool numeric = std::ranges::any_of(cells, isNumeric);
     // Otherwise the line above is a title.
     const bool named = header.size() == cells.size() && header.size() > 1 && !header[1].empty();
