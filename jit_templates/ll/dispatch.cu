@@ -290,6 +290,7 @@ void receive(const DispatchCall& call) {
   }
   if (!call.placement.hasExperts(self)) return;
   if (call.map.expertMajor) placeHomes(call);
+  if (call.map.expertMajor && isLost()) return;
   const Longest longest;
   receiveTiles<Rows, true>(call, longest);
   receiveTiles<Rows, false>(call, longest);

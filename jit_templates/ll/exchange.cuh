@@ -34,6 +34,8 @@ inline ExchangeState& exchange() { return Lane::state<ExchangeState>(); }
 
 // Whether this lane has found that the call fails. It then tells no peer that its part has been sent.
 inline bool isSpoiled() { return hw::peek(&exchange().spoiled) != 0; }
+// Collective over the warp. A count that never came reads as 0, and what it placed would overlap other writes.
+inline bool isLost() { return !warpAll(hw::peek(&exchange().lost) == 0); }
 
 // These are for any one thread. The first is for the hot loops, and leaves it to `syncAndReport` to fail the group.
 inline void spoil() { hw::setBits(&exchange().spoiled, 1); }

@@ -104,6 +104,7 @@ inline void closeBlocks(const DispatchCall& call) {
   LANEWAY_ROLLED
   for (int home = kWarps - 1 - Lane::warp(); home < spec::kRanks; home += kWarps) {
     const int32_t rows = hw::shuffle(leadsWarp() ? countFrom(call, home, 0) : 0, 0);
+    if (isLost()) return;
     if (call.sourceTokens != nullptr && Lane::isLast() && leadsWarp()) call.sourceTokens[home] = rows;
     const int first = rows * call.map.topk + Lane::number() * hw::kWarpWidth + hw::thread();
     LANEWAY_ROLLED

@@ -144,7 +144,11 @@ void badTables(const Trial& trial) {
   check(formatted("the id {}, which is beyond", shape.experts),
         [&](Shape&, auto& table) { table.back() = shape.experts; });
   constexpr std::string_view kDiffers = "another placement table or split than rank";
-  check(kDiffers, [&](Shape&, auto& table) { std::swap(table[0], table[odd ? 1 : 0]); });
+  const auto swapTwo = [&](Shape&, std::vector<int32_t>& table) { std::swap(table[0], table[odd ? 1 : 0]); };
+  check(kDiffers, swapTwo);
+  Shape byRank = shape;
+  byRank.expertMajor = false;
+  checkBadTable(trial, byRank, swapTwo, kDiffers);
   check(kDiffers, [&](Shape&, auto& table) { table.resize(odd ? 0 : table.size()); });
   check(kDiffers, [&](Shape& own, auto&) { own.split = odd ? LANEWAY_SPLIT_EVEN : LANEWAY_SPLIT_AUTO; });
 }
