@@ -9,6 +9,9 @@ namespace laneway::ll {
 // Of the jobs of a lane; see jobs.cuh.
 enum class Queue : uint8_t { kOwnTokens, kTaggedHomes, kOtherHomes, kEnd };
 
+// See tags.cuh.
+constexpr bool kMayTag = !spec::kMasks && !kAcrossTeams;
+
 struct ExchangeState {
   char* controls[spec::kRanks];  // each rank's part of the group's window, or its relay's
   char* inboxes[spec::kRanks];
@@ -35,7 +38,7 @@ inline ExchangeState& exchange() { return Lane::state<ExchangeState>(); }
 // Whether this lane has found that the call fails. It then tells no peer that its part has been sent.
 inline bool isSpoiled() { return hw::peek(&exchange().spoiled) != 0; }
 // Collective over the warp. A count that never came reads as 0, and what it placed would overlap other writes.
-inline bool isLost() { return !warpAll(hw::peek(&exchange().lost) == 0); }
+inline bool isLost() { return kMayTag && !warpAll(hw::peek(&exchange().lost) == 0); }
 
 // These are for any one thread. The first is for the hot loops, and leaves it to `syncAndReport` to fail the group.
 inline void spoil() { hw::setBits(&exchange().spoiled, 1); }

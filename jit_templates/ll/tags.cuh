@@ -16,7 +16,6 @@
 
 namespace laneway::ll {
 
-constexpr bool kMayTag = !spec::kMasks && !kAcrossTeams;
 constexpr uint32_t kTagMask = 0xFFFF;
 
 inline uint32_t tag() { return exchange().call & kTagMask; }

@@ -16,7 +16,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from programs import FULL, LANEWAY, ROOT, laneway_run, run
+from programs import FULL, IS_FULL, LANEWAY, ROOT, laneway_run, run
 from servers import Server, wait_until
 
 SERVER = ROOT / "examples/llm_server/server.py"
@@ -57,8 +57,8 @@ def tiny(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("tiny model"), num_local_experts=8, tie_word_embeddings=True)
 
 
-def start(target, model, *options):
-    return Server(*laneway_run(target), sys.executable, SERVER, "--model", model, "--dtype", "float32", *options)
+def start(target, model, *options, dtype="float32"):
+    return Server(*laneway_run(target), sys.executable, SERVER, "--model", model, "--dtype", dtype, *options)
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +103,37 @@ def test_greedy_text_is_that_of_transformers(server, tiny):
     check_greedy(server, tiny, PROMPTS[:1], 12)
     check_greedy(server, tiny, [*PROMPTS, *(prompt[:-3] for prompt in PROMPTS), "long " * 130], 12)
     assert all(f"layer {layer} of experts has replicas" in server.printed() for layer in range(2))
+
+
+def test_in_bfloat16_it_chooses_as_transformers_does(target, tmp_path):
+    """Rounding may decide a near tie either way, so transformers judges each token after the server's earlier ones."""
+    if target == "emulator" and not IS_FULL:
+        pytest.skip("it needs ./dev packages --full")
+    model = make_model(tmp_path, num_local_experts=8, initializer_range=0.15)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16).float()
+    # Each token comes back as its own letter, and the one that has no text never wins.
+    tokenizer.backend_tokenizer.decoder = tokenizers.decoders.Fuse()
+    plain.lm_head.weight.data[0] = 0
+    for part in (tokenizer, plain):
+        part.save_pretrained(model)
+    with start(target, model, "--ranks", 2, "--rebalance", 3, dtype="bfloat16") as server:
+        with ThreadPoolExecutor() as clients:
+            answers = [
+                answer
+                for _ in range(2)
+                for answer in clients.map(lambda prompt: (prompt, text_of(server, prompt, max_tokens=16)), PROMPTS)
+            ]
+        assert "of experts has replicas" in server.printed()
+    shortfalls = []
+    for prompt, text in answers:
+        asked, made = tokenizer(prompt).input_ids, tokenizer.convert_tokens_to_ids(list(text))
+        assert len(made) == 16
+        logits = plain(torch.tensor([asked + made])).logits[0, len(asked) - 1 : -1].detach()
+        shortfalls += ((logits.amax(1) - logits[range(16), made]) / logits.std(1)).tolist()
+    print(f"{shortfalls.count(0)} of {len(shortfalls)} are the best; the worst is {max(shortfalls):.3f} deviations off")
+    assert shortfalls.count(0) >= 0.9 * len(shortfalls)
+    assert max(shortfalls) < 0.5
 
 
 def test_sampling_stops_and_usage(server):
