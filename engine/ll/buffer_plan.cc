@@ -27,11 +27,12 @@ uint32_t tagBankBytesFor(const GroupConfig& config) {
   return roundDown(std::min(std::max(config.ranks * homeBytes, topk * batchBytes), kLargestBank), kTagBlockBytes);
 }
 
-// Tags add a quarter to a token's bytes, and save the round trip of a fence. `fitting` tokens have room.
-int taggedTokensFor(const GroupConfig& config, int64_t fitting, double bytesPerToken) {
+// Tags add a quarter to a token's bytes, and save the round trip of a fence. `fitting` tokens have room, and the SMs
+// keep up with `most`.
+int taggedTokensFor(const GroupConfig& config, int64_t fitting, double bytesPerToken, int most = kMaxLowLatencyTokens) {
   const LinkModel& link = config.link;
   const double gaining = link.sharedGpu ? kMaxLowLatencyTokens : link.bytesIn(link.roundTripUs) / (bytesPerToken / 4);
-  const double wanted = config.taggedTokens ? *config.taggedTokens : std::min<double>(gaining, kMaxLowLatencyTokens);
+  const double wanted = config.taggedTokens ? *config.taggedTokens : std::min<double>(gaining, most);
   const int64_t tokens = std::min(fitting, static_cast<int64_t>(wanted));
   return tokens < 1 ? -1 : static_cast<int>(tokens);
 }
@@ -185,10 +186,13 @@ CombinePlan planCombine(const GroupConfig& config, const HandleShape& shape, con
 }
 
 int taggedTokensOf(const GroupConfig& config, const HandleShape& shape, const CombinePlan& plan, FormatId format) {
+  // A sum of tagged terms has one vector in flight for each, which only few tokens for an SM can afford.
+  constexpr int kTokensPerLane = 4;
   if (format != FormatId::kPlain) return -1;
   const auto fitting = tagBankBytesFor(config) / (int64_t{plan.taggedRecordBytes} * plan.recordsPerToken);
   return taggedTokensFor(config, fitting,
-                         (shape.expertMajor ? shape.topk : visitsOf(config, shape.topk)) * plan.rowBytes);
+                         (shape.expertMajor ? shape.topk : visitsOf(config, shape.topk)) * plan.rowBytes,
+                         kTokensPerLane * config.sms.combine);
 }
 
 size_t rowMapBytes(const GroupConfig& config, int topk) {

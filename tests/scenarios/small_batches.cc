@@ -31,7 +31,7 @@ void mixedBatches(const Trial& trial) {
                              {.hidden = 1000, .quantization = LANEWAY_QUANT_MXFP8, .packedScales = true}}) {
     Shape fitted = trial.fit(shape);
     fitted.expertMajor = true;
-    const OwnedGroup group = createGroup(trial.rank, testConfigFor(fitted));
+    const OwnedGroup group = createGroup(trial.rank, testConfigFor(fitted, /*sms=*/4));
     skipTo(trial, group, 2);
     for (const bool expertMajor : {true, false}) {
       fitted.expertMajor = expertMajor;

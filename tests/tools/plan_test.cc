@@ -118,6 +118,17 @@ TEST_CASE("the plan's times are its bytes over the given speeds") {
   CHECK(combine["nvlink_us"] == 0);
 }
 
+TEST_CASE("a combine has tags for at most four tokens an SM") {
+  const auto tokenBytes = [](int tokens, int sms) {
+    const std::string shape = formatted("--preset llama4-maverick --algorithm ll --tokens {} --sms {}", tokens, sms);
+    return resultOf("plan " + shape)["combine"]["nvlink_bytes"].get<double>() / tokens;
+  };
+  const double plain = 5120 * 2 * 7 / 8.0;
+  CHECK(tokenBytes(64, 16) == Approx(1.25 * plain).epsilon(0.03));
+  CHECK(tokenBytes(128, 16) == Approx(plain).epsilon(0.03));
+  CHECK(tokenBytes(128, 32) == Approx(1.25 * plain).epsilon(0.03));
+}
+
 TEST_CASE("the plan keeps a link busy in teams of any size") {
   for (const int ranks : {4, 8, 16, 64}) {
     const auto combine = resultOf(formatted("plan --ranks {0} --team-size {0} --latency 3", ranks))["combine"];
