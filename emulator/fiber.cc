@@ -6,6 +6,7 @@
 
 #include <cstdlib>
 #include <utility>
+#include <vector>
 
 // These exist only if the program runs under a sanitizer.
 #pragma weak __asan_unpoison_memory_region
@@ -26,20 +27,44 @@ bool underAsan() { return &__sanitizer_start_switch_fiber != nullptr; }
 // AddressSanitizer takes a call that does not return for the end of the frames above it, and would forget them.
 [[gnu::noinline, gnu::no_sanitize_address]] void jumpTo(void** place) { __builtin_longjmp(place, 1); }
 
+// ThreadSanitizer takes longer to make a thread than a small kernel runs, so a stream keeps its own. They bring the
+// order of its earlier launches, which a later one has anyway.
+class Identities {
+ public:
+  Identities() = default;
+  Identities(const Identities&) = delete;
+  Identities& operator=(const Identities&) = delete;
+  ~Identities() {
+    for (void* identity : idle_) __tsan_destroy_fiber(identity);
+  }
+
+  void* take() {
+    if (idle_.empty()) return __tsan_create_fiber(0);
+    void* identity = idle_.back();
+    idle_.pop_back();
+    return identity;
+  }
+  void giveBack(void* identity) { idle_.push_back(identity); }
+
+ private:
+  std::vector<void*> idle_;
+};
+thread_local Identities identities;
+
 }  // namespace
 
 bool underTsan() { return &__tsan_create_fiber != nullptr; }
 
 Fiber::Fiber(char* stack, void (*entry)()) : stack_(stack) {
   if (underAsan()) __asan_unpoison_memory_region(stack, kStackBytes);
-  if (underTsan()) identity_ = __tsan_create_fiber(0);
+  if (underTsan()) identity_ = identities.take();
   getcontext(&start_);
   start_.uc_stack = {.ss_sp = stack, .ss_flags = 0, .ss_size = kStackBytes};
   makecontext(&start_, entry, 0);
 }
 
 Fiber::~Fiber() {
-  if (underTsan()) __tsan_destroy_fiber(identity_);
+  if (underTsan()) identities.giveBack(identity_);
 }
 
 [[gnu::no_sanitize_address]] void Fiber::resume() {

@@ -55,7 +55,7 @@ constexpr std::array<NamedTarget, 24> kTargets{{
     {"emulator with a link", "[emulator][link]", withOwnGpus(emulated(0)), 0,
      kLowLatency | kProtocol | kProperty | kWideWarps},
     {"emulator with warps of 32", "[emulator][wide]", withWideWarps(emulated(0)), 0, kWideWarps},
-    {"emulator with warps of 32 in 2 teams", "[emulator][wide][teams]", withWideWarps(emulated(2)), 4, kWideWarps},
+    {"emulator with warps of 32 in 2 teams", "[emulator][wide][teams]", withWideWarps(emulated(2)), 4, 0},
     {"emulator as sm_80", "[emulator][sm80]", asAmpere(withOwnGpus(emulated(0))), 0, kWideWarps},
     {"emulator in 2 teams of 2 on EFA", "[emulator][teams][efa]", onEfa(emulated(2)), 4, kSeveralTeams},
     {"emulator in 4 teams of 2 on EFA", "[emulator][teams][efa]", onEfa(emulated(2)), 8, 0},

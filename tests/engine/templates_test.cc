@@ -126,6 +126,7 @@ TEST_CASE("the kernels for tables and invariant sums spill no registers") {
 
 // Its 32 warps have only 64 registers a thread, which is too few to quantize or weigh without spills.
 TEST_CASE("a dispatch that copies narrow rows spills no registers") {
+  if (!fullTests()) return skip("it needs --full");
   Program program = programWith("dispatch", resolvedFor({.ranks = 8, .hidden = 2048, .experts = 128}));
   program.files = {"jit_templates/ht/dispatch.cu"};
   program.options = {"--ptxas-options=--warn-on-spills", "--ptxas-options=--warning-as-error"};
@@ -228,8 +229,7 @@ TEST_CASE("the templates compile with the headers of the older NCCLs") {
       program.ncclVersion = headers.version;
       CHECK(cacheKey(programs.emplace_back(program)) != newer);
     };
-    if (fullTests() || &headers == &embeddedSources().nccls.back())
-      add(programWith("combine_bf16", resolvedFor(kDeepSeekV3)));
+    add(programWith(fullTests() ? "combine_bf16" : "route", resolvedFor(kDeepSeekV3)));
     for (const GinBackend backend : kBackends) {
       if (!supportsGin(headers.version, backend)) continue;
       add(callingAllOfGin(backend, 90, /*ginFirst=*/true));

@@ -234,6 +234,7 @@ def test_slow_clients_starve_nobody(server):
     wait_until(lambda: server.ask(COMPLETIONS, large)[0] == 400)
 
 
+@FULL
 def test_clients_that_stall_are_sent_away(server):
     with socket.create_connection(("127.0.0.1", server.port), timeout=90) as in_headers:
         in_headers.sendall(b"GET /health ")
