@@ -18,7 +18,7 @@ void skipTo(const Trial& trial, const OwnedGroup& group, uint32_t call) {
   trial.rank.meet();
 }
 
-// The limit is 16 tokens here, so each call has homes with tags and without.
+// On 4 SMs both calls have a limit of 16 tokens, so each call has homes with tags and without.
 void mixedBatches(const Trial& trial) {
   const auto shorten = [](Workload& workload) {
     for (int home = 0; home < workload.shape().ranks; ++home)
